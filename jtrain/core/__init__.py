@@ -1,0 +1,1 @@
+"""The functional core: recipe contract, state, steps, optimisers, the loop, checkpoints and devices."""

@@ -1,0 +1,61 @@
+"""Whether a run folder can go on under a config."""
+
+import logging
+
+from ml_collections import ConfigDict
+
+from jtrain.core import checkpoints
+from jtrain.core.config import flatten, get_config
+from jtrain.core.defaults import PATH_KEYS, RESUME_KEYS, is_under
+from jtrain.core.job import Job
+from jtrain.errors import InputError
+from jtrain.runs.folder import Record, RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def find_resumable(folder: RunFolder, config: ConfigDict) -> Record | None:
+    """Return the record of the run in `folder`, or None if it has saved nothing. Refuse a config that does not fit."""
+    if folder.weights_file.exists():
+        raise InputError(
+            f"{folder} holds exported or imported weights, not a run to resume. "
+            f"To train from them, pass --config.init_from={folder} with another --workdir."
+        )
+    has_checkpoints = bool(checkpoints.saved_steps(folder))
+    # Read even without checkpoints, since it refuses a config.json that belongs to another program.
+    record = folder.read_record() if has_checkpoints or folder.config_file.exists() else None
+    if record is None or not has_checkpoints:
+        return None
+    # Data may move, so it is compared by its content once it has been read.
+    if differing := [line for key, line in _differences(record, config) if not is_under(key, RESUME_KEYS + PATH_KEYS)]:
+        raise InputError(f"The run in {folder} was started with another config:\n{''.join(differing)}{_remedy(folder)}")
+    return record
+
+
+def check_continuation(folder: RunFolder, record: Record, job: Job) -> None:
+    """Refuse data that has changed, and say what a new length does."""
+    now = job.fingerprints()
+    changed = [
+        f"  {name}: was {record.data.get(name, 'absent')}, now {now.get(name, 'absent')}\n"
+        for name in record.data | now
+        if record.data.get(name) != now.get(name)
+    ]
+    if changed:
+        moved = dict(_differences(record, job.config))
+        paths = flatten(job.config)
+        files = [moved.get(key, f"  {key}: {paths[key]}\n") for key in PATH_KEYS if key in moved or paths[key]]
+        raise InputError(f"The data of the run in {folder} has changed:\n{''.join(changed + files)}{_remedy(folder)}")
+    before = job.length_of(get_config(record.config))
+    if before != job.steps:
+        reshaped = " The learning-rate schedule is reshaped to fit." * job.optimizer.depends_on_length
+        logger.info("The run's length changes from %d to %d steps.%s", before, job.steps, reshaped)
+
+
+def _differences(record: Record, config: ConfigDict) -> list[tuple[str, str]]:
+    was, now = flatten(get_config(record.config)), flatten(config)
+    keys = ["recipe"] if was["recipe"] != now["recipe"] else now
+    return [(key, f"  {key}: was {was[key]!r}, now {now[key]!r}\n") for key in keys if was[key] != now[key]]
+
+
+def _remedy(folder: RunFolder) -> str:
+    return f"Change it back to resume, or name a new --workdir (--config.init_from={folder} starts from these weights)."

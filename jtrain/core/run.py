@@ -1,0 +1,117 @@
+"""A trained model: loaded from a run or an export, imported from PyTorch, and exported."""
+
+import functools
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from jtrain.core import checkpoints, runtime, weights
+from jtrain.core.config import ConfigLike, flatten, for_saving, get_config
+from jtrain.core.defaults import INFERENCE_KEYS, is_under
+from jtrain.core.devices import Devices
+from jtrain.core.evaluation import Evaluator
+from jtrain.core.ranking import Criterion
+from jtrain.core.recipe import Recipe, Variables, Weights, find_recipe
+from jtrain.errors import InputError
+from jtrain.runs.folder import PathLike, Record, RunFolder, write_whole
+
+logger = logging.getLogger(__name__)
+
+
+class Run:
+    """A model with its config and assets. `jtrain.train` and `jtrain.load` make one."""
+
+    def __init__(self, recipe: Recipe, variables: Variables, step: int | None, evaluator: Evaluator) -> None:
+        self._recipe, self._variables, self._evaluator = recipe, variables, evaluator
+        self.config: ConfigDict = recipe.config
+        self.step = step
+        """The checkpoint's step; None for exported or imported weights."""
+
+    def predict(self, inputs: Any) -> list[dict[str, Any]]:
+        """Return the rows that `jtrain predict` prints, for one input or several."""
+        several = isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes | os.PathLike | np.ndarray)
+        return list(self.stream(inputs if several else [inputs]))
+
+    def stream(self, inputs: Iterable[Any]) -> Iterator[dict[str, Any]]:
+        """Yield the rows of `predict` as they are ready, without holding all inputs in memory."""
+        return self._recipe.predict(inputs, functools.partial(self._evaluator.infer, self._variables))
+
+    def evaluate(self) -> dict[str, float]:
+        """Score all of the validation data."""
+        sources = self._recipe.validation_data()
+        if not sources:
+            raise InputError("This run has no validation data. Name some with --config.data.valid.")
+        return self._evaluator.evaluate(self._variables, sources).metrics
+
+    def weights(self) -> Weights:
+        """Return the variables as NumPy arrays, under the paths that an export uses."""
+        whole = Devices(self.config).jit(lambda variables: variables)(self._variables)
+        return jax.device_get(weights.by_path(whole))
+
+    def export(self, folder: PathLike) -> None:
+        """Write all that `jtrain.load` needs, and nothing of training."""
+        _write_weights(RunFolder(folder), self._recipe, self.weights())
+
+
+def load(
+    folder: PathLike,
+    *,
+    checkpoint: Literal["best", "latest"] = "best",
+    overrides: Mapping[str, Any] | None = None,
+) -> Run:
+    """Open a run or an export. `overrides` may change data, decoding, batch and device keys, by their dotted names."""
+    if checkpoint not in ("best", "latest"):
+        raise InputError(f"checkpoint is {checkpoint!r}, but must be best or latest.")
+    source = RunFolder(folder)
+    record = source.read_record()
+    config = get_config(record.config, overrides)
+    recipe_class = find_recipe(config.recipe)
+    saved, changed = flatten(get_config(record.config)), flatten(config)
+    for key in overrides or {}:
+        if changed[key] != saved[key] and (key in recipe_class.fixed_keys or not is_under(key, INFERENCE_KEYS)):
+            raise InputError(f"{key} was settled when the model was trained, and cannot be changed now.")
+    runtime.start(config)
+    recipe, devices = recipe_class(config, record.assets), Devices(config)
+    shapes, step = weights.variable_shapes(recipe), None
+    if source.weights_file.exists():
+        tensors = weights.read_safetensors(source.weights_file)
+        weights.check_fit(tensors, weights.by_path(shapes), source.weights_file, "Export or import it again.")
+        variables = devices.place(weights.as_variables(tensors))
+    else:
+        criterion = Criterion.named_by(recipe, "checkpoint") if checkpoint == "best" else None
+        variables, step = checkpoints.read_weights(source, devices.templates(shapes), criterion)
+    return Run(recipe, variables, step, Evaluator(recipe, devices))
+
+
+def import_weights(config: ConfigLike, file: PathLike, workdir: PathLike) -> None:
+    """Turn a PyTorch original's weights into a folder that `load` and `init_from` take."""
+    config = get_config(config)
+    runtime.start(config)
+    recipe = find_recipe(config.recipe)(config)
+    _write_weights(RunFolder(workdir), recipe, read_original(recipe, os.fspath(file)))
+
+
+def read_original(recipe: Recipe, file: str) -> Weights:
+    imported = recipe.import_weights(weights.read_pytorch(file))
+    expected = weights.by_path(weights.variable_shapes(recipe))
+    weights.check_fit(imported, expected, file, "Set the config's model keys to those that the weights were made with.")
+    return {path: imported[path].astype(shape.dtype) for path, shape in expected.items()}
+
+
+def _write_weights(folder: RunFolder, recipe: Recipe, tensors: Weights) -> None:
+    # Writing the same weights again is harmless. Any others may be somebody's only copy.
+    content = weights.to_safetensors(tensors)
+    if folder.weights_file.exists():
+        taken = folder.weights_file.read_bytes() != content
+    else:
+        taken = folder.config_file.exists()
+    if taken:
+        raise InputError(f"{folder} already holds another model. Name a new folder, or delete that one.")
+    write_whole(folder.weights_file, content)
+    folder.write_record(Record(for_saving(recipe.config), recipe.assets))
+    logger.info("Wrote %d tensors to %s.", len(tensors), folder)

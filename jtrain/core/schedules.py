@@ -1,0 +1,56 @@
+"""Learning-rate schedules. Each takes the number of updates made so far."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+
+from jtrain.errors import InputError
+
+STRETCHED_TO_RUN = ("linear", "cosine", "exponential", "one_cycle")
+"""The schedules whose shape depends on the run's length."""
+
+_ONE_CYCLE_START = 1 / 25
+
+
+def build_schedule(settings: Mapping[str, Any], steps: int) -> optax.Schedule:
+    """Return the schedule of one optimiser group. Its peak is `learning_rate`."""
+    name, peak, warmup = settings["schedule"], settings["learning_rate"], settings["warmup_steps"]
+    if name == "noam" and not warmup:
+        raise InputError("The noam schedule peaks at the end of its warm-up: set optimizer.warmup_steps.")
+    if name == "exponential" and not settings["final_scale"]:
+        raise InputError("An exponential schedule never reaches 0: set optimizer.final_scale above it.")
+    shape = _shape(settings, steps)
+    # The first update already moves, at 1/warmup of the rate.
+    return lambda count: peak * jnp.minimum((count + 1) / max(warmup, 1), 1) * shape(count)
+
+
+def _shape(settings: Mapping[str, Any], steps: int) -> optax.Schedule:
+    warmup, final, factor = settings["warmup_steps"], settings["final_scale"], settings["decay_factor"]
+    decay_steps = max(steps - warmup, 1)
+    match settings["schedule"]:
+        case "linear":
+            return optax.linear_schedule(1.0, final, decay_steps, transition_begin=warmup)
+        case "cosine":
+            return optax.join_schedules([lambda _: 1.0, optax.cosine_decay_schedule(1.0, decay_steps, final)], [warmup])
+        case "exponential":
+            return optax.exponential_decay(1.0, decay_steps, final, transition_begin=warmup)
+        case "step":
+            return optax.exponential_decay(1.0, settings["decay_every"], factor, staircase=True)
+        case "multi_step":
+            return optax.piecewise_constant_schedule(1.0, dict.fromkeys(settings["milestones"], factor))
+        case "noam":
+            return lambda count: jnp.minimum(jnp.sqrt(warmup / (count + 1)), 1)
+        case "one_cycle":
+            return _one_cycle(settings["peak_at"], final, steps)
+        case _:
+            return optax.constant_schedule(1.0)
+
+
+def _one_cycle(peak_at: float, final: float, steps: int) -> optax.Schedule:
+    """Half a cosine up and half a cosine down, turning at the same steps as PyTorch's, which Optax's does not."""
+    peak_step = max(peak_at * steps - 1, 1e-3)
+    rise = optax.cosine_decay_schedule(_ONE_CYCLE_START, peak_step, 1 / _ONE_CYCLE_START)
+    fall = optax.cosine_decay_schedule(1.0, max(steps - 1 - peak_step, 1), final)
+    return optax.join_schedules([rise, fall], [peak_step])

@@ -1,0 +1,52 @@
+"""Losses and metrics as sums with their counts, divided only once."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import flax.struct
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+
+@flax.struct.dataclass
+class Term:
+    """A sum and the number of things summed. The loss is the sum of `weight * total / count` over all terms.
+
+    A term of weight 0 is a metric: it is logged and not trained on.
+    """
+
+    total: Float[Array, ""]
+    count: Float[Array, ""]
+    weight: float = flax.struct.field(pytree_node=False, default=1.0)
+
+    @classmethod
+    def of(cls, values: Float[Array, "*shape"], mask: Bool[Array, "*shape"], weight: float = 1.0) -> "Term":
+        """Sum `values` where `mask` holds."""
+        return cls(jnp.where(mask, values, 0).sum(dtype=jnp.float32), mask.sum(dtype=jnp.float32), weight)
+
+
+Terms = dict[str, Term]
+
+
+class Tally:
+    """Adds terms up on the host, in double precision."""
+
+    def __init__(self, sums: Mapping[str, Any] | None = None) -> None:
+        self.sums = dict(sums or {})
+
+    def add(self, terms: Terms) -> None:
+        for name, term in terms.items():
+            total, count, _ = self.sums.get(name, (0.0, 0.0, 0.0))
+            self.sums[name] = (total + float(term.total), count + float(term.count), term.weight)
+
+    def means(self, with_loss_parts: bool = True) -> dict[str, float]:
+        """Return `loss` and each term's mean, which is NaN for a term that counted nothing."""
+        parts = [weight * total / count for total, count, weight in self.sums.values() if weight and count]
+        means = {
+            name: total / count if count else math.nan
+            for name, (total, count, weight) in self.sums.items()
+            if name != "loss" and (with_loss_parts or not weight)
+        }
+        return {"loss": math.fsum(parts) if self.sums and all(map(math.isfinite, parts)) else math.nan} | means

@@ -1,0 +1,122 @@
+"""Weights by name: in files, from PyTorch, and from one model to another."""
+
+import collections
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from etils import epath
+from flax import traverse_util
+
+from jtrain.core.recipe import Recipe, Variables, Weights
+from jtrain.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def by_path(variables: Variables) -> dict[str, Any]:
+    return traverse_util.flatten_dict(variables, sep="/")
+
+
+def as_variables(weights: Mapping[str, Any]) -> Variables:
+    return traverse_util.unflatten_dict(dict(weights), sep="/")
+
+
+def init_key(seed: Any) -> jax.Array:
+    # XLA's own generator compiles several times faster than a Threefry call for each weight.
+    return jax.random.key(seed, impl="rbg")
+
+
+def variable_shapes(recipe: Recipe) -> Variables:
+    return jax.eval_shape(recipe.init, init_key(0))
+
+
+def summarise(params: Variables, frozen: frozenset[str]) -> str:
+    sizes = {path: math.prod(weight.shape) for path, weight in by_path(params).items()}
+    parts = collections.Counter[str]()
+    for path, size in sizes.items():
+        parts[path.partition("/")[0]] += size
+    listed = ", ".join(f"{name} {size:,}" for name, size in parts.most_common(8))
+    return f"{parts.total():,} weights ({listed})" + f", {sum(sizes[path] for path in frozen):,} frozen" * bool(frozen)
+
+
+def to_safetensors(weights: Weights) -> bytes:
+    # safetensors writes an array's memory as it lies, so a transposed view must be copied first.
+    return safetensors.numpy.save({path: np.asarray(weight, order="C") for path, weight in weights.items()})
+
+
+def read_safetensors(file: epath.Path) -> Weights:
+    try:
+        return safetensors.numpy.load(file.read_bytes())
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{file} cannot be read as safetensors: {error}") from None
+    except KeyError as error:
+        raise InputError(f"{file} holds tensors of type {error}, which NumPy lacks. Save them as float32.") from None
+
+
+def read_pytorch(path: str) -> Weights:
+    """Read a state dict, bare or inside a checkpoint, from a .safetensors file or one that `torch.save` wrote."""
+    if not Path(path).is_file():
+        raise InputError(f"{path}: there is no such file.")
+    tensors = read_safetensors(epath.Path(path)) if path.endswith(".safetensors") else _load_with_torch(path)
+    return {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
+
+
+def _load_with_torch(path: str) -> Weights:
+    try:
+        import torch
+    except ImportError:
+        raise InputError(f"Reading {path} needs PyTorch. In jtrain's checkout, run: pip install '.[torch]'") from None
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # The unpickler fails in as many ways as a file can be wrong.
+        raise InputError(
+            f"{path} cannot be read as PyTorch weights ({type(error).__name__}): it is damaged, or holds objects "
+            "other than tensors, which jtrain never unpickles. Save model.state_dict() alone."
+        ) from error
+    state = content.get("state_dict", content) if isinstance(content, dict) else None
+    if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
+        raise InputError(f"{path} holds no state dict. Save model.state_dict(), bare or under the key 'state_dict'.")
+    return {name: tensor.detach().float().numpy() for name, tensor in state.items()}
+
+
+def check_fit(found: Mapping[str, Any], expected: Mapping[str, Any], source: object, remedy: str) -> None:
+    """Raise an error that lists every way in which the shapes `found` are not those `expected`."""
+    faults = [
+        *(
+            f"{name} is {list(found[name].shape)}, but the model's is {list(expected[name].shape)}"
+            for name in expected
+            if name in found and tuple(found[name].shape) != tuple(expected[name].shape)
+        ),
+        *(f"{name} is missing" for name in expected if name not in found),
+        *(f"{name} is not in the model" for name in found if name not in expected),
+    ]
+    if faults:
+        raise InputError(f"{source} does not fit the model:\n  {_first_few(faults, 10, chr(10) + '  ')}\n{remedy}")
+
+
+def warm_start(fresh: Weights, given: Weights, source: str) -> Weights:
+    """Take each weight of `given` whose path and shape fit, and say what was left."""
+    taken = {
+        path: given[path].astype(weight.dtype)
+        for path, weight in fresh.items()
+        if path in given and given[path].shape == weight.shape
+    }
+    if not taken:
+        raise InputError(f"init_from: none of the weights in {source} fits this model. Use the config that made them.")
+    logger.info("Starting from %s: took %d of %d tensors.", source, len(taken), len(fresh))
+    if left := [path for path in fresh if path not in taken]:
+        logger.warning("These start fresh, since %s lacks them or has another shape: %s", source, _first_few(left))
+    if unused := [path for path in given if path not in fresh]:
+        logger.warning("These are not in this model, and were left out: %s", _first_few(unused))
+    return fresh | taken
+
+
+def _first_few(items: Iterable[str], most: int = 5, separator: str = ", ") -> str:
+    listed = list(items)
+    return separator.join(listed[:most] + [f"and {len(listed) - most} more"] * (len(listed) > most))

@@ -1,0 +1,1 @@
+"""Host-side data: sources, batch plans, buckets, images, text files and vocabularies."""

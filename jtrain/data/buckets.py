@@ -1,0 +1,26 @@
+"""A few padded lengths that suit the data."""
+
+import numpy as np
+from jaxtyping import Int
+
+
+def round_up(length: int, multiple: int) -> int:
+    return -(-length // multiple) * multiple
+
+
+def choose_boundaries(lengths: Int[np.ndarray, " n"], most: int, multiple: int) -> Int[np.ndarray, " buckets"]:
+    """Return at most `most` ascending multiples of `multiple` that hold all `lengths` with the least padding."""
+    sizes, counts = np.unique(-(-lengths // multiple) * multiple, return_counts=True)
+    below = np.concatenate([[0], counts.cumsum()])
+    # cost[i, j] is the padded size of a bucket that holds sizes[i:j].
+    cost = (below - below[:, None]) * np.concatenate([[0], sizes]).astype(float)
+    cost[np.tril_indices_from(cost)] = np.inf
+    best, starts = cost[0], []
+    for _ in range(min(most, len(sizes)) - 1):
+        totals = best[:, None] + cost
+        starts.append(totals.argmin(0))
+        best = totals.min(0)
+    ends = [len(sizes)]
+    for start in reversed(starts):
+        ends.append(start[ends[-1]])
+    return sizes[np.array(ends[::-1]) - 1]

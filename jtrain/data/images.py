@@ -1,0 +1,78 @@
+"""Image files, read as a person sees them."""
+
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+MAX_PIXELS = 64_000_000
+SUFFIXES = frozenset(
+    {".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".jp2", ".pbm", ".pgm", ".ppm", ".pnm"}
+)
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "JPEG2000", "PPM")
+
+# Our own limit is lower than Pillow's, and is an error.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+class ImageError(Exception):
+    """Why an image cannot be used, in words that follow its name."""
+
+
+def read_file(path: str | os.PathLike[str]) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise ImageError(f"cannot be read ({error.strerror})") from None
+
+
+def decode(content: bytes) -> Image.Image:
+    """Return an upright 8-bit image, grey or RGB."""
+    too_large = ImageError(f"has more than {MAX_PIXELS:,} pixels, the most that jtrain reads; scale it down")
+    try:
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise too_large
+        image.load()
+        return as_seen(image)
+    except UnidentifiedImageError:
+        raise ImageError(f"is not an image in a known format ({', '.join(_FORMATS)})") from None
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except (OSError, SyntaxError, ValueError) as error:
+        raise ImageError(f"is damaged ({error})") from None
+
+
+def as_seen(image: Image.Image) -> Image.Image:
+    """Apply the EXIF rotation, scale deep pixels to 8 bits, and lay anything transparent on white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow's own conversion clips these at 255, which turns a 16-bit scan white.
+        pixels = np.asarray(image)
+        white = 65535 if image.mode != "F" else 1 if pixels.max() <= 1 else 255
+        grey = np.rint(np.clip(pixels / white, 0, 1) * 255).astype(np.uint8)
+        return Image.fromarray(np.where(pixels == image.info.get("transparency"), np.uint8(255), grey))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode in ("L", "RGB") else image.convert("RGB")
+
+
+def encode_png(image: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def find_images(folder: Path) -> Iterator[Path]:
+    """Yield the images in a folder and below it, in name order, leaving out hidden files and folders."""
+    for entry in sorted(folder.iterdir()):
+        if entry.name.startswith("."):
+            continue
+        if entry.is_dir() and not entry.is_symlink():
+            yield from find_images(entry)
+        elif entry.suffix.lower() in SUFFIXES:
+            yield entry

@@ -1,0 +1,69 @@
+"""Text files, as people and spreadsheets save them."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+
+from jtrain.errors import InputError
+
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+
+
+def read_lines(path: str) -> list[str]:
+    """Return a UTF-8 file's lines, with or without a byte-order mark, under any system's line ends."""
+    remedy = "Save it as UTF-8."
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InputError(f"{path}:{line}: this is not UTF-8 text. {remedy}") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+    if "\0" in text:
+        raise InputError(f"{path}: holds zero bytes, as UTF-16 and binary files do. {remedy}")
+    return text.split("\n")
+
+
+def normalise(text: str) -> str:
+    """Compose accents, so that a letter is one character however it was typed."""
+    return unicodedata.normalize("NFC", text)
+
+
+def resolve_path(written: str, folder: str) -> str:
+    """Find a file that a table names, with either kind of slash and with composed or decomposed accents."""
+    written = written.replace("\\", "/")
+    if written.isascii():
+        return os.path.join(folder, written)
+    paths = [
+        os.path.join(folder, form) for form in (written, normalise(written), unicodedata.normalize("NFD", written))
+    ]
+    return next(filter(os.path.exists, paths), paths[0])
+
+
+def uses_spreadsheet_quotes(path: str, lines: Iterable[str]) -> bool:
+    """Tell whether the quotes in a tab-separated file are a spreadsheet's wrapping, or part of the text."""
+    certain, doubtful, bare_comma = False, None, False
+    for number, line in enumerate(lines, 1):
+        if '"' not in line:
+            bare_comma = bare_comma or "," in line
+            continue
+        for column, cell in enumerate(line.split("\t")):
+            if '"' not in cell:
+                continue
+            if not _QUOTED.fullmatch(cell.strip()):
+                return False
+            certain = certain or column == 0 or '""' in cell
+            doubtful = doubtful or ("," in cell and (number, cell))
+    # Some spreadsheets wrap just the cells that hold a comma, which reads exactly like quoted speech.
+    if doubtful and not certain and not bare_comma:
+        raise InputError(
+            f"{path}:{doubtful[0]}: the quotes in {doubtful[1]} may be text, or a spreadsheet may have added them. "
+            "Pass --config.data.quoted=False to keep them, or --config.data.quoted=True to remove them."
+        )
+    return certain
+
+
+def unquote(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell

@@ -1,0 +1,144 @@
+"""The command line. Each command is one call; JAX is imported only once the arguments have been read."""
+
+import argparse
+import io
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jtrain
+from jtrain.errors import InputError, Interrupted, TrainingError
+
+logger = logging.getLogger("jtrain.main")
+
+_OVERRIDE = "--config."
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Return 0, or 2 for a mistake in the input, 1 for a run that cannot go on, and 128 + N after signal N."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        rest, overrides = _split_overrides(sys.argv[1:] if arguments is None else arguments)
+        if (rest and rest[0].startswith("--") and rest[0] != "--help") or (overrides and not rest):
+            rest = ["train", *rest]
+        options = _parser().parse_args(rest)
+        options.command(options, overrides)
+    except (InputError, TrainingError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "Interrupted.", file=sys.stderr)
+        return 128 + (stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    epilog = "--config.KEY=VALUE changes any key of the config, as in --config.data.train=lines.txt."
+    parser = argparse.ArgumentParser("jtrain", description="Train and use models. The default is train.", epilog=epilog)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add(name: str, command: Any, summary: str, on_run: bool = False) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        sub.set_defaults(command=command)
+        if on_run:
+            sub.add_argument("run", metavar="RUN", help="a run folder or an export")
+            sub.add_argument("--checkpoint", choices=("best", "latest"), default="best", help="default: best")
+        else:
+            sub.add_argument("--config", required=True, metavar="NAME_OR_PATH", help="such as ocr or configs/ocr.py")
+        return sub
+
+    workdir = "the run folder; default: runs/NAME, or runs/NAME-demo on demo data"
+    train = add("train", _train, "train a model, or resume a run")
+    train.add_argument("--workdir", metavar="RUN", help=workdir)
+    train.add_argument("--profile", action="store_true", help="write a JAX profiler trace of a few steps")
+    add("eval", _evaluate, "print validation metrics as one JSON object", on_run=True)
+    predict = add("predict", _predict, "print a JSON line for each input", on_run=True)
+    predict.add_argument("inputs", metavar="INPUT", nargs="+", help="files or folders")
+    preview = add("preview", _preview, "draw training batches as the model sees them")
+    preview.add_argument("--workdir", metavar="RUN", help=workdir)
+    importer = add("import", _import, "read the PyTorch original's weights")
+    importer.add_argument("weights", metavar="WEIGHTS", help="a .pth or .safetensors file")
+    importer.add_argument("--workdir", metavar="RUN", required=True, help="the folder to write")
+    export = add("export", _export, "write the weights, config and vocabulary alone", on_run=True)
+    export.add_argument("folder", metavar="FOLDER")
+    return parser
+
+
+def _split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+    rest, overrides = [], {}
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not argument.startswith(_OVERRIDE):
+            rest.append(argument)
+            continue
+        key, has_value, value = argument.removeprefix(_OVERRIDE).partition("=")
+        if not has_value and (value := next(remaining, "--")).startswith("--"):
+            raise InputError(f"{argument} has no value. Write {argument}=VALUE.")
+        overrides[key] = value
+    return rest, overrides
+
+
+def _workdir(options: argparse.Namespace, config: Any) -> str:
+    return options.workdir or os.path.join("runs", Path(options.config).stem + "-demo" * (config.data.train is None))
+
+
+def _load(options: argparse.Namespace, overrides: dict[str, Any]) -> "jtrain.Run":
+    run = jtrain.load(options.run, checkpoint=options.checkpoint, overrides=overrides)
+    if run.step is not None:
+        logger.info("Using the %s checkpoint, step %d.", options.checkpoint, run.step)
+    return run
+
+
+def _print(row: dict[str, Any]) -> None:
+    from jtrain.runs.folder import json_line
+
+    print(json_line(row), flush=True)
+
+
+def _train(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    config = jtrain.get_config(options.config, overrides | ({"profile": True} if options.profile else {}))
+    jtrain.train(config, _workdir(options, config))
+
+
+def _evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    _print(_load(options, overrides).evaluate())
+
+
+def _predict(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    failures, first = 0, ""
+    for row in _load(options, overrides).stream(options.inputs):
+        _print(row)
+        if "error" in row:
+            failures, first = failures + 1, first or f"{row['input']} {row['error']}"
+    if failures:
+        raise InputError(f"{first}." + f" {failures - 1} more inputs failed: see their rows." * (failures > 1))
+
+
+def _preview(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    from jtrain.core.preview import preview
+
+    config = jtrain.get_config(options.config, overrides)
+    print(preview(config, _workdir(options, config)))
+
+
+def _import(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    from jtrain.core.run import import_weights
+
+    import_weights(jtrain.get_config(options.config, overrides), options.weights, options.workdir)
+
+
+def _export(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    _load(options, overrides).export(options.folder)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Layers, losses and decoders that recipes share."""

@@ -1,0 +1,149 @@
+"""Convolution that is fast on a CPU too. GPUs and TPUs keep XLA's own.
+
+XLA's CPU weight gradient runs at a small share of the matmul rate, so here it is a matrix product. 3x3 layers with
+enough channels use Winograd's method in all three directions.
+"""
+
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+from jaxtyping import Float
+
+from jtrain.nn import winograd
+
+# Temporaries above this size fall out of the last-level cache, so the batch is then taken a few images at a time.
+_CHUNK_BYTES = 12 * 2**20
+_MIN_WINOGRAD_CHANNELS = 64
+
+
+class Conv(nn.Module):
+    """A convolution of odd size at stride 1, zero-padded to keep the image's size."""
+
+    features: int
+    size: tuple[int, int] = (3, 3)
+    use_bias: bool = True
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b h w in"]) -> Float[Array, "b h w out"]:
+        initialise = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+        kernel = self.param("kernel", initialise, (*self.size, x.shape[-1], self.features))
+        y = convolve(x.astype(self.dtype), kernel.astype(self.dtype))
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
+        return y
+
+
+@jax.custom_vjp
+def convolve(x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"]) -> Float[Array, "b h w out"]:
+    """Cross-correlate with a kernel of odd size, at stride 1 and with zero padding."""
+    return _forward(x, kernel)
+
+
+# Jitted, so that layers of one shape are traced once.
+@jax.jit
+def _forward(x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"]) -> Float[Array, "b h w out"]:
+    return lax.platform_dependent(x, kernel, cpu=_in_float32(_cpu_convolve), default=_xla_convolve)
+
+
+@jax.jit
+def _backward(
+    inputs: tuple[Float[Array, "b h w in"], Float[Array, "kh kw in out"]], cotangent: Float[Array, "b h w out"]
+) -> tuple[Float[Array, "b h w in"], Float[Array, "kh kw in out"]]:
+    return lax.platform_dependent(*inputs, cotangent, cpu=_in_float32(_cpu_gradients), default=_xla_gradients)
+
+
+convolve.defvjp(lambda x, kernel: (_forward(x, kernel), (x, kernel)), _backward)
+
+
+def _xla_convolve(x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"]) -> Float[Array, "b h w out"]:
+    return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def _xla_gradients(
+    x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"], cotangent: Float[Array, "b h w out"]
+) -> tuple[Float[Array, "b h w in"], Float[Array, "kh kw in out"]]:
+    return jax.vjp(_xla_convolve, x, kernel)[1](cotangent)
+
+
+def _cpu_convolve(x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"]) -> Float[Array, "b h w out"]:
+    if not _suits_winograd(x, kernel):
+        return _xla_convolve(x, kernel)
+    transformed = winograd.transform_kernel(kernel, x.shape[1])
+    chunks = _winograd_chunks(x, kernel)
+    if chunks == 1:
+        return winograd.convolve(x, transformed)
+    y = lax.map(lambda images: winograd.convolve(images, transformed), _split(x, chunks))
+    return y.reshape(-1, *y.shape[2:])
+
+
+def _cpu_gradients(
+    x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"], cotangent: Float[Array, "b h w out"]
+) -> tuple[Float[Array, "b h w in"], Float[Array, "kh kw in out"]]:
+    x_gradient = _cpu_convolve(cotangent, kernel[::-1, ::-1].swapaxes(2, 3))
+    if _suits_winograd(x, kernel):
+        transformed = _sum_over_chunks(winograd.kernel_gradient, x, cotangent, _winograd_chunks(x, kernel))
+        return x_gradient, winograd.restore_kernel_gradient(transformed, x.shape[1])
+
+    def patch_product(images: Float[Array, "n h w in"], part: Float[Array, "n h w out"]) -> Float[Array, "taps out"]:
+        return _patches(images, kernel.shape[0], kernel.shape[1]).T @ part.reshape(-1, part.shape[-1])
+
+    chunks = _count_chunks(len(x), x.nbytes * kernel.shape[0] * kernel.shape[1])
+    return x_gradient, _sum_over_chunks(patch_product, x, cotangent, chunks).reshape(kernel.shape)
+
+
+def _patches(x: Float[Array, "b h w in"], down: int, across: int) -> Float[Array, "pixels taps"]:
+    _, height, width, channels = x.shape
+    padded = jnp.pad(x, ((0, 0), (down // 2,) * 2, (across // 2,) * 2, (0, 0)))
+    shifted = [padded[:, i : i + height, j : j + width] for i in range(down) for j in range(across)]
+    return jnp.concatenate(shifted, axis=-1).reshape(-1, down * across * channels)
+
+
+def _suits_winograd(x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"]) -> bool:
+    # The transforms are pure overhead: the image's needs enough channels to pay for it, the kernel's enough pixels.
+    channels = min(kernel.shape[2:])
+    pixels = x.size // x.shape[-1]
+    return kernel.shape[:2] == (3, 3) and x.shape[1] > 1 and _MIN_WINOGRAD_CHANNELS <= channels <= pixels
+
+
+def _winograd_chunks(x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"]) -> int:
+    if 4 * kernel.nbytes > _CHUNK_BYTES // 2:
+        return 1  # Each chunk would read the whole transformed kernel again.
+    growth = 36 / 16
+    return _count_chunks(len(x), x.nbytes // x.shape[-1] * max(kernel.shape[2:]) * growth)
+
+
+def _count_chunks(images: int, temporary_bytes: float) -> int:
+    """Return the fewest equal parts of a batch whose temporaries fit the cache."""
+    return next((n for n in range(1, images) if images % n == 0 and temporary_bytes <= n * _CHUNK_BYTES), images)
+
+
+def _split(x: Float[Array, "b *image"], chunks: int) -> Float[Array, "chunks n *image"]:
+    return x.reshape(chunks, -1, *x.shape[1:])
+
+
+def _sum_over_chunks(
+    function: Callable[[Array, Array], Array],
+    x: Float[Array, "b h w in"],
+    cotangent: Float[Array, "b h w out"],
+    chunks: int,
+) -> Float[Array, "..."]:
+    if chunks == 1:
+        return function(x, cotangent)
+    zeros = jnp.zeros_like(jax.eval_shape(function, x, cotangent))
+    parts = _split(x, chunks), _split(cotangent, chunks)
+    return lax.scan(lambda total, part: (total + function(*part), None), zeros, parts)[0]
+
+
+def _in_float32(function: Callable) -> Callable:
+    """Winograd's transforms cancel large terms, which bfloat16 cannot carry; a CPU gains nothing from it anyway."""
+
+    def widened(*arrays: Float[Array, "..."]) -> object:
+        results = function(*(array.astype(jnp.float32) for array in arrays))
+        return jax.tree.map(lambda result: result.astype(arrays[0].dtype), results)
+
+    return widened

@@ -1,0 +1,55 @@
+"""A VGG-style stack of convolutions, for images padded on the right."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Bool, Float, Int
+
+from jtrain.nn.conv import Conv
+from jtrain.nn.norm import BatchNorm
+
+
+class Vgg(nn.Module):
+    """Stages of (3x3 convolution, BatchNorm, ReLU) layers, each stage ending in a pool.
+
+    Columns past an image's width are zeroed before every convolution, so a padded image gives what it gives alone.
+    """
+
+    channels: Sequence[int]
+    depths: Sequence[int]
+    pools: Sequence[Sequence[int]]
+    pooling: Literal["mean", "max"]
+    use_bias: bool = True
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "b h w in"], widths: Int[Array, " b"], *, training: bool
+    ) -> tuple[Float[Array, "b pooled_h pooled_w out"], Int[Array, " b"]]:
+        for stage, (channels, depth, window) in enumerate(zip(self.channels, self.depths, self.pools, strict=True)):
+            mask = length_mask(widths, x.shape[2])[:, None]
+            for layer in range(depth):
+                conv = Conv(channels, use_bias=self.use_bias, dtype=self.dtype, name=f"conv_{stage}_{layer}")
+                norm = BatchNorm(name=f"norm_{stage}_{layer}")
+                x = nn.relu(norm(conv(jnp.where(mask[..., None], x, 0)), mask, training=training))
+            x, widths = pool(x, window, self.pooling), widths // window[1]
+        return x, widths
+
+
+def length_mask(lengths: Int[Array, " b"], size: int) -> Bool[Array, "b size"]:
+    return jnp.arange(size) < lengths[:, None]
+
+
+def pool(
+    x: Float[Array, "b h w c"], window: Sequence[int], kind: Literal["mean", "max"]
+) -> Float[Array, "b pooled_h pooled_w c"]:
+    """Pool without overlap, dropping any remainder. A reshape's gradient is far cheaper than `reduce_window`'s."""
+    batch, height, width, channels = x.shape
+    down, across = window
+    rows, columns = height // down, width // across
+    windows = x[:, : rows * down, : columns * across].reshape(batch, rows, down, columns, across, channels)
+    return windows.mean((2, 4)) if kind == "mean" else windows.max((2, 4))

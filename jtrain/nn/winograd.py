@@ -1,0 +1,94 @@
+"""3x3 convolution by Winograd's minimal filtering (Lavin and Gray, 2016), as three matrix products.
+
+A 4x4 tile of outputs takes 36 multiplications for each pair of channels, where the direct sum takes 144.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+TILE_WIDTH = 4
+
+# Interpolation points for each tile size. Pairing 2 with -1/2 keeps the entries of the transforms, and so the
+# rounding error, smaller than the textbook 2 and -2.
+_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
+
+
+class _Transforms(NamedTuple):
+    image: Float[np.ndarray, "points points"]
+    kernel: Float[np.ndarray, "points 9"]
+    output: Float[np.ndarray, "tile_pixels points"]
+
+
+def tile_height(height: int) -> int:
+    return 2 if height <= 2 else 4
+
+
+def transform_kernel(kernel: Float[Array, "3 3 in out"], height: int) -> Float[Array, "points in out"]:
+    """Return the kernel in the form that `convolve` takes, for images of this height."""
+    return (_transforms(height).kernel @ kernel.reshape(9, -1)).reshape(-1, *kernel.shape[2:])
+
+
+def restore_kernel_gradient(gradient: Float[Array, "points in out"], height: int) -> Float[Array, "3 3 in out"]:
+    """The transpose of `transform_kernel`."""
+    return (_transforms(height).kernel.T @ gradient.reshape(len(gradient), -1)).reshape(3, 3, *gradient.shape[1:])
+
+
+def convolve(x: Float[Array, "b h w in"], kernel: Float[Array, "points in out"]) -> Float[Array, "b h w out"]:
+    """Convolve with a transformed kernel, at stride 1 and with zero padding."""
+    batch, height, width, _ = x.shape
+    rows, columns = _tile_counts(height, width)
+    products = _transform_image(x) @ kernel
+    tiles = _transforms(height).output @ products.reshape(len(products), -1)
+    tiles = tiles.reshape(tile_height(height), TILE_WIDTH, batch, rows, columns, -1).transpose(2, 3, 0, 4, 1, 5)
+    return tiles.reshape(batch, rows * tile_height(height), columns * TILE_WIDTH, -1)[:, :height, :width]
+
+
+def kernel_gradient(x: Float[Array, "b h w in"], cotangent: Float[Array, "b h w out"]) -> Float[Array, "points in out"]:
+    """Return the gradient of `convolve` with respect to its transformed kernel."""
+    _, height, width, channels = cotangent.shape
+    tiles = _blocks(cotangent, tile_height(height), *_tile_counts(height, width))
+    output = _transforms(height).output
+    products = output.T @ tiles.reshape(len(output), -1)
+    return jnp.einsum("pti,pto->pio", _transform_image(x), products.reshape(len(products), -1, channels))
+
+
+def _transform_image(x: Float[Array, "b h w in"]) -> Float[Array, "points tiles in"]:
+    _, height, width, channels = x.shape
+    rows, columns = _tile_counts(height, width)
+    # A tile's input is its own block and two rows and columns of the next ones.
+    blocks = _blocks(jnp.pad(x, ((0, 0), (1, 0), (1, 0), (0, 0))), tile_height(height), rows + 1, columns + 1)
+    tiles = jnp.concatenate([blocks[:, :, :, :-1], blocks[:2, :, :, 1:]], axis=0)
+    tiles = jnp.concatenate([tiles[:, :, :, :, :-1], tiles[:, :2, :, :, 1:]], axis=1)
+    transform = _transforms(height).image
+    return (transform @ tiles.reshape(len(transform), -1)).reshape(len(transform), -1, channels)
+
+
+def _tile_counts(height: int, width: int) -> tuple[int, int]:
+    return -(-height // tile_height(height)), -(-width // TILE_WIDTH)
+
+
+def _blocks(x: Float[Array, "b h w c"], down: int, rows: int, columns: int) -> Float[Array, "down 4 b rows columns c"]:
+    batch, height, width, channels = x.shape
+    padded = jnp.pad(x, ((0, 0), (0, rows * down - height), (0, columns * TILE_WIDTH - width), (0, 0)))
+    return padded.reshape(batch, rows, down, columns, TILE_WIDTH, channels).transpose(2, 4, 0, 1, 3, 5)
+
+
+@functools.cache
+def _transforms(height: int) -> _Transforms:
+    pairs = zip(_transforms_1d(tile_height(height)), _transforms_1d(TILE_WIDTH), strict=True)
+    return _Transforms(*(np.kron(down, across).astype(np.float32) for down, across in pairs))
+
+
+def _transforms_1d(outputs: int) -> _Transforms:
+    """Toom-Cook multiplication, transposed: evaluate at the points and at infinity, multiply, interpolate."""
+
+    def evaluation(coefficients: int) -> Float[np.ndarray, "points coefficients"]:
+        finite = np.vander(np.array(_POINTS[outputs], float), coefficients, increasing=True)
+        return np.vstack([finite, np.eye(coefficients)[-1]])
+
+    return _Transforms(np.linalg.inv(evaluation(outputs + 2)).T, evaluation(3), evaluation(outputs).T)

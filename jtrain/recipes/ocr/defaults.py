@@ -1,0 +1,114 @@
+"""The OCR recipe's config keys. The defaults describe the compact model."""
+
+import math
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from jtrain.core.config import check_rules, flatten
+from jtrain.core.defaults import FRACTION, Rule, at_least, between, one_of, whole_numbers
+from jtrain.errors import InputError
+from jtrain.recipes.ocr.model import PATCH
+
+DEFAULTS: dict[str, Any] = {
+    "data": {
+        "vocabulary": str,
+        "valid_share": 0.1,
+        "skip_bad_rows": False,
+        "quoted": bool,
+        "demo_lines": 40_000,
+        "height": 32,
+        "min_width": 8,
+        "max_width": 4096,
+        "width_step": 1,
+        "squeeze": False,
+        "stretch": float,
+        "buckets": 5,
+    },
+    "augment": {"warp": 0.0, "colour": 0.0, "zoom": 1.0},
+    "model": {
+        "architecture": "compact",
+        "channels": [32, 64, 96],
+        "depths": [1, 1, 2],
+        "pools": [[2, 2], [2, 1], [1, 1]],
+        "features": 128,
+        "heads": 4,
+        "feedforward": 256,
+        "encoder_layers": 2,
+        "decoder_layers": 1,
+        "dropout": 0.1,
+        "image_dropout": 0.1,
+    },
+    "loss": {"ctc_weight": 1.0, "label_smoothing": 0.0},
+    "decode": {"method": str, "beam": 1, "max_length": 1024},
+    "checkpoint": {"metric": "cer"},
+}
+
+_RULES = {
+    "data.valid_share": FRACTION,
+    "data.demo_lines": at_least(1),
+    "data.height": between(2, 512),
+    "data.max_width": between(1, 16384),
+    "data.width_step": at_least(1),
+    "data.stretch": between(1, 4),
+    "data.buckets": between(1, 8),
+    "augment.warp": between(0, 1),
+    "augment.colour": between(0, 0.5),
+    "augment.zoom": between(1, 4),
+    "model.architecture": one_of("compact", "vietocr"),
+    "model.channels": whole_numbers(1),
+    "model.depths": whole_numbers(1),
+    "model.pools": Rule(
+        lambda pools: all(isinstance(pool, list) and len(pool) == 2 and whole_numbers(1).holds(pool) for pool in pools),
+        "a list of [height, width] pairs",
+    ),
+    "model.features": Rule(lambda features: features > 0 and features % 2 == 0, "even"),
+    "model.heads": at_least(1),
+    "model.feedforward": at_least(1),
+    "model.encoder_layers": at_least(0),
+    "model.decoder_layers": at_least(1),
+    "model.dropout": FRACTION,
+    "model.image_dropout": FRACTION,
+    "loss.ctc_weight": at_least(0),
+    "loss.label_smoothing": FRACTION,
+    "decode.method": one_of("ctc", "attention"),
+    "decode.beam": between(1, 64),
+    "decode.max_length": between(1, 4096),
+}
+
+
+def is_compact(config: ConfigDict) -> bool:
+    return config.model.architecture == "compact"
+
+
+def strides(config: ConfigDict) -> tuple[int, int]:
+    """Return how many pixels, down and across, make one cell of the encoder's last feature map."""
+    patch = PATCH if is_compact(config) else 1
+    pools = config.model.pools
+    return patch * math.prod(down for down, _ in pools), patch * math.prod(across for _, across in pools)
+
+
+def decodes_by_ctc(config: ConfigDict) -> bool:
+    if config.decode.method is not None:
+        return config.decode.method == "ctc"
+    return is_compact(config) and config.loss.ctc_weight > 0 and config.decode.beam == 1
+
+
+def check_config(config: ConfigDict) -> None:
+    check_rules(flatten(config), _RULES)
+    model, data = config.model, config.data
+    down, across = strides(config)
+    faults = {
+        "model.channels, model.depths and model.pools need one entry for each stage.": not (
+            len(model.channels) == len(model.depths) == len(model.pools)
+        ),
+        "model.features must be a multiple of model.heads.": model.features % model.heads,
+        f"data.height must be a multiple of {down}, by which the model pools it.": data.height % down,
+        f"data.min_width must be from {across} to data.max_width.": not across <= data.min_width <= data.max_width,
+        "This model has no trained CTC head. Use decode.method=attention.": decodes_by_ctc(config)
+        and not (is_compact(config) and config.loss.ctc_weight),
+        "decode.beam above 1 needs decode.method=attention.": decodes_by_ctc(config) and config.decode.beam > 1,
+    }
+    for message, is_fault in faults.items():
+        if is_fault:
+            raise InputError(message)

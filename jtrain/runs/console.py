@@ -1,0 +1,68 @@
+"""Messages and progress, on stderr."""
+
+import logging
+import sys
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+logger = logging.getLogger(__name__)
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not getattr(record, "shown_elsewhere", False):
+            prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+            tqdm.write(prefix + record.getMessage(), sys.stderr)
+
+
+def show_messages(everything: bool = True) -> None:
+    """Send jtrain's messages to stderr. With `everything` off, as on all hosts but the first, only errors show."""
+    root = logging.getLogger("jtrain")
+    if not any(isinstance(handler, _ConsoleHandler) for handler in root.handlers):
+        root.addHandler(_ConsoleHandler())
+        root.propagate = False  # Abseil, which Orbax and Grain log through, would print each message again.
+    if root.level == logging.NOTSET or not everything:
+        root.setLevel(logging.INFO if everything else logging.ERROR)
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {format_number(value)}" for name, value in metrics.items())
+
+
+def format_number(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+class Progress:
+    """A bar on a terminal. Elsewhere, and in train.log, a plain line for each logged row."""
+
+    def __init__(self, step: int, total: int) -> None:
+        self._total = total
+        self._bar = tqdm(
+            initial=step,
+            total=total,
+            disable=None if logger.isEnabledFor(logging.INFO) else True,
+            leave=False,
+            dynamic_ncols=True,
+            bar_format="{n_fmt}/{total_fmt} |{bar}| {desc}",
+        )
+
+    def advance(self, step: int, row: Mapping[str, float], seconds_per_step: float) -> None:
+        if not self._bar.disable:
+            self._bar.set_description_str(self._describe(step, row, seconds_per_step), refresh=False)
+            self._bar.update(step - self._bar.n)
+
+    def log(self, step: int, row: Mapping[str, float], seconds_per_step: float) -> None:
+        description = self._describe(step, row, seconds_per_step)
+        logger.info("step %d/%d  %s", step, self._total, description, extra={"shown_elsewhere": not self._bar.disable})
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _describe(self, step: int, row: Mapping[str, float], seconds_per_step: float) -> str:
+        left = tqdm.format_interval((self._total - step) * seconds_per_step)
+        return (
+            f"loss {row['loss']:.4g}  lr {row['learning_rate']:.1e}  {row['examples_per_second']:,.0f} ex/s  "
+            f"{left} left  data wait {row['data_wait']:.0%}"
+        )

@@ -1,0 +1,123 @@
+"""The layout of a run folder or an export, and the record that describes it."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import filelock
+from etils import epath
+
+from jtrain.errors import InputError, TrainingError
+
+FORMAT_VERSION = 1
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """All that a folder's weights need in order to mean something."""
+
+    config: dict[str, Any]
+    assets: dict[str, Any]
+    """What the recipe fitted to its data, such as a vocabulary. Each is a JSON file of its own."""
+    data: dict[str, str] = dataclasses.field(default_factory=dict)
+    """A fingerprint of each data set that the run trains or validates on."""
+
+
+class RunFolder:
+    """A local folder or a bucket path. Nothing inside names the folder itself, so it can be moved."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.name = os.fspath(path)
+        self.is_local = "://" not in self.name
+        self.path = epath.Path(os.path.abspath(os.path.expanduser(path)) if self.is_local else self.name)
+        self.config_file = self.path / "config.json"
+        self.checkpoints = self.path / "checkpoints"
+        self.weights_file = self.path / "weights.safetensors"
+        self.report_file = self.path / "report.html"
+
+    def __str__(self) -> str:
+        return self.name
+
+    def read_record(self) -> Record:
+        if not self.config_file.exists():
+            raise InputError(f"{self} is not a run or an export: it has no config.json.")
+        header = _read_json(self.config_file)
+        if not isinstance(header, dict) or not {"format_version", "config", "assets", "data"} <= header.keys():
+            raise InputError(f"{self.config_file} was not written by jtrain. Name another folder.")
+        if header["format_version"] != FORMAT_VERSION:
+            raise InputError(
+                f"{self} has format version {header['format_version']}, and this jtrain reads version "
+                f"{FORMAT_VERSION}. Upgrade jtrain."
+            )
+        assets = {name: _read_json(self.path / f"{name}.json") for name in header["assets"]}
+        return Record(header["config"], assets, header["data"])
+
+    def write_record(self, record: Record) -> None:
+        header = {
+            "format_version": FORMAT_VERSION,
+            "config": record.config,
+            "assets": sorted(record.assets),
+            "data": record.data,
+        }
+        # config.json goes last: its presence says that the rest is there.
+        for name, content in (record.assets | {"config": header}).items():
+            write_whole(self.path / f"{name}.json", (json.dumps(content, ensure_ascii=False, indent=2) + "\n").encode())
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other trainers out. The system drops the lock when the process dies; buckets have no such lock."""
+        if not self.is_local:
+            yield
+            return
+        lock = filelock.FileLock(os.fspath(self.path / ".lock"))
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire(blocking=False)
+            except filelock.Timeout:
+                raise InputError(f"Another trainer is running in {self}. Stop it, or name another --workdir.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+@contextlib.contextmanager
+def writing(path: PathLike, failures: type[Exception] = OSError) -> Iterator[None]:
+    """Turn a failed write into a message."""
+    try:
+        yield
+    except failures as error:
+        cause = getattr(error, "strerror", None) or str(error).split(" [", maxsplit=1)[0]
+        raise TrainingError(
+            f"Cannot write {os.fspath(path)}: {cause}. Earlier checkpoints, if any, are whole. "
+            "Free some space or mend the permissions, then run the same command again."
+        ) from error
+
+
+def write_whole(file: epath.Path, content: bytes) -> None:
+    """Replace a file in one move, so that neither a reader nor a crash sees half of it."""
+    partial = file.with_name(f".{file.name}.partial")
+    with writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(content)
+        partial.replace(file)
+
+
+def json_line(row: dict[str, Any]) -> str:
+    """Write a flat row as strict JSON, in which a number that is not finite becomes null."""
+    finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
+    return json.dumps(finite, ensure_ascii=False)
+
+
+def _read_json(file: epath.Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{file} cannot be read: {error}") from None

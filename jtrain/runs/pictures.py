@@ -1,0 +1,51 @@
+"""Captioned pictures, which recipes make and the report and the preview show."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import matplotlib
+from PIL import Image, ImageDraw, ImageFont
+
+FONT_FOLDER = Path(matplotlib.get_data_path()) / "fonts" / "ttf"
+
+
+@dataclasses.dataclass(frozen=True)
+class Picture:
+    image: Image.Image
+    captions: Mapping[str, str]
+    """Plain text under a heading each, such as {"Label": "Total"}."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Gallery:
+    title: str
+    pictures: Sequence[Picture]
+
+
+def draw_sheet(galleries: Sequence[Gallery], min_width: int = 1200) -> Image.Image:
+    """Lay galleries out on one page, left to right and top to bottom."""
+    font = ImageFont.truetype(FONT_FOLDER / "DejaVuSans.ttf", 14)
+    gap, line_height = 12, 20
+    width = max([min_width, *(picture.image.width + 2 * gap for gallery in galleries for picture in gallery.pictures)])
+    placed: list[tuple[tuple[int, int], Image.Image | str]] = []
+    bottom = 0
+    for gallery in galleries:
+        placed.append(((gap, bottom + gap), gallery.title))
+        left, top = gap, bottom + gap + line_height + gap // 2
+        for picture in gallery.pictures:
+            captions = list(picture.captions.values())
+            needed = max([picture.image.width, *(int(font.getlength(caption)) for caption in captions)])
+            if left > gap and left + needed + gap > width:
+                left, top = gap, bottom
+            below = top + picture.image.height + 2
+            placed.append(((left, top), picture.image))
+            placed += [((left, below + row * line_height), caption) for row, caption in enumerate(captions)]
+            left, bottom = left + needed + gap, max(bottom, below + len(captions) * line_height + gap)
+    sheet = Image.new("RGB", (width, bottom), "#dfe6ee")
+    for position, content in placed:
+        if isinstance(content, str):
+            ImageDraw.Draw(sheet).text(position, content, "#10305a", font)
+        else:
+            sheet.paste(content, position)
+    return sheet
