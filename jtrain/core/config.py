@@ -8,7 +8,7 @@ import runpy
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from flax import traverse_util
@@ -18,7 +18,7 @@ from jtrain.core.defaults import DEFAULTS, LAUNCH_KEYS, PATH_KEYS, RULES, Rule, 
 from jtrain.core.recipe import find_recipe
 from jtrain.errors import InputError, nearest
 
-ConfigLike = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
+ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
 
 _KIND_NAMES = {bool: "True or False", int: "a whole number", float: "a finite number", str: "text", list: "a list"}
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
@@ -80,7 +80,7 @@ def checked_value(key: str, value: Any, default: Any) -> Any:
         return float(value)
     if kind is int and type(value) is float and value.is_integer():
         return int(value)
-    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+    if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
         raise InputError(f"{key} is {value!r}, but must be {_KIND_NAMES[kind]}.")
     return value
 

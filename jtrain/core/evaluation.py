@@ -61,7 +61,8 @@ class Evaluator:
     def _pass_over(self, variables: Variables, source: Source, limit: int | None) -> tuple[Tally, dict[int, Example]]:
         batch_size = self._recipe.config.batch_size
         plan = plan_single_pass(source.buckets(), batch_size, limit)
-        tally, outputs = Tally(), {}
+        tally = Tally()
+        outputs: dict[int, Example] = {}
         with prefetch(BatchReader(source, plan, self._devices.share(batch_size)), range(len(plan))) as batches:
             for indices, batch in zip(plan, batches, strict=True):
                 terms, answers = self._eval_step(variables, self._devices.put(batch))

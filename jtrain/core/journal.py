@@ -4,7 +4,7 @@ import logging
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from jtrain.core import hosts
@@ -30,7 +30,7 @@ class Journal:
         return str(self._logs.tensorboard) if self._logs else None
 
     def add_row(self, step: int, split: str, values: Mapping[str, float]) -> None:
-        hosts.on_first(lambda: self._logs and self._logs.add(step, split, values))
+        self._write(lambda logs: logs.add(step, split, values))
 
     def add_evaluation(self, step: int, evaluation: Evaluation) -> None:
         logger.info("step %d  validation  %s", step, format_metrics(evaluation.metrics))
@@ -42,18 +42,19 @@ class Journal:
         self.pictured_step, self._pictured = step, evaluation
 
     def sync(self) -> None:
-        hosts.on_first(lambda: self._logs and self._logs.sync())
+        self._write(RunLogs.sync)
 
     def write_report(self, step: int, best_step: int | None) -> None:
         facts = self._job.facts() | {"Progress": f"step {step:,} of {self._job.steps:,}"}
         config = flatten(for_saving(self._job.config))
         pictures = self._pictured.galleries, self.pictured_step
-        hosts.on_first(
-            lambda: self._logs and write_report(self._folder, facts, config, self._logs.rows, best_step, *pictures)
-        )
+        self._write(lambda logs: write_report(self._folder, facts, config, logs.rows, best_step, *pictures))
 
     def conclude(self, step: int, best_step: int) -> None:
-        hosts.on_first(lambda: self._logs and self._conclude(self._logs, step, best_step))
+        self._write(lambda logs: self._conclude(logs, step, best_step))
+
+    def _write(self, action: Callable[[RunLogs], None]) -> None:
+        hosts.on_first(lambda: action(self._logs) if self._logs else None)
 
     def _conclude(self, logs: RunLogs, step: int, best_step: int) -> None:
         criterion = self._job.criteria["checkpoint"]

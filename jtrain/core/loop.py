@@ -72,7 +72,7 @@ class Loop:
         began = time.perf_counter()
         batch = next(batches)
         # Time spent here is lost only if the device has run dry meanwhile.
-        if not self._in_flight or self._in_flight[-1][1].gradient_norm.is_ready():
+        if not self._in_flight or self._in_flight[-1][1].gradient_norm.is_ready():  # type: ignore[attr-defined]
             self._meter.add_wait(time.perf_counter() - began)
         if not self._train_step.is_compiled_for(batch):
             self._collect(leave=0)

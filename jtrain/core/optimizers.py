@@ -15,7 +15,7 @@ from jtrain.core.defaults import DEFAULTS, RULES
 from jtrain.core.schedules import STRETCHED_TO_RUN, build_schedule
 from jtrain.errors import InputError, nearest
 
-Params = dict[str, Any]
+Params = Mapping[str, Any]
 
 _REST = "rest"
 _GROUP_KEYS = {"match": "", "frozen": False} | {
@@ -47,7 +47,7 @@ def build_optimizer(config: ConfigDict, params: Params, steps: int) -> Optimizer
     base = config.to_dict() | {"frozen": False}
     own = {f"group_{index}": _checked_group(group) for index, group in enumerate(config.groups)}
     groups = _assign(traverse_util.flatten_dict(params, sep="/"), own)
-    settings = {name: base | keys for name, keys in ({_REST: {}} | own).items()}
+    settings = {name: base | own.get(name, {}) for name in (_REST, *own)}
     frozen = frozenset(path for path, name in groups.items() if settings[name]["frozen"])
     groups = {path: name for path, name in groups.items() if path not in frozen}
     if not groups:

@@ -16,7 +16,6 @@ from jaxtyping import Int, PRNGKeyArray
 from ml_collections import ConfigDict
 
 from jtrain.core.terms import Terms
-from jtrain.data.batches import HostBatch
 from jtrain.data.source import Example, Source
 from jtrain.errors import InputError, nearest
 from jtrain.runs.folder import RunFolder

@@ -106,11 +106,8 @@ def read_original(recipe: Recipe, file: str) -> Weights:
 def _write_weights(folder: RunFolder, recipe: Recipe, tensors: Weights) -> None:
     # Writing the same weights again is harmless. Any others may be somebody's only copy.
     content = weights.to_safetensors(tensors)
-    if folder.weights_file.exists():
-        taken = folder.weights_file.read_bytes() != content
-    else:
-        taken = folder.config_file.exists()
-    if taken:
+    is_repeat = folder.weights_file.exists() and folder.weights_file.read_bytes() == content
+    if not is_repeat and (folder.weights_file.exists() or folder.config_file.exists()):
         raise InputError(f"{folder} already holds another model. Name a new folder, or delete that one.")
     write_whole(folder.weights_file, content)
     folder.write_record(Record(for_saving(recipe.config), recipe.assets))

@@ -18,7 +18,7 @@ class Term:
     """
 
     total: Float[Array, ""]
-    count: Float[Array, ""]
+    count: Float[Array, ""] | float
     weight: float = flax.struct.field(pytree_node=False, default=1.0)
 
     @classmethod

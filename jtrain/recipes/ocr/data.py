@@ -101,7 +101,7 @@ class Corpus:
         yield from lines.problems
         geometry = Geometry.of(self._config)
         widths = geometry.natural_widths(lines.sizes)
-        too_wide = np.flatnonzero(widths > geometry.max_width)
+        too_wide = np.flatnonzero(widths > geometry.max_width).tolist()
         if not self._data.squeeze:
             yield from (lines.problem(row, f"{lines.names[row]} {geometry.too_wide(widths[row])}") for row in too_wide)
         elif len(too_wide):

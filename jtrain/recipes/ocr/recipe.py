@@ -158,11 +158,11 @@ class OcrRecipe(Recipe):
         is_token = (targets != PAD) & real[:, None]
         attention = Term.of(smoothed_cross_entropy(logits, targets, settings.label_smoothing, PAD), is_token)
         if frames.ctc_logits is None or not settings.ctc_weight:
-            return {"loss": attention}, changed
+            return {"loss": attention}, dict(changed)
         losses, fits = ctc_loss(frames.ctc_logits, frames.mask, targets, is_token & (targets != END), blank_id=PAD)
         tokens = (is_token & fits[:, None]).sum(dtype=jnp.float32)
         ctc = Term(jnp.where(real, losses, 0).sum(), tokens, settings.ctc_weight)
-        return {"attention_loss": attention, "ctc_loss": ctc}, changed
+        return {"attention_loss": attention, "ctc_loss": ctc}, dict(changed)
 
     def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
         max_length, beam = self.config.decode.max_length, self.config.decode.beam
@@ -171,7 +171,7 @@ class OcrRecipe(Recipe):
             return ctc_best_path(frames.ctc_logits, frames.mask, max_length, blank_id=PAD, end_id=END)._asdict()
         limits = jnp.full(len(frames.mask), max_length)
         if is_compact(self.config):
-            # A short line need not pay for a cache that fits the widest. Its own width sets its limit, not its bucket's.
+            # A short line need not pay for the widest one's cache. Its own width sets its limit, not its bucket's.
             limits, max_length = 2 * frames.mask.sum(1) + 1, min(max_length, 2 * frames.mask.shape[1] + 1)
         limits = jnp.where(batch["mask"], limits, 0)
         decoded: Any = self.model.apply(variables, frames, limits, max_length, beam, method="spell")

@@ -1,0 +1,1 @@
+"""jtrain beside its PyTorch originals, timed in turn in one run."""

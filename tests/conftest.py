@@ -1,0 +1,48 @@
+import logging
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Set before JAX is imported, and inherited by the processes that tests start.
+os.environ["JTRAIN_CACHE"] = CACHE = tempfile.mkdtemp(prefix="jtrain-tests-")
+os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+
+def pytest_unconfigure():
+    shutil.rmtree(CACHE, ignore_errors=True)
+
+
+@pytest.fixture
+def messages(caplog):
+    """jtrain's messages, which do not reach the root logger."""
+    from jtrain.runs.console import show_messages
+
+    show_messages()
+    logging.getLogger("jtrain").addHandler(caplog.handler)
+    yield caplog
+    logging.getLogger("jtrain").removeHandler(caplog.handler)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("JTRAIN_DATA"):
+        pytest.skip("JTRAIN_DATA does not name a folder of real data")
+    return Path(os.environ["JTRAIN_DATA"])
+
+
+@pytest.fixture(scope="session")
+def ocr_run(tmp_path_factory):
+    """A tiny compact model that has learnt a few lines by heart. Returns its run folder and annotation file."""
+    import jtrain
+    from tests.support import TINY_OCR, write_lines
+
+    folder = tmp_path_factory.mktemp("ocr")
+    file = write_lines(folder / "data")
+    keys = {"data.train": file, "data.valid": file, "steps": 250, "eval_every": 125, "optimizer.learning_rate": 1e-2}
+    jtrain.train(jtrain.get_config("ocr", TINY_OCR | keys), folder / "run")
+    return folder / "run", file

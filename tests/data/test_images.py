@@ -1,0 +1,89 @@
+import io
+import os
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from jtrain.data import images
+from jtrain.data.image_scan import scan_files
+from tests.support import draw_line
+
+LINE = draw_line("Việt 12")
+GREY = np.asarray(LINE)
+
+
+def saved(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def rotated():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return saved(LINE.transpose(Image.Transpose.ROTATE_90), exif=exif)
+
+
+def ink_on_nothing(mode):
+    image = Image.new(mode, LINE.size)
+    image.putalpha(ImageOps.invert(LINE))
+    return saved(image)
+
+
+def palette_with_a_transparent_black():
+    image = LINE.convert("P")
+    image.putpalette([level for level in [*range(255), 0] for _ in range(3)])
+    return saved(image, transparency=255)
+
+
+FORMS = {
+    "grey": lambda: saved(LINE),
+    "rgb": lambda: saved(LINE.convert("RGB"), "BMP"),
+    "palette": lambda: saved(LINE.convert("RGB").quantize(256)),
+    "palette with transparency": palette_with_a_transparent_black,
+    "rgba": lambda: ink_on_nothing("RGBA"),
+    "grey with alpha": lambda: ink_on_nothing("LA"),
+    "16-bit png": lambda: saved(Image.fromarray(GREY.astype(np.uint16) * 257)),
+    "16-bit big-endian tiff": lambda: saved(Image.fromarray((GREY.astype(int) * 257).astype(">u2")), "TIFF"),
+    "float tiff": lambda: saved(Image.fromarray(GREY / np.float32(255)), "TIFF"),
+    "cmyk": lambda: saved(LINE.convert("CMYK"), "TIFF"),
+    "exif rotation": rotated,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_reads_as_a_person_sees_it(form):
+    np.testing.assert_allclose(np.asarray(images.decode(FORMS[form]()).convert("L"), int), GREY, atol=1)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "not an image"),
+        (b"path\ttext", "not an image"),
+        (saved(LINE)[:200], "damaged"),
+        (b"P5 9000 9000 255 ", "pixels"),
+    ],
+)
+def test_a_bad_image_is_refused_with_its_cause(content, cause):
+    with pytest.raises(images.ImageError, match=cause):
+        images.decode(content)
+
+
+def test_a_second_scan_opens_only_what_has_changed(tmp_path, monkeypatch):
+    paths = [str(tmp_path / f"{index}.png") for index in range(4)]
+    for index, path in enumerate(paths):
+        Image.new("L", (10 + index, 5)).save(path)
+    first = scan_files(paths, str(tmp_path))
+    opened, read_file = [], images.read_file
+    monkeypatch.setattr(images, "read_file", lambda path: opened.append(path) or read_file(path))
+    assert np.array_equal(scan_files(paths[::-1], str(tmp_path)).checksums, first.checksums[::-1])
+    assert opened == []
+
+    Image.new("L", (77, 5)).save(paths[1])
+    os.remove(paths[2])
+    second = scan_files(paths, str(tmp_path))
+    assert opened == paths[1:3]
+    assert second.sizes[:, 0].tolist() == [10, 77, 0, 13]
+    assert list(second.errors) == [2]

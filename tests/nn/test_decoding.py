@@ -1,0 +1,110 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jtrain.nn import decoding
+from jtrain.nn.transformer import Decoder, TransformerSpec
+
+START, END, SIZE, LENGTH, ROWS = 1, 2, 4, 4, 6
+
+# Log-probabilities for each row and every prefix, the prefix being written as a number.
+TABLE = jax.nn.log_softmax(
+    2 * np.random.default_rng(0).normal(size=(ROWS, SIZE ** (LENGTH + 1), SIZE)) - 2 * (np.arange(SIZE) == END)
+)
+
+
+def next_logits(tokens, position, cache):
+    rows, prefixes = cache
+    prefixes = prefixes * SIZE + tokens
+    return TABLE[rows, prefixes], (rows, prefixes)
+
+
+def empty_cache(width=1):
+    return jnp.repeat(jnp.arange(ROWS), width), jnp.zeros(ROWS * width, int)
+
+
+def steps_of(row, sequence):
+    prefixes = itertools.accumulate([START, *sequence[:-1]], lambda prefix, token: prefix * SIZE + token)
+    return [np.asarray(TABLE)[row, prefix, token] for prefix, token in zip(prefixes, sequence, strict=True)]
+
+
+def sequences(decoded):
+    return [row[:length] for row, length in zip(decoded.tokens.tolist(), decoded.lengths.tolist(), strict=True)]
+
+
+def test_greedy_equals_a_plain_loop():
+    limits = [4, 4, 4, 2, 9, 0]
+    decoded = decoding.greedy(next_logits, empty_cache(), jnp.array(limits), LENGTH, START, END)
+    for row, actual in enumerate(sequences(decoded)):
+        expected = []
+        while len(expected) < min(limits[row], LENGTH) and END not in expected:
+            expected.append(max(range(SIZE), key=lambda token: steps_of(row, [*expected, token])[-1]))
+        assert actual == expected
+        assert decoded.truncated[row] == (END not in expected)
+        if expected:
+            np.testing.assert_allclose(decoded.probabilities[row, : len(actual)], np.exp(steps_of(row, actual)), 1e-5)
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_decoding_stops_when_every_row_has_ended(width):
+    calls = []
+
+    def end_at_third_step(tokens, position, cache):
+        jax.debug.callback(calls.append, position)
+        return 20 * jax.nn.one_hot(jnp.full(len(tokens), jnp.where(position == 2, END, 3)), SIZE), cache
+
+    arguments = end_at_third_step, (), jnp.full(2, 100), 100, START, END
+    decoded = decoding.greedy(*arguments) if width == 1 else decoding.beam_search(*arguments, width)
+    jax.effects_barrier()
+    assert sequences(decoded) == [[3, 3, END]] * 2
+    assert len(calls) == 3
+
+
+def test_a_wide_beam_equals_exhaustive_search():
+    width = SIZE**LENGTH
+    decoded = decoding.beam_search(next_logits, empty_cache(width), jnp.full(ROWS, LENGTH), LENGTH, START, END, width)
+    every = {
+        full[: full.index(END) + 1] if END in full else full for full in itertools.product(range(SIZE), repeat=LENGTH)
+    }
+    best = [list(max(every, key=lambda sequence: sum(steps_of(row, sequence)))) for row in range(ROWS)]
+    assert sequences(decoded) == best
+    assert decoded.truncated.tolist() == [END not in sequence for sequence in best]
+    assert best != sequences(decoding.greedy(next_logits, empty_cache(), jnp.full(ROWS, LENGTH), LENGTH, START, END))
+    for row, sequence in enumerate(best):
+        np.testing.assert_allclose(decoded.probabilities[row, : len(sequence)], np.exp(steps_of(row, sequence)), 1e-5)
+
+
+@pytest.mark.parametrize("max_length", [3, 50])
+def test_ctc_best_path_equals_grouping_in_python(max_length):
+    logits = np.random.default_rng(0).normal(size=(20, 9, 3)) * 2
+    frames = np.arange(20) % 9 + 1
+    decoded = decoding.ctc_best_path(logits, np.arange(9) < frames[:, None], max_length, blank_id=0, end_id=7)
+    for row, actual in enumerate(sequences(decoded)):
+        probabilities = np.asarray(jax.nn.softmax(logits[row, : frames[row]]))
+        runs = [(token, np.max(list(run))) for token, run in itertools.groupby(probabilities, np.argmax) if token]
+        assert actual == [*(token for token, _ in runs), 7][:max_length]
+        assert decoded.truncated[row] == (len(runs) >= max_length)
+        peaks = [peak for _, peak in runs][:max_length]
+        np.testing.assert_allclose(decoded.probabilities[row, : len(peaks)], peaks, 1e-5)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_cached_steps_equal_one_pass_over_the_whole_sequence(norm_first):
+    x, encoded = np.random.default_rng(0).standard_normal((2, 2, 5, 8), np.float32)
+    mask = np.arange(5) < np.array([[5], [2]])
+
+    def both_ways(decoder):
+        memory = decoder.remember(encoded, mask)
+        whole, _ = decoder(x, jnp.arange(5), memory, training=False)
+        cache, stepped = decoder.empty_cache(2, 7), []
+        for position in range(5):
+            y, cache = decoder(x[:, position, None], jnp.array([position]), memory, cache, training=False)
+            stepped.append(y)
+        return whole, jnp.concatenate(stepped, axis=1)
+
+    decoder = Decoder(TransformerSpec(8, 2, 16, 0.0, norm_first), depth=2)
+    (whole, stepped), _ = decoder.init_with_output(jax.random.key(0), method=both_ways)
+    np.testing.assert_allclose(stepped, whole, atol=1e-5)

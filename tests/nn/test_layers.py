@@ -1,0 +1,112 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from jax import lax
+
+from jtrain.nn import conv
+from jtrain.nn.dropout import Dropout
+from jtrain.nn.losses import ctc_loss
+from jtrain.nn.norm import BatchNorm
+from jtrain.nn.vgg import pool
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def xla_convolve(x, kernel):
+    return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def value_and_gradients(function, x, kernel, cotangent):
+    y, pull_back = jax.vjp(function, x, kernel)
+    return y, *pull_back(cotangent)
+
+
+@pytest.mark.parametrize(
+    ("image", "size", "features"),
+    [
+        pytest.param((3, 7, 9, 3), (3, 3), 5, id="few channels"),
+        pytest.param((2, 1, 11, 8), (1, 5), 4, id="one dimension"),
+        pytest.param((2, 6, 5, 4), (1, 1), 3, id="pointwise"),
+        pytest.param((6, 32, 200, 16), (3, 3), 8, id="patches in chunks"),
+        pytest.param((2, 8, 12, 64), (3, 3), 96, id="winograd"),
+        pytest.param((3, 5, 13, 64), (3, 3), 64, id="winograd with partial tiles"),
+        pytest.param((4, 2, 17, 128), (3, 3), 64, id="winograd two rows high"),
+        pytest.param((6, 32, 130, 64), (3, 3), 64, id="winograd in chunks"),
+    ],
+)
+def test_convolution_and_its_gradients_equal_xlas(image, size, features):
+    inputs = normal(*image), normal(*size, image[-1], features, seed=1), normal(*image[:-1], features, seed=2)
+    ours, xlas = (jax.jit(value_and_gradients, static_argnums=0)(f, *inputs) for f in (conv.convolve, xla_convolve))
+    for actual, expected in zip(ours, xlas, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=2e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(("platform", "convolutions"), [("cpu", 0), ("cuda", 3), ("tpu", 3)])
+def test_accelerators_keep_xlas_convolution(platform, convolutions):
+    x = normal(2, 8, 8, 64)
+    traced = jax.jit(value_and_gradients, static_argnums=0).trace(conv.convolve, x, normal(3, 3, 64, 64), x)
+    assert traced.lower(lowering_platforms=(platform,)).as_text().count("stablehlo.convolution") == convolutions
+
+
+def test_batch_norm_on_a_padded_batch_equals_pytorchs_on_the_bare_one():
+    x, cotangent = normal(3, 2, 5, 4) * 3 + 2, normal(3, 2, 5, 4, seed=1)
+    padded = np.pad(x, ((0, 2), (0, 0), (0, 3), (0, 0)), constant_values=99)
+    mask = (np.arange(5) < 3)[:, None, None] & (np.arange(8) < 5)
+    variables = BatchNorm().init(jax.random.key(0), padded, mask, training=False)
+
+    def apply(padded):
+        y, changed = BatchNorm().apply(variables, padded, mask, training=True, mutable=["batch_stats"])
+        return y[:3, :, :5], changed["batch_stats"]
+
+    y, pull_back, statistics = jax.vjp(apply, padded, has_aux=True)
+    theirs, their_x = torch.nn.BatchNorm2d(4), torch.tensor(x, requires_grad=True)
+    their_y = theirs(their_x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    their_y.backward(torch.tensor(cotangent))
+    np.testing.assert_allclose(y, their_y.detach(), atol=1e-5)
+    np.testing.assert_allclose(pull_back(cotangent)[0][:3, :, :5], their_x.grad, atol=1e-5)
+    np.testing.assert_allclose(statistics["mean"], theirs.running_mean, rtol=1e-5)
+    np.testing.assert_allclose(statistics["variance"], theirs.running_var, rtol=1e-5)
+
+
+def test_batch_norm_learns_nothing_from_a_batch_of_padding():
+    x, mask = normal(4, 3), np.zeros(4, bool)
+    variables = BatchNorm().init(jax.random.key(0), x, mask, training=False)
+    y, changed = BatchNorm().apply(variables, x, mask, training=True, mutable=["batch_stats"])
+    assert np.isfinite(y).all()
+    assert jax.tree.all(jax.tree.map(np.array_equal, changed["batch_stats"], variables["batch_stats"]))
+
+
+@pytest.mark.parametrize(("kind", "theirs"), [("mean", torch.nn.AvgPool2d), ("max", torch.nn.MaxPool2d)])
+def test_pooling_equals_pytorchs(kind, theirs):
+    x = normal(2, 5, 7, 3)
+    expected = theirs((2, 3))(torch.tensor(x).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    np.testing.assert_allclose(pool(jnp.array(x), (2, 3), kind), expected, atol=1e-6)
+
+
+def test_dropout_draws_are_independent_and_keep_the_mean():
+    def draw(seed):
+        return Dropout(0.3).apply({}, jnp.ones((512, 512)), training=True, rngs={"dropout": jax.random.key(seed)})
+
+    first, second = np.array(draw(0)), np.array(draw(1))
+    assert (first == 0).mean() == pytest.approx(0.3, abs=0.004)
+    assert first.mean() == pytest.approx(1, abs=0.006)
+    assert np.array_equal(first, draw(0))
+    for other in (second, np.roll(first, 1, 0), np.roll(first, 1, 1), np.roll(first, 256, 0)):
+        assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.008
+
+
+def test_ctc_loss_equals_pytorchs_and_is_zero_where_the_label_cannot_fit():
+    logits = normal(5, 6, 4)
+    labels = np.array([[1, 2, 3], [1, 1, 2], [1, 1, 2], [0, 0, 0], [3, 2, 0]])
+    frames, lengths = np.array([6, 4, 3, 2, 1]), (labels > 0).sum(1)
+    losses, fits = ctc_loss(logits, np.arange(6) < frames[:, None], labels, labels > 0, blank_id=0)
+    log_probabilities = torch.tensor(logits).log_softmax(-1).transpose(0, 1)
+    expected = torch.nn.functional.ctc_loss(
+        log_probabilities, *map(torch.tensor, (labels, frames, lengths)), reduction="none"
+    ).numpy()
+    assert fits.tolist() == np.isfinite(expected).tolist() == [True, True, False, True, False]
+    np.testing.assert_allclose(losses, np.where(fits, expected, 0), rtol=1e-5)

@@ -1,0 +1,224 @@
+import itertools
+import json
+import math
+import tarfile
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import jtrain
+from jtrain.recipes.ocr.augment import Augmentation
+from jtrain.recipes.ocr.demo import DemoLines
+from jtrain.recipes.ocr.geometry import Geometry, prediction_width
+from jtrain.recipes.ocr.recipe import OcrRecipe
+from tests.support import LABELS, draw_line, write_lines
+
+
+def recipe_for(train, config="ocr", **keys):
+    keys = {"train": train, "valid_share": 0} | keys
+    return OcrRecipe(jtrain.get_config(config, {f"data.{key}": value for key, value in keys.items()}))
+
+
+FORMS = {
+    "byte-order mark": lambda text: "\ufeff" + text,
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "blank rows": lambda text: "\n" + text.replace("\n", "\n \n\t\n"),
+    "no last line end": str.rstrip,
+    "backslashes": lambda text: text.replace("/", "\\"),
+    "decomposed accents": lambda text: unicodedata.normalize("NFD", text),
+    "empty third column": lambda text: text.replace("\n", "\t\n"),
+    "spaces around cells": lambda text: text.replace("\t", " \t ").replace("\n", " \n"),
+    "every cell quoted": lambda text: '"' + text.replace("\t", '"\t"').replace("\n", '"\n"')[:-1],
+    "joined files": lambda text: text.replace("\nimg", "\n\ufeffimg"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, form):
+    clean = write_lines(tmp_path, name="dòng.txt")
+    (tmp_path / "saved.txt").write_bytes(FORMS[form](clean.read_text("utf-8")).encode())
+    source = recipe_for(tmp_path / "saved.txt").training_data()
+    assert source.texts == LABELS
+    assert source.fingerprint() == recipe_for(clean).training_data().fingerprint()
+
+
+@pytest.mark.parametrize(
+    ("written", "quoted", "expected"),
+    [
+        (['"hello"', "plain"], None, ['"hello"', "plain"]),
+        (['5" nail', '"a, b"', '"open'], None, ['5" nail', '"a, b"', '"open']),
+        (['"5"" nail"', '"a, b"'], None, ['5" nail', "a, b"]),
+        (['"a, b"', "c, d"], None, ['"a, b"', "c, d"]),
+        (['"a, b"'], True, ["a, b"]),
+        (['"a, b"'], False, ['"a, b"']),
+        (["a\u2028b", ""], None, ["a\u2028b", ""]),
+    ],
+)
+def test_quotes_are_text_unless_a_spreadsheet_added_them(tmp_path, written, quoted, expected):
+    assert recipe_for(write_lines(tmp_path, written), quoted=quoted).training_data().texts == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("img/lines0.png\tcafé\n".encode("utf-16"), ":1: this is not UTF-8"),
+        ("img/lines0.png\ta\n".encode("utf-16-le"), "UTF-16"),
+        ("img/lines0.png\ta\nimg/lines1.png\tcafé\n".encode("cp1252"), ":2: this is not UTF-8"),
+        (b"", "is empty"),
+        (b"img/lines0.png,a\n", ":1: no row has a tab"),
+        (b"path\ttext\nimg/lines0.png\ta\n", ":1: .*header"),
+        (b'img/lines0.png\t"a, b"\n', ":1: the quotes .*data.quoted"),
+    ],
+)
+def test_an_unclear_file_is_refused_with_the_cause(tmp_path, content, message):
+    file = write_lines(tmp_path)
+    file.write_bytes(content)
+    with pytest.raises(jtrain.InputError, match=message):
+        recipe_for(file).training_data()
+
+
+@pytest.fixture
+def faulty(tmp_path):
+    train, valid = write_lines(tmp_path, ["ab", "ba", "aa", "bz", "b"]), write_lines(tmp_path, ["a", "az"], "valid.txt")
+    (tmp_path / "img/lines1.png").unlink()
+    (tmp_path / "img/lines2.png").write_bytes((tmp_path / "img/lines2.png").read_bytes()[:100])
+    (tmp_path / "img/valid0.png").unlink()
+    Image.new("L", (2049, 16)).save(tmp_path / "img/wide.png")
+    extra = f"\nimg/lines0.png ab\nimg/wide.png\ta\nimg/lines0.png\ta\tb\nimg/lines0.png\t{'a' * 1001}\n"
+    train.write_text(train.read_text() + extra)
+    return train, valid
+
+
+def test_all_bad_rows_are_reported_at_once(faulty):
+    train, valid = faulty
+    with pytest.raises(jtrain.InputError) as error:
+        recipe_for(train, valid=valid, vocabulary="ab").training_data()
+    heading, *listed, remedy = str(error.value).splitlines()
+    expected = [
+        (f"{train}:2:", "No such file"),
+        (f"{train}:3:", "damaged"),
+        (f"{train}:4:", "lacks 'z' (U+007A)"),
+        (f"{train}:7:", "no tab"),
+        (f"{train}:8:", "4,098 px wide"),
+        (f"{train}:9:", "more than two columns"),
+        (f"{train}:10:", "1,001 characters"),
+        (f"{valid}:1:", "No such file"),
+    ]
+    assert heading == "8 bad rows:" and "skip_bad_rows" in remedy
+    assert all(place in line and cause in line for line, (place, cause) in zip(listed, expected, strict=True))
+
+
+def test_bad_rows_can_be_skipped_and_are_counted(faulty, messages):
+    recipe = recipe_for(faulty[0], valid=faulty[1], vocabulary="ab", skip_bad_rows=True)
+    assert recipe.training_data().texts == ["ab", "b"]
+    assert recipe.validation_data()["valid"].texts == ["az"]
+    assert "Skipped 8 bad rows" in messages.text
+    assert "lacks 'z' (U+007A), which will count as errors in 1 validation lines" in messages.text
+
+
+def test_paths_may_be_relative_to_a_root(tmp_path):
+    moved = write_lines(tmp_path / "images").rename(tmp_path / "lines.txt")
+    assert recipe_for(moved, root=tmp_path / "images").training_data().texts == LABELS
+
+
+def test_lines_set_aside_are_never_trained_on_even_as_copies(tmp_path):
+    file = write_lines(tmp_path, [str(number % 20) for number in range(40)])
+    recipe = recipe_for(file, valid_share=0.25)
+    training, validation = recipe.training_data().texts, recipe.validation_data()["valid"].texts
+    assert (len(training), len(validation)) == (30, 10)
+    assert not set(training) & set(validation)
+
+
+def test_crowded_lines_are_stretched_or_counted(tmp_path, messages):
+    file = write_lines(tmp_path, ["abab" * 3, "abab" * 3, "aabb" * 4])
+    for image in (tmp_path / "img").iterdir():
+        Image.new("L", (32, 32)).save(image)
+    recipe = recipe_for(file)
+    source = recipe.training_data()
+    assert [int(source.example(index, None)["width"]) for index in range(3)] == [48] * 3
+    assert "3 of 3 training lines have too few frames for CTC at their own width" in messages.text
+    assert "1 of 3 training lines have too few frames for CTC, and train the attention decoder alone" in messages.text
+    assert f"{file}:3" in messages.text
+
+
+def test_vietocr_sees_vietocrs_widths_and_says_when_it_squeezes(tmp_path, messages):
+    geometry = Geometry.of(jtrain.get_config("ocr_vietocr"))
+    sizes = np.random.default_rng(0).integers(1, (2000, 200), (500, 2))
+    expected = [min(max(math.ceil(int(32 * w / h) / 10) * 10, 32), 512) for w, h in sizes.tolist()]
+    assert geometry.widths(sizes).tolist() == expected
+    source = recipe_for(write_lines(tmp_path, ["a", "wide " * 12]), "ocr_vietocr").training_data()
+    assert source.example(1, None)["image"].shape == (32, 512, 3)
+    assert "squeezed to 512 px, the first at line 2" in messages.text
+
+
+def test_the_shipped_vocabulary_is_vietocrs():
+    manifest = json.loads((Path(__file__).parents[2] / "parity/ocr_vgg_transformer/manifest.json").read_text("utf-8"))
+    assert jtrain.get_config("ocr_vietocr").data.vocabulary == manifest["config"]["vocab"]
+
+
+def test_prediction_widths_hold_the_line_and_are_few():
+    widths = {width: prediction_width(width) for width in range(1, 4097)}
+    assert all(width <= padded <= max(128, 1.5 * width) for width, padded in widths.items())
+    assert len(set(widths.values())) == 11
+
+
+@pytest.mark.parametrize("augment", [Augmentation(1, 0, 1), Augmentation(0, 0.1, 4 / 3)], ids=["warp", "vietocr"])
+def test_augmentation_never_cuts_off_ink(augment):
+    pixels = np.full((32, 200, 3), 255, np.uint8)
+    pixels[1:7, 1:7] = pixels[1:7, -7:-1] = pixels[-7:-1, 1:7] = pixels[-7:-1, -7:-1] = 0
+    for seed in range(30):
+        line = augment(Image.fromarray(pixels), range(190, 209), np.random.default_rng(seed))
+        assert 190 <= line.width <= 208 and line.height == 32
+        dark = np.asarray(line.convert("L")) < 150
+        assert all(corner.sum() >= 12 for half in np.split(dark, 2) for corner in np.array_split(half, 2, axis=1))
+
+
+def test_zoom_enlarges_a_line_that_has_room():
+    line = Image.new("RGB", (200, 32), "white")
+    line.paste(draw_line("ab").resize((40, 16)), (80, 8))
+    zoomed = [Augmentation(0, 0, 4 / 3)(line, range(200, 201), np.random.default_rng(seed)) for seed in range(20)]
+    ink = [(255 - np.asarray(image, float)).sum() / (255 - np.asarray(line, float)).sum() for image in zoomed]
+    assert min(ink) < 0.8 and max(ink) > 1.4
+
+
+def test_the_demo_validates_on_unseen_text_in_known_characters():
+    count = jtrain.get_config("ocr").data.demo_lines
+    training, validation = DemoLines("train", count), DemoLines("valid", count)
+    assert not set(training.texts) & set(validation.texts)
+    characters = set("".join(training.texts))
+    assert (
+        set("".join(validation.texts)) | set("ệữđ7Q")
+        <= characters
+        <= set(jtrain.get_config("ocr_vietocr").data.vocabulary)
+    )
+    for row in range(len(validation.texts)):
+        pixels = np.asarray(validation.image(row), int)
+        edge = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
+        assert pixels.max() - edge.min() < 100, validation.texts[row]
+
+
+def unpack(real_data, name, folder):
+    with tarfile.open(real_data / "ocr" / f"{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder / name / "train.txt", folder / name / "val.txt"
+
+
+@pytest.mark.parametrize("config", ["ocr", "ocr_vietocr"])
+def test_real_receipts_load_whole_into_at_most_eight_shapes(real_data, tmp_path, config):
+    train, valid = unpack(real_data, "sroie_lines", tmp_path)
+    recipe = recipe_for(train, config, valid=valid)
+    source = recipe.training_data()
+    assert (len(source), len(recipe.validation_data()["valid"])) == (10_802, 858)
+    examples = (source.example(index, np.random.default_rng(index)) for index in range(0, len(source), 10))
+    assert len({(example["image"].shape, example["targets"].shape) for example in examples}) <= 8
+
+
+def test_real_handwriting_is_stretched_to_fit_ctc(real_data, tmp_path, messages):
+    source = recipe_for(unpack(real_data, "vnondb_lines", tmp_path)[0]).training_data()
+    needed = np.array([len(text) + sum(a == b for a, b in itertools.pairwise(text)) for text in source.texts])
+    assert (needed > source.geometry.widths(source.lines.sizes) // 4).mean() <= 0.011
+    assert "of 5426 training lines have too few frames for CTC at their own width" in messages.text

@@ -1,0 +1,113 @@
+"""VietOCR's network, with the same weights, against numbers that PyTorch computed."""
+
+import json
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+import torch
+from PIL import Image
+
+import jtrain
+from jtrain.core.steps import eval_step
+from jtrain.core.weights import as_variables
+from jtrain.main import main
+from jtrain.recipes.ocr.recipe import OcrRecipe
+from tests.parity.weights import state_dict
+
+pytestmark = pytest.mark.parity
+
+CASE = Path(os.environ.get("JTRAIN_PARITY") or Path(__file__).parents[2] / "parity") / "ocr_vgg_transformer"
+
+
+@pytest.fixture(scope="module")
+def manifest():
+    return json.loads((CASE / "manifest.json").read_text("utf-8"))["config"]
+
+
+@pytest.fixture(scope="module")
+def case():
+    return dict(np.load(CASE / "case.npz"))
+
+
+@pytest.fixture(scope="module")
+def run(manifest, tmp_path_factory):
+    """The weights, saved as VietOCR saves them and read by `jtrain import`."""
+    folder, cnn, transformer = tmp_path_factory.mktemp("parity"), manifest["cnn"], manifest["transformer"]
+    assert cnn["ks"] == cnn["ss"] and cnn["hidden"] == transformer["d_model"]
+    keys = {
+        "data.vocabulary": manifest["vocab"],
+        "model.pools": cnn["ss"],
+        "model.features": transformer["d_model"],
+        "model.heads": transformer["nhead"],
+        "model.feedforward": transformer["dim_feedforward"],
+        "model.encoder_layers": transformer["num_encoder_layers"],
+        "model.decoder_layers": transformer["num_decoder_layers"],
+        "loss.label_smoothing": manifest["label_smoothing"],
+        "decode.max_length": manifest["greedy_steps"],
+        "data.width_step": 1,
+    }
+    tensors = {name: torch.tensor(tensor) for name, tensor in state_dict(CASE).items()}
+    tensors["transformer.pos_enc.pe"] = torch.zeros(1024, 1, transformer["d_model"])
+    tensors["cnn.model.features.1.num_batches_tracked"] = torch.tensor(7)
+    torch.save(tensors, folder / "weights.pth")
+    overrides = [f"--config.{key}={value}" for key, value in keys.items()]
+    assert main(["import", "--config=ocr_vietocr", f"{folder}/weights.pth", f"--workdir={folder}/run", *overrides]) == 0
+    return jtrain.load(folder / "run")
+
+
+def assert_near(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("padding", [0, 1], ids=["alone", "in a wider bucket"])
+def test_outputs_loss_and_gradient_norm(run, case, padding):
+    recipe, variables = OcrRecipe(run.config), as_variables(run.weights())
+    (rows, length), width, frames = case["tgt_output"].shape, case["image"].shape[2], case["features"].shape[1]
+    # The padding is loud, so that any leak shows.
+    batch = {
+        "image": np.pad(case["image"], ((0, padding), (0, 0), (0, 27 * padding), (0, 0)), constant_values=200),
+        "width": np.full(rows + padding, width),
+        "targets": np.pad(np.pad(case["tgt_output"], ((0, padding), (0, 0)), "edge"), ((0, 0), (0, 3 * padding))),
+        "mask": np.arange(rows + padding) < rows,
+    }
+
+    def loss_over_all_positions(params, statistics, batch):
+        terms, _ = eval_step({"params": params, "batch_stats": statistics}, batch, recipe=recipe)
+        return terms["loss"].total / (rows * length)  # VietOCR divides by the padded size; jtrain's own loss does not.
+
+    def stages(model, batch):
+        features, _ = model.encoder.features(batch["image"], batch["width"], training=False)
+        previous = np.pad(case["tgt_input"], ((0, padding), (0, 3 * padding)))
+        encoded, logits = model(batch["image"], batch["width"], previous, training=False)
+        return features, encoded.memory, logits
+
+    features, memory, logits = jax.jit(lambda *given: recipe.model.apply(*given, method=stages))(variables, batch)
+    assert_near(features[:rows, :frames], case["features"])
+    assert_near(memory[:rows, :frames], case["memory"])
+    assert_near(logits[:rows, :length][~case["tgt_padding_mask"]], case["logits"][~case["tgt_padding_mask"]])
+
+    differentiate = jax.jit(jax.value_and_grad(loss_over_all_positions))
+    loss, gradients = differentiate(variables["params"], variables["batch_stats"], batch)
+    assert_near(loss, case["loss"])
+    norm = jax.jit(optax.tree.norm)
+    assert_near(norm(gradients), case["grad_norm"])
+    assert_near(norm([gradients["encoder"]["backbone"], gradients["encoder"]["project"]]), case["grad_norm_cnn"])
+
+
+def test_greedy_decoding_through_predict(run, case, manifest):
+    predictions = run.predict([Image.fromarray(pixels) for pixels in case["image"]])
+    expected = ["".join(manifest["vocab"][token - 4] for token in row if token > 3) for row in case["greedy_ids"]]
+    assert [row["text"] for row in predictions] == expected
+    assert [row["truncated"] for row in predictions] == [2 not in row for row in case["greedy_ids"]]
+    assert_near([row["confidence"] for row in predictions], case["greedy_confidence"])
+
+
+def test_labels_get_vietocrs_ids(run, case, manifest):
+    vocabulary = OcrRecipe(run.config).vocabulary
+    assert len(vocabulary) == manifest["vocab_size"]
+    for label, targets in zip(manifest["labels"], case["tgt_output"], strict=True):
+        assert [*vocabulary.encode(label), 2] == targets[targets > 0].tolist()

@@ -1,0 +1,155 @@
+import base64
+import re
+import shutil
+
+import jax
+import jiwer
+import numpy as np
+import pytest
+from PIL import Image
+
+import jtrain
+from jtrain.core.job import Job
+from jtrain.core.steps import train_step
+from jtrain.core.weights import by_path
+from jtrain.recipes.ocr.metrics import score_lines
+from tests.support import LABELS, TINY_OCR, assert_close, draw_line, rows, write_lines
+
+DECODINGS = [{}, {"decode.method": "attention"}, {"decode.beam": 3}]
+
+
+def test_error_rates_equal_jiwers():
+    rng = np.random.default_rng(0)
+
+    def text():
+        return " ".join("".join(rng.choice(list("abệ"), rng.integers(1, 3))) for _ in range(rng.integers(1, 5)))
+
+    labels, predictions = [text() for _ in range(50)], [text() for _ in range(49)] + [""]
+    scores = score_lines(labels, predictions)
+    assert scores["cer"] == pytest.approx(jiwer.cer(labels, predictions))
+    assert scores["wer"] == pytest.approx(jiwer.wer(labels, predictions))
+
+
+@pytest.mark.parametrize(
+    ("label", "prediction", "per_char"),
+    [("abcd", "abcd", 1), ("abcd", "abcdxx", 1), ("abcd", "acd", 0.25), ("", "", 1), ("", "a", 0)],
+)
+def test_per_char_is_vietocrs(label, prediction, per_char):
+    scores = score_lines([label], [prediction])
+    assert (scores["per_char"], scores["exact"]) == (per_char, label == prediction)
+
+
+@pytest.mark.parametrize("decoding", DECODINGS)
+def test_each_decoder_reads_what_was_learnt_whatever_its_batch_mates(ocr_run, decoding):
+    run = jtrain.load(ocr_run[0], checkpoint="latest", overrides=decoding)
+    lines = [draw_line(text) for text in [*LABELS, "unseen 345", "a far longer line than any other"]]
+    together = run.predict(lines)
+    assert [(row["text"], row["truncated"]) for row in together[:8]] == [(label, False) for label in LABELS]
+    for line, expected in list(zip(lines, together, strict=True))[:9]:
+        (alone,) = run.predict(line)
+        assert alone["text"] == expected["text"]
+        assert alone["confidence"] == pytest.approx(expected["confidence"], abs=1e-5)
+
+
+@pytest.mark.parametrize("decoding", DECODINGS[:2])
+def test_a_result_that_hits_the_limit_is_flagged(ocr_run, decoding):
+    run = jtrain.load(ocr_run[0], checkpoint="latest", overrides=decoding | {"decode.max_length": 3})
+    results = run.predict([draw_line("Việt 12"), np.asarray(draw_line("21"))])
+    assert [(row["text"], row["truncated"]) for row in results] == [("Việ", True), ("21", False)]
+
+
+def test_lines_up_to_the_limit_are_read_to_their_end_and_wider_ones_refused(ocr_run):
+    wide = Image.new("L", (4096, 32), 255)
+    starts = range(4096 - 46, 0, -46)
+    for start in starts:
+        wide.paste(draw_line("cab"), (start, 0))
+    read, refused = jtrain.load(ocr_run[0]).predict([wide, Image.new("L", (4097, 32))])
+    assert read["text"].count("a") >= len(starts) and not read["truncated"]
+    assert "4,097 px wide" in refused["error"]
+
+
+def test_scores_do_not_depend_on_batching_and_unknown_characters_are_errors(ocr_run, tmp_path):
+    file = write_lines(tmp_path)
+    file.write_text(file.read_text("utf-8").replace("cab", "caΩ"), "utf-8")
+    small, large = (
+        jtrain.load(ocr_run[0], checkpoint="latest", overrides={"data.valid": file, "batch_size": size}).evaluate()
+        for size in (3, 8)
+    )
+    assert small == pytest.approx(large, rel=1e-4)
+    assert list(large) == ["loss", "cer", "wer", "exact", "per_char", "count"]
+    assert (large["count"], large["exact"], large["cer"]) == (8, 7 / 8, 1 / len("".join(LABELS)))
+
+
+def test_padding_and_an_unfit_line_leave_the_training_loss_alone(ocr_run):
+    job = Job(jtrain.get_config("ocr", TINY_OCR | {"data.train": ocr_run[1], "data.valid_share": 0}))
+    variables, batch = job.first_state().variables, job.reader()(0)
+    batch["width"][0] = 8
+    batch["targets"][0] = [4, 5, 6, 2, 0, 0, 0, 0]
+    padded = {name: np.concatenate([x, x[:2]]) for name, x in batch.items()} | {"mask": np.arange(10) < 8}
+    padded["image"] = np.pad(padded["image"], ((0, 0), (0, 0), (0, 19), (0, 0)), constant_values=77)
+    padded["targets"] = np.pad(padded["targets"], ((0, 0), (0, 4)))
+    loss = jax.jit(lambda batch: job.recipe.loss(variables, batch, jtrain.Step(True, jax.random.key(0))))
+    bare = loss(batch)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-6), loss(padded), bare)
+    terms = bare[0]
+    assert terms["ctc_loss"].count == terms["attention_loss"].count - 4
+    assert terms["ctc_loss"].total / terms["ctc_loss"].count < 50
+
+
+def test_accumulation_matches_one_batch_despite_unequal_token_counts(ocr_run, monkeypatch):
+    # BatchNorm sees one micro-batch at a time by design, so it is held at its running statistics.
+    monkeypatch.setattr(jtrain.Step, "__init__", lambda self, **keys: vars(self).update(keys, training=False))
+    results = []
+    for batch_size, accumulate in ((8, 1), (2, 4)):
+        keys = {"data.train": ocr_run[1], "data.valid_share": 0, "optimizer.name": "sgd", "optimizer.learning_rate": 10}
+        job = Job(
+            jtrain.get_config("ocr", TINY_OCR | keys | {"batch_size": batch_size, "optimizer.accumulate": accumulate})
+        )
+        results.append(by_path(jax.jit(train_step)(job.first_state(), job.reader()(0))[0].params))
+    assert_close(*results)
+
+
+def test_the_report_stands_alone_and_labels_stay_text(ocr_run):
+    page = (ocr_run[0] / "report.html").read_text("utf-8")
+    assert "&lt;b&gt;&amp;" in page and "<b>&" not in page and "Việt 12" in page
+    addresses = re.findall(r'(?:src|href)="([^"]*)"', page)
+    assert all(address.startswith("data:") for address in addresses)
+    pictures = [base64.b64decode(address.partition(",")[2]) for address in addresses]
+    assert sum(picture.startswith(b"\x89PNG") for picture in pictures) >= len(LABELS)
+    assert sum(b"<svg" in picture for picture in pictures) >= 5
+
+
+def test_a_warm_start_keeps_each_characters_rows_under_another_vocabulary(ocr_run, tmp_path):
+    characters = "Ω" + "".join(sorted(set("".join(LABELS)), reverse=True))
+    keys = {"data.train": ocr_run[1], "data.valid": ocr_run[1], "data.vocabulary": characters, "eval_examples": 5}
+    run = jtrain.train(jtrain.get_config("ocr", TINY_OCR | keys | {"init_from": ocr_run[0], "steps": 0}), tmp_path)
+    assert [(row["step"], row["exact"], row["count"]) for row in rows(tmp_path)] == [(0, 1, 5)]
+    assert run.evaluate()["count"] == 8
+    assert jtrain.load(tmp_path, overrides=DECODINGS[1]).predict(draw_line("Việt 12"))[0]["text"] == "Việt 12"
+
+
+def test_data_may_move_but_not_change_under_a_run(ocr_run, tmp_path, messages):
+    folder, file = shutil.copytree(ocr_run[0], tmp_path / "run"), write_lines(tmp_path / "moved")
+    config = jtrain.get_config(jtrain.load(folder).config, {"data.train": file, "data.valid": file})
+    jtrain.train(config, folder)
+    assert "Nothing is left to train" in messages.text
+    draw_line("bac").save(tmp_path / "moved/img/lines2.png")
+    with pytest.raises(jtrain.InputError, match=r"(?s)data of the run .* has changed.*train: was 8 lines.*lines.txt"):
+        jtrain.train(config, folder)
+
+
+@pytest.mark.parametrize(
+    ("config", "keys", "message"),
+    [
+        ("ocr", {"data.vocabulary": "aba"}, "'a' .* more than once"),
+        ("ocr", {"data.height": 30}, "multiple of 8"),
+        ("ocr", {"model.heads": 3}, "multiple of model.heads"),
+        ("ocr", {"model.depths": [1]}, "one entry for each stage"),
+        ("ocr", {"data.buckets": 9}, "from 1 to 8"),
+        ("ocr", {"decode.method": "ctc", "decode.beam": 2}, "needs decode.method=attention"),
+        ("ocr_vietocr", {"decode.method": "ctc"}, "no trained CTC head"),
+    ],
+)
+def test_mistakes_in_the_config_are_named(config, keys, message):
+    with pytest.raises(jtrain.InputError, match=message):
+        Job(jtrain.get_config(config, keys))

@@ -1,0 +1,51 @@
+import io
+import struct
+import sys
+
+import pytest
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+
+from jtrain.runs.console import Progress
+from jtrain.runs.folder import RunFolder
+from jtrain.runs.logs import open_logs
+from tests.support import rows
+
+ROW = {"loss": 0.5, "learning_rate": 1e-3, "examples_per_second": 1234.0, "data_wait": 0.03}
+DESCRIPTION = "loss 0.5  lr 1.0e-03  1,234 ex/s  01:30 left  data wait 3%"
+
+
+def read_events(file):
+    content = io.BytesIO(file.read_bytes())
+    while header := content.read(12):
+        yield Event.FromString(content.read(struct.unpack("<QI", header)[0] + 4)[:-4])
+
+
+def test_resuming_drops_later_and_torn_rows_from_both_logs(tmp_path):
+    with open_logs(RunFolder(tmp_path), None, "") as logs:
+        for step in (1, 2, 3):
+            logs.add(step, "train", {"loss": step / 2})
+    (first_file,) = (tmp_path / "tensorboard").iterdir()
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "spl')
+    with open_logs(RunFolder(tmp_path), 2, "") as logs:
+        logs.add(3, "valid", {"loss": float("nan")})
+    assert [(row["step"], row["loss"]) for row in rows(tmp_path)] == [(1, 0.5), (2, 1.0), (3, None)]
+
+    scalars = [(e.step, value.tag, value.simple_value) for e in read_events(first_file) for value in e.summary.value]
+    assert scalars == [(1, "train/loss", 0.5), (2, "train/loss", 1.0), (3, "train/loss", 1.5)]
+    (second_file,) = set((tmp_path / "tensorboard").iterdir()) - {first_file}
+    assert [event.step for event in read_events(second_file) if event.session_log.status == SessionLog.START] == [3]
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(is_terminal, messages, monkeypatch):
+    screen = io.StringIO()
+    monkeypatch.setattr(screen, "isatty", lambda: is_terminal)
+    monkeypatch.setattr(sys, "stderr", screen)
+    progress = Progress(0, 100)
+    progress.advance(10, ROW, 1.0)
+    progress.log(10, ROW, 1.0)
+    progress.close()
+    assert ("\r" in screen.getvalue()) == is_terminal
+    assert (f"step 10/100  {DESCRIPTION}\n" in screen.getvalue()) != is_terminal
+    assert DESCRIPTION in messages.text

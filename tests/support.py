@@ -1,0 +1,95 @@
+"""Helpers that several test files share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+import jtrain
+from jtrain.runs.pictures import FONT_FOLDER
+
+LABELS = ["Việt 12", "<b>&", "cab", "=1+1", "bee", "a b", "21", "tea"]
+
+TINY_OCR = {
+    "batch_size": 8,
+    "augment.warp": 0.0,
+    "model.channels": [8, 16],
+    "model.depths": [1, 1],
+    "model.pools": [[2, 2], [4, 1]],
+    "model.features": 32,
+    "model.feedforward": 32,
+    "model.heads": 2,
+    "model.encoder_layers": 1,
+    "model.dropout": 0.0,
+    "model.image_dropout": 0.0,
+    "optimizer.warmup_steps": 10,
+}
+
+
+def draw_line(text):
+    font = ImageFont.truetype(FONT_FOLDER / "DejaVuSans.ttf", 22)
+    image = Image.new("L", (int(font.getlength(text)) + 8, 32), 255)
+    ImageDraw.Draw(image).text((4, 3), text, 0, font)
+    return image
+
+
+def write_lines(folder, labels=LABELS, name="lines.txt"):
+    (folder / "img").mkdir(parents=True, exist_ok=True)
+    stem = Path(name).stem
+    for index, label in enumerate(labels):
+        draw_line(label).save(folder / "img" / f"{stem}{index}.png")
+    (folder / name).write_text("".join(f"img/{stem}{i}.png\t{label}\n" for i, label in enumerate(labels)), "utf-8")
+    return folder / name
+
+
+def toy(**overrides):
+    """The toy recipe's config. Double underscores stand for dots."""
+    keys = {key.replace("__", "."): value for key, value in overrides.items()}
+    return jtrain.get_config(Path(__file__).with_name("toy.py"), keys)
+
+
+def rows(folder, split=None):
+    parsed = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [row for row in parsed if split in (None, row["split"])]
+
+
+def saved_steps(folder):
+    return sorted(int(path.name) for path in (folder / "checkpoints").glob("*") if path.name.isdecimal())
+
+
+def latest_weights(folder):
+    return jtrain.load(folder, checkpoint="latest").weights()
+
+
+def assert_same_bits(actual, expected):
+    assert actual.keys() == expected.keys()
+    for path in expected:
+        assert actual[path].tobytes() == expected[path].tobytes(), path
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    assert actual.keys() == expected.keys()
+    for path in expected:
+        np.testing.assert_allclose(actual[path], expected[path], rtol=tolerance, atol=tolerance, err_msg=path)
+
+
+def start(*arguments, devices=1, **options):
+    """Start the command line in a process of its own, on so many CPU devices."""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)} | options.pop("env", {})
+    command = [sys.executable, "-m", "jtrain.main", *map(str, arguments)]
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+    )
+
+
+def finish(process, code=0):
+    try:
+        out, err = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == code, err
+    return out, err

@@ -1,0 +1,117 @@
+import argparse
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from PIL import Image
+
+from jtrain.main import main
+from tests.support import LABELS, TINY_OCR, finish, rows, start, write_lines
+
+TINY_VIETOCR = TINY_OCR | {"model.decoder_layers": 1, "decode.max_length": 5}
+
+
+def flags(keys):
+    return [f"--config.{key}={value}" for key, value in keys.items()]
+
+
+def call(capsys, *arguments, code=0):
+    assert main([str(argument) for argument in arguments]) == code
+    out, err = capsys.readouterr()
+    return [json.loads(line) for line in out.splitlines()], err
+
+
+def test_the_main_job_trains_on_three_lines_and_says_how_to_predict(tmp_path):
+    file = write_lines(tmp_path, LABELS[:3])
+    arguments = "--config=ocr", "--config.data.train", file.name, "--config.epochs=2", *flags(TINY_OCR)
+    out, err = finish(start(*arguments, cwd=tmp_path))
+    assert out == "" and "\r" not in err and "absl" not in err
+    assert [(row["step"], row.get("count")) for row in rows(tmp_path / "runs/ocr")] == [(2, None), (2, 1)]
+    *_, predict, report = err.splitlines()
+    assert report == f"Report:  {tmp_path}/runs/ocr/report.html"
+    command = shlex.split(predict.removeprefix("Predict: "))
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout
+    assert {"input", "text", "confidence"} <= json.loads(printed).keys()
+
+
+def test_the_vietocr_config_trains_on_demo_data_and_says_so(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    _, err = call(capsys, "train", "--config=ocr_vietocr", *flags(TINY_VIETOCR | {"steps": 2, "data.demo_lines": 20}))
+    assert "built-in demo data" in err
+    trained, validated = rows(tmp_path / "runs/ocr_vietocr-demo")
+    assert np.isfinite([trained["loss"], validated["loss"]]).all() and not trained["skipped"]
+
+
+def test_eval_predict_and_export(ocr_run, tmp_path, capsys):
+    run, file = ocr_run
+    (scores,), _ = call(capsys, "eval", run, "--checkpoint=latest")
+    assert scores == {name: value for name, value in rows(run, "valid")[-1].items() if name not in ("step", "split")}
+
+    call(capsys, "export", run, tmp_path / "export")
+    names = {path.name for path in (tmp_path / "export").iterdir()}
+    assert names == {"weights.safetensors", "config.json", "vocabulary.json", "stretch.json"}
+    images = shutil.copytree(file.parent / "img", tmp_path / "scans" / "day 1")
+    (images / "notes.txt").write_text("not an image")
+    (images / "._lines0.png").write_text("a Mac's resource fork")
+    printed, _ = call(capsys, "predict", tmp_path / "export", images / "lines3.png", tmp_path / "scans")
+    order = [3, *range(8)]
+    assert [(row["input"], row["text"]) for row in printed] == [(f"{images}/lines{i}.png", LABELS[i]) for i in order]
+
+
+def test_an_unreadable_input_costs_only_its_own_row(ocr_run, tmp_path, capsys):
+    run, file = ocr_run
+    printed, err = call(capsys, "predict", run, "gone.png", file.parent / "img/lines2.png", file, tmp_path, code=2)
+    assert [row.get("text") for row in printed] == [None, "cab", None, None]
+    assert "not an image" in printed[2]["error"] and "no images" in printed[3]["error"]
+    assert "gone.png cannot be read" in err
+
+
+def test_preview_draws_the_lines_and_starts_no_run(ocr_run, tmp_path, capsys):
+    assert main(["preview", "--config=ocr", f"--config.data.train={ocr_run[1]}", f"--workdir={tmp_path}"]) == 0
+    assert capsys.readouterr().out == f"{tmp_path}/preview.png\n"
+    assert [path.name for path in tmp_path.iterdir()] == ["preview.png"]
+    assert (np.asarray(Image.open(tmp_path / "preview.png")) == 255).all(-1).mean() > 0.02
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--config=ocr", "--config.setps=1"], "nearest is steps"),
+        (["--config=ocr", "--config.steps"], "has no value"),
+        (["--config=ocr", "--config.data.train=missing.txt"], "missing.txt: cannot be read"),
+        (["--config=ocr", "--config.init_from=nowhere"], "nowhere is not a run"),
+        (["eval", "nowhere"], "nowhere is not a run"),
+        (["import", "--config=ocr_vietocr", "nothing.pth", "--workdir=run"], "no such file"),
+    ],
+)
+def test_a_mistake_exits_2_with_one_message_and_leaves_nothing(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    printed, err = call(capsys, *arguments, code=2)
+    assert not printed and message in err and err.count("\n") == 1
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and path.name != ".lock"]
+
+
+def test_weights_that_do_not_fit_or_are_not_safe_are_refused(tmp_path, capsys):
+    def refusal(name):
+        return call(capsys, "import", "--config=ocr_vietocr", tmp_path / name, f"--workdir={tmp_path}/run", code=2)[1]
+
+    torch.save({"state_dict": {"transformer.embed_tgt.weight": torch.zeros(232, 256)}}, tmp_path / "old.pth")
+    assert "232 token ids" in refusal("old.pth")
+    safetensors.numpy.save_file(
+        {"transformer.fc.weight": np.zeros((233, 9), np.float32)}, tmp_path / "part.safetensors"
+    )
+    assert "params/output/kernel is [9, 233], but the model's is [256, 233]" in refusal("part.safetensors")
+    torch.save({"options": argparse.Namespace()}, tmp_path / "object.pth")
+    assert "never unpickles" in refusal("object.pth")
+    assert not (tmp_path / "run").exists()
+
+
+def test_help_does_not_import_jax():
+    script = "import sys, jtrain.main\ntry: jtrain.main.main(['--help'])\nfinally: assert 'jax' not in sys.modules"
+    assert b"predict" in subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
