@@ -70,6 +70,8 @@ def _parser() -> argparse.ArgumentParser:
     importer.add_argument("--workdir", metavar="RUN", required=True, help="the folder to write")
     export = add("export", _export, "write the weights, config and vocabulary alone", on_run=True)
     export.add_argument("folder", metavar="FOLDER")
+    pack = add("pack", _pack, "write the data as a sharded TFDS data set")
+    pack.add_argument("folder", metavar="FOLDER")
     return parser
 
 
@@ -138,6 +140,12 @@ def _import(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 
 def _export(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     _load(options, overrides).export(options.folder)
+
+
+def _pack(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    from jtrain.core.packing import pack
+
+    pack(jtrain.get_config(options.config, overrides), options.folder)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,26 @@ from PIL import Image, ImageDraw, ImageFont
 import jtrain
 from jtrain.runs.pictures import FONT_FOLDER
 
+TOY = Path(__file__).with_name("toy.py")
 LABELS = ["Việt 12", "<b>&", "cab", "=1+1", "bee", "a b", "21", "tea"]
+
+EVERYTHING_ON = {
+    "steps": 60,
+    "batch_size": 3,
+    "log_every": 4,
+    "eval_every": 10,
+    "checkpoint__every": 3,
+    "checkpoint__keep": 2,
+    "optimizer__accumulate": 2,
+    "optimizer__schedule": "cosine",
+    "plateau__metric": "loss",
+    "plateau__patience": 0,
+    "plateau__threshold": 0.1,
+    "plateau__factor": 0.7,
+    "toy__dropout": 0.2,
+    "toy__noise": 0.1,
+    "toy__norm": True,
+}
 
 TINY_OCR = {
     "batch_size": 8,
@@ -49,7 +70,11 @@ def write_lines(folder, labels=LABELS, name="lines.txt"):
 def toy(**overrides):
     """The toy recipe's config. Double underscores stand for dots."""
     keys = {key.replace("__", "."): value for key, value in overrides.items()}
-    return jtrain.get_config(Path(__file__).with_name("toy.py"), keys)
+    return jtrain.get_config(TOY, keys)
+
+
+def flags(keys):
+    return [f"--config.{key.replace('__', '.')}={value}" for key, value in keys.items()]
 
 
 def rows(folder, split=None):
@@ -77,10 +102,10 @@ def assert_close(actual, expected, tolerance=1e-5):
         np.testing.assert_allclose(actual[path], expected[path], rtol=tolerance, atol=tolerance, err_msg=path)
 
 
-def start(*arguments, devices=1, **options):
+def start(*arguments, devices=1, under=(), **options):
     """Start the command line in a process of its own, on so many CPU devices."""
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)} | options.pop("env", {})
-    command = [sys.executable, "-m", "jtrain.main", *map(str, arguments)]
+    command = [*under, sys.executable, "-m", "jtrain.main", *map(str, arguments)]
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
     )
@@ -93,3 +118,27 @@ def finish(process, code=0):
         process.kill()
     assert process.returncode == code, err
     return out, err
+
+
+def start_toy(folder, keys, **options):
+    return start("train", f"--config={TOY}", f"--workdir={folder}", *flags(keys), **options)
+
+
+def wait_for(condition, process):
+    """Poll until `condition()` holds, failing if the process ends first."""
+    for _ in range(120_000):
+        if condition():
+            return
+        assert process.poll() is None, process.communicate()[1]
+        time.sleep(0.001)
+    process.kill()
+    raise AssertionError("The process is stuck.")
+
+
+def logged_step(folder):
+    file = folder / "metrics.jsonl"
+    return max(map(int, re.findall(r'"step": (\d+),', file.read_text() if file.exists() else "")), default=0)
+
+
+def rows_without_speeds(folder):
+    return [{k: v for k, v in row.items() if k not in ("examples_per_second", "data_wait")} for row in rows(folder)]

@@ -12,13 +12,9 @@ import torch
 from PIL import Image
 
 from jtrain.main import main
-from tests.support import LABELS, TINY_OCR, finish, rows, start, write_lines
+from tests.support import LABELS, TINY_OCR, finish, flags, rows, start, write_lines
 
 TINY_VIETOCR = TINY_OCR | {"model.decoder_layers": 1, "decode.max_length": 5}
-
-
-def flags(keys):
-    return [f"--config.{key}={value}" for key, value in keys.items()]
 
 
 def call(capsys, *arguments, code=0):

@@ -109,6 +109,7 @@ class CheckpointWriter:
         self._folder = folder
         self._policy = _BestAndLatest(criterion, keep, saved_metrics(folder))
         options = ocp.CheckpointManagerOptions(preservation_policy=self._policy, cleanup_tmp_directories=True)
+        logging.getLogger("absl").addFilter(_is_not_a_traceback)
         with self._writing():
             self._manager = ocp.CheckpointManager(folder.checkpoints, options=options)
 
@@ -127,17 +128,30 @@ class CheckpointWriter:
         with self._writing():
             self._manager.save(step, args=ocp.args.Composite(notes=ocp.args.JsonSave(notes), **items), force=True)
 
+    def check(self) -> None:
+        """Raise the error of a background save that has failed, without waiting for one that has not."""
+        with self._writing():
+            self._manager.check_for_errors()
+
     def wait(self) -> None:
         with self._writing():
             self._manager.wait_until_finished()
 
     def close(self) -> None:
-        with self._writing():
-            self._manager.close()
+        try:
+            with self._writing():
+                self._manager.close()
+        finally:
+            logging.getLogger("absl").removeFilter(_is_not_a_traceback)
 
     def _writing(self) -> Any:
         # TensorStore reports a full disk as a ValueError, and Orbax wraps it in others.
-        return writing(self._folder.checkpoints, Exception)
+        return writing(self._folder.checkpoints, (Exception,))
+
+
+def _is_not_a_traceback(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs a failed save at length, and then the error is raised to us all the same."""
+    return record.exc_info is None
 
 
 def _without_variables(state: TrainState) -> TrainState:

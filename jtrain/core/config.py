@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 
 from jtrain.core.defaults import DEFAULTS, LAUNCH_KEYS, PATH_KEYS, RULES, Rule, is_under
 from jtrain.core.recipe import find_recipe
+from jtrain.data import records
 from jtrain.errors import InputError, nearest
 
 ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
@@ -132,6 +133,10 @@ def _absolute(path: str | None) -> str | None:
     """Saved paths must mean the same from any working directory."""
     if path is None or "://" in path:
         return path
+    if path.startswith(records.PREFIX):
+        name, split = records.parse_address(path)
+        is_folder = os.path.isdir(os.path.expanduser(name))
+        return f"{records.PREFIX}{_absolute(name)}:{split}" if is_folder else path
     return os.path.abspath(os.path.expanduser(path))
 
 

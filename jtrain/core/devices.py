@@ -35,7 +35,11 @@ class Devices:
         self._by_rows = NamedSharding(self._mesh, PartitionSpec(DEVICE_AXIS))
         self._pmap = config.parallel == "pmap"
         self._shard_weights = config.shard_weights
-        self.compiler_options = {"xla_gpu_deterministic_ops": True} if config.deterministic else {}
+        self.compiler_options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if config.deterministic else {}
+        if self.count > 1 and jax.default_backend() == "cpu":
+            # XLA's default CPU schedule lets a collective inside a loop race one outside it, and devices that take
+            # them in different orders wait for each other for ever. This schedule runs little side by side.
+            self.compiler_options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
         if self._pmap and (config.shard_weights or jax.process_count() > 1):
             raise InputError("parallel=pmap keeps whole weights on each device of one host. Use parallel=jit.")
 

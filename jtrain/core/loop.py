@@ -108,6 +108,7 @@ class Loop:
         if not (log or evaluate or save or is_last or interrupted):
             return False
         self._collect(leave=0)
+        self._writer.check()
         if log or is_last:
             self._log()
         metrics = self._evaluate() if evaluate or is_last else {}

@@ -16,6 +16,7 @@ from jaxtyping import Int, PRNGKeyArray
 from ml_collections import ConfigDict
 
 from jtrain.core.terms import Terms
+from jtrain.data.records import Record
 from jtrain.data.source import Example, Source
 from jtrain.errors import InputError, nearest
 from jtrain.runs.folder import RunFolder
@@ -137,6 +138,10 @@ class Recipe(abc.ABC):
     def refresh(self, variables: Variables, batch: Batch) -> Variables:
         """Return the collections that one batch changes before a round, such as a table of pseudo-labels."""
         return {}
+
+    def records(self) -> dict[str, Iterable[Record]]:
+        """Return the data as `jtrain pack` writes it: records for `train` and, if it is a set of its own, `valid`."""
+        raise InputError(f"The recipe {self.config.recipe} cannot pack its data.")
 
     def import_weights(self, tensors: Weights) -> Weights:
         """Rename and reshape tensors from the PyTorch original."""

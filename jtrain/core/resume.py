@@ -9,12 +9,12 @@ from jtrain.core.config import flatten, get_config
 from jtrain.core.defaults import PATH_KEYS, RESUME_KEYS, is_under
 from jtrain.core.job import Job
 from jtrain.errors import InputError
-from jtrain.runs.folder import Record, RunFolder
+from jtrain.runs.folder import RunRecord, RunFolder
 
 logger = logging.getLogger(__name__)
 
 
-def find_resumable(folder: RunFolder, config: ConfigDict) -> Record | None:
+def find_resumable(folder: RunFolder, config: ConfigDict) -> RunRecord | None:
     """Return the record of the run in `folder`, or None if it has saved nothing. Refuse a config that does not fit."""
     if folder.weights_file.exists():
         raise InputError(
@@ -32,7 +32,7 @@ def find_resumable(folder: RunFolder, config: ConfigDict) -> Record | None:
     return record
 
 
-def check_continuation(folder: RunFolder, record: Record, job: Job) -> None:
+def check_continuation(folder: RunFolder, record: RunRecord, job: Job) -> None:
     """Refuse data that has changed, and say what a new length does."""
     now = job.fingerprints()
     changed = [
@@ -51,7 +51,7 @@ def check_continuation(folder: RunFolder, record: Record, job: Job) -> None:
         logger.info("The run's length changes from %d to %d steps.%s", before, job.steps, reshaped)
 
 
-def _differences(record: Record, config: ConfigDict) -> list[tuple[str, str]]:
+def _differences(record: RunRecord, config: ConfigDict) -> list[tuple[str, str]]:
     was, now = flatten(get_config(record.config)), flatten(config)
     keys = ["recipe"] if was["recipe"] != now["recipe"] else now
     return [(key, f"  {key}: was {was[key]!r}, now {now[key]!r}\n") for key in keys if was[key] != now[key]]

@@ -18,7 +18,7 @@ from jtrain.core.evaluation import Evaluator
 from jtrain.core.ranking import Criterion
 from jtrain.core.recipe import Recipe, Variables, Weights, find_recipe
 from jtrain.errors import InputError
-from jtrain.runs.folder import PathLike, Record, RunFolder, write_whole
+from jtrain.runs.folder import PathLike, RunRecord, RunFolder, write_whole
 
 logger = logging.getLogger(__name__)
 
@@ -110,5 +110,5 @@ def _write_weights(folder: RunFolder, recipe: Recipe, tensors: Weights) -> None:
     if not is_repeat and (folder.weights_file.exists() or folder.config_file.exists()):
         raise InputError(f"{folder} already holds another model. Name a new folder, or delete that one.")
     write_whole(folder.weights_file, content)
-    folder.write_record(Record(for_saving(recipe.config), recipe.assets))
+    folder.write_record(RunRecord(for_saving(recipe.config), recipe.assets))
     logger.info("Wrote %d tensors to %s.", len(tensors), folder)

@@ -13,7 +13,7 @@ from jtrain.core.loop import Loop
 from jtrain.core.run import Run
 from jtrain.core.terms import Tally
 from jtrain.errors import InputError, Interrupted, TrainingError
-from jtrain.runs.folder import PathLike, Record, RunFolder
+from jtrain.runs.folder import PathLike, RunRecord, RunFolder
 from jtrain.runs.logs import RunLogs, copy_messages, open_logs
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def train(config: ConfigLike, workdir: PathLike) -> Run:
         with copy_messages(first_messages := io.StringIO()):
             saved = resume.find_resumable(folder, config)
             job = Job(config, saved.assets if saved else None)
-            record = Record(for_saving(config), job.recipe.assets, job.fingerprints())
+            record = RunRecord(for_saving(config), job.recipe.assets, job.fingerprints())
             if not hosts.agree(json.dumps([record.data, record.assets, job.steps, config.seed, config.batch_size])):
                 raise InputError("The hosts differ in their data, seed, length or batch size. Give all the same.")
             for name, fact in job.facts().items():

@@ -2,6 +2,10 @@
 
 import contextlib
 import dataclasses
+import multiprocessing
+import os
+import signal
+import threading
 from collections.abc import Iterator, Sequence
 
 import grain
@@ -55,6 +59,20 @@ def prefetch(reader: BatchReader, steps: range, workers: int = 0) -> Iterator[It
     options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=8)
     dataset = grain.MapDataset.range(steps.start, steps.stop).map(reader).to_iter_dataset(options)
     if workers:
-        dataset = dataset.mp_prefetch(grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=2))
+        pool = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=2)
+        dataset = dataset.mp_prefetch(pool, worker_init_fn=_follow_trainer)
     with contextlib.closing(iter(dataset)) as batches:
         yield batches
+
+
+def _follow_trainer(worker: int, workers: int) -> None:
+    """Make a worker live exactly as long as the trainer: through a stop signal to both, and not past a kill -9."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+    def exit_with_trainer() -> None:
+        if trainer := multiprocessing.parent_process():
+            trainer.join()
+            os._exit(1)
+
+    threading.Thread(target=exit_with_trainer, daemon=True).start()

@@ -19,7 +19,7 @@ PathLike = str | os.PathLike[str]
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class RunRecord:
     """All that a folder's weights need in order to mean something."""
 
     config: dict[str, Any]
@@ -44,7 +44,7 @@ class RunFolder:
     def __str__(self) -> str:
         return self.name
 
-    def read_record(self) -> Record:
+    def read_record(self) -> RunRecord:
         if not self.config_file.exists():
             raise InputError(f"{self} is not a run or an export: it has no config.json.")
         header = _read_json(self.config_file)
@@ -56,9 +56,9 @@ class RunFolder:
                 f"{FORMAT_VERSION}. Upgrade jtrain."
             )
         assets = {name: _read_json(self.path / f"{name}.json") for name in header["assets"]}
-        return Record(header["config"], assets, header["data"])
+        return RunRecord(header["config"], assets, header["data"])
 
-    def write_record(self, record: Record) -> None:
+    def write_record(self, record: RunRecord) -> None:
         header = {
             "format_version": FORMAT_VERSION,
             "config": record.config,
@@ -89,7 +89,7 @@ class RunFolder:
 
 
 @contextlib.contextmanager
-def writing(path: PathLike, failures: type[Exception] = OSError) -> Iterator[None]:
+def writing(path: PathLike, failures: tuple[type[Exception], ...] = (OSError,)) -> Iterator[None]:
     """Turn a failed write into a message."""
     try:
         yield

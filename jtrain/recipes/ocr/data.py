@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 from ml_collections import ConfigDict
 
+from jtrain.data import records
 from jtrain.data.buckets import choose_boundaries, round_up
 from jtrain.data.problems import Problem, report_problems
 from jtrain.data.source import Example, Source
@@ -20,6 +21,7 @@ from jtrain.recipes.ocr.augment import Augmentation
 from jtrain.recipes.ocr.demo import DemoLines
 from jtrain.recipes.ocr.geometry import Geometry, as_example
 from jtrain.recipes.ocr.lines import AnnotatedLines, Lines
+from jtrain.recipes.ocr.packed import PackedLines
 
 logger = logging.getLogger(__name__)
 
@@ -93,9 +95,12 @@ class Corpus:
         return rows
 
     def _open(self, split: str) -> Lines:
-        if self._data[split] is not None:
-            return AnnotatedLines(self._data[split], self._data.root, self._data.quoted)
-        return DemoLines(split, self._data.demo_lines)
+        address = self._data[split]
+        if address is None:
+            return DemoLines(split, self._data.demo_lines)
+        if address.startswith(records.PREFIX):
+            return PackedLines(address, self._data.root)
+        return AnnotatedLines(address, self._data.root, self._data.quoted)
 
     def _problems(self, lines: Lines, split: str) -> Iterator[Problem]:
         yield from lines.problems

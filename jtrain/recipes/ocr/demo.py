@@ -104,7 +104,7 @@ def _token(language: str, rng: random.Random) -> str:
 def _choose_style(text: str, rng: random.Random) -> _Style:
     font = rng.choice([font for font in _FONTS if _characters(font).issuperset(text)])
     size = rng.randint(18, 22)
-    return _Style(font, size, rng.randint(3, 8), rng.randint(0, 1), rng.randint(0, 90), rng.randint(180, 255))
+    return _Style(font, size, rng.randint(5, 9), rng.randint(0, 1), rng.randint(0, 90), rng.randint(180, 255))
 
 
 def _width(text: str, style: _Style) -> int:

@@ -17,6 +17,7 @@ from ml_collections import ConfigDict
 from jtrain.core.recipe import Assets, Batch, Infer, Recipe, Step, Variables, Weights
 from jtrain.core.terms import Term, Terms
 from jtrain.data.images import encode_png
+from jtrain.data.records import Record
 from jtrain.data.source import Example, Source
 from jtrain.data.text import normalise
 from jtrain.data.vocabulary import END, PAD, RESERVED, START, Vocabulary, describe_characters
@@ -31,6 +32,7 @@ from jtrain.recipes.ocr.defaults import DEFAULTS, check_config, decodes_by_ctc, 
 from jtrain.recipes.ocr.geometry import Geometry
 from jtrain.recipes.ocr.metrics import score_lines
 from jtrain.recipes.ocr.model import CompactEncoder, Frames, Recogniser, VietocrEncoder
+from jtrain.recipes.ocr.packed import as_records
 from jtrain.recipes.ocr.pytorch import convert_vietocr
 from jtrain.recipes.ocr.reading import Reading, predict_lines, read_output
 from jtrain.runs.folder import RunFolder, write_whole
@@ -200,6 +202,10 @@ class OcrRecipe(Recipe):
         selection = self._corpus.validation() or self._corpus.training()
         write_whole(folder.path / "sample.png", encode_png(selection.lines.image(selection.rows[0])))
         return os.path.join(str(folder), "sample.png")
+
+    def records(self) -> dict[str, Iterable[Record]]:
+        splits = zip(self._corpus.splits, self._corpus.whole(*self._corpus.splits), strict=True)
+        return {split: as_records(selection.lines, selection.rows) for split, selection in splits}
 
     def import_weights(self, tensors: Weights) -> Weights:
         if is_compact(self.config):

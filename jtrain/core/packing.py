@@ -1,0 +1,34 @@
+"""A recipe's data as a sharded TFDS data set."""
+
+import logging
+import os
+import re
+import shlex
+from pathlib import Path
+
+from jtrain.core.config import ConfigLike, get_config
+from jtrain.core.recipe import find_recipe
+from jtrain.data import records
+from jtrain.errors import InputError
+from jtrain.runs.console import show_messages
+from jtrain.runs.folder import PathLike, writing
+
+logger = logging.getLogger(__name__)
+
+
+def pack(config: ConfigLike, folder: PathLike) -> None:
+    """Write the data that `config` names, so that training on the result gives the same bits."""
+    config = get_config(config)
+    show_messages()
+    if "://" in os.fspath(folder):
+        raise InputError(f"pack writes to a local folder. Pack there, then copy it to {folder}.")
+    target = Path(folder).expanduser().absolute()
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise InputError(f"{folder} exists and is not empty. Name a new folder.")
+    splits = find_recipe(config.recipe)(config).records()
+    # ArrayRecord's writer reports a full disk as a RuntimeError.
+    with writing(target, (OSError, RuntimeError)):
+        sizes = records.write_splits(target, re.sub(r"\W", "_", config.recipe.lower()), splits)
+    flags = [f"--config.data.{split}={records.PREFIX}{folder}:{split}" for split in sizes]
+    logger.info("Packed %s.", " and ".join(f"{size:,} {split} records" for split, size in sizes.items()))
+    logger.info("Train on them with: %s", shlex.join(flags))
