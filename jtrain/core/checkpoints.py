@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 import json
 import logging
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -109,7 +110,8 @@ class CheckpointWriter:
         self._folder = folder
         self._policy = _BestAndLatest(criterion, keep, saved_metrics(folder))
         options = ocp.CheckpointManagerOptions(preservation_policy=self._policy, cleanup_tmp_directories=True)
-        logging.getLogger("absl").addFilter(_is_not_a_traceback)
+        for name in ("absl", "asyncio"):
+            logging.getLogger(name).addFilter(_is_not_an_echo)
         with self._writing():
             self._manager = ocp.CheckpointManager(folder.checkpoints, options=options)
 
@@ -138,20 +140,18 @@ class CheckpointWriter:
             self._manager.wait_until_finished()
 
     def close(self) -> None:
-        try:
-            with self._writing():
-                self._manager.close()
-        finally:
-            logging.getLogger("absl").removeFilter(_is_not_a_traceback)
+        with self._writing():
+            self._manager.close()
 
     def _writing(self) -> Any:
         # TensorStore reports a full disk as a ValueError, and Orbax wraps it in others.
         return writing(self._folder.checkpoints, (Exception,))
 
 
-def _is_not_a_traceback(record: logging.LogRecord) -> bool:
-    """Each of Orbax's threads logs a failed save at length, and then the error is raised to us all the same."""
-    return record.exc_info is None
+def _is_not_an_echo(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads and tasks logs a failed save at length, and then it is raised to us all the same."""
+    frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else []
+    return not any("orbax" in frame.filename for frame in frames)
 
 
 def _without_variables(state: TrainState) -> TrainState:

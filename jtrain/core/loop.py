@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jtrain.core import steps
+from jtrain.core import runtime, steps
 from jtrain.core.checkpoints import CheckpointWriter
 from jtrain.core.job import Job
 from jtrain.core.journal import Journal
@@ -76,7 +76,9 @@ class Loop:
             self._meter.add_wait(time.perf_counter() - began)
         if not self._train_step.is_compiled_for(batch):
             self._collect(leave=0)
+            runtime.release_freed_memory()
             self._train_step.compile(self._state, batch)
+            runtime.release_freed_memory()
             self._meter.restart_clock()
         self._state, report = self._train_step(self._state, batch)
         self.step += 1
@@ -135,9 +137,10 @@ class Loop:
         job = self._job
         if not job.validation:
             return {}
-        evaluation = job.evaluator.evaluate(
-            self._state.variables, job.validation, self._config.eval_examples, draw=True
-        )
+        runtime.release_freed_memory()
+        limit = self._config.eval_examples
+        evaluation = job.evaluator.evaluate(self._state.variables, job.validation, limit, draw=True)
+        runtime.release_freed_memory()
         self._journal.add_evaluation(self.step, evaluation)
         costs = {name: np.float32(criterion.cost(evaluation.metrics)) for name, criterion in job.criteria.items()}
         # A last evaluation between two regular ones must leave no trace, since the run may yet be made longer.

@@ -24,6 +24,8 @@ def find_resumable(folder: RunFolder, config: ConfigDict) -> RunRecord | None:
     has_checkpoints = bool(checkpoints.saved_steps(folder))
     # Read even without checkpoints, since it refuses a config.json that belongs to another program.
     record = folder.read_record() if has_checkpoints or folder.config_file.exists() else None
+    if record is None and any((folder.path / name).exists() for name in ("metrics.jsonl", "report.html")):
+        raise InputError(f"{folder} holds logs that are not a jtrain run's. Name another --workdir.")
     if record is None or not has_checkpoints:
         return None
     # Data may move, so it is compared by its content once it has been read.

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib.util
 import os
 import platform
 
@@ -17,24 +18,36 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def start(config: ConfigDict) -> None:
-    keep_freed_memory()
+    _keep_freed_memory()
     _cache_compilations()
     hosts.connect(config.hosts)
     show_messages(everything=hosts.is_first())
 
 
-@functools.cache
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks, unless the user has tuned it.
+def release_freed_memory() -> None:
+    """Hand back what compiling or evaluating has left idle, which the steps would otherwise keep for good."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+def _keep_freed_memory() -> None:
+    """Have glibc reuse large blocks.
 
     XLA's CPU runtime allocates its scratch space anew for each step. By default glibc hands such blocks back to
     the system, and the next step pays a page fault for every 4 KiB of them.
     """
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        libc = ctypes.CDLL(None)
+    if libc := _glibc():
         # Arenas other than the main one are capped at 64 MiB, and map anything larger afresh.
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
             libc.mallopt(option, value)
+
+
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    """Return glibc if its allocator is ours to tune: the steps run on the CPU, and the user has not tuned it."""
+    is_tuned = any(name.startswith("MALLOC_") for name in os.environ)
+    has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not (is_tuned or has_accelerator) else None
 
 
 def _cache_compilations() -> None:

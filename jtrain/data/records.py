@@ -63,8 +63,8 @@ class Split:
 
     def stamp(self) -> str:
         """Return a text that changes when any file of the data set does."""
-        files = {file.name: file.stat() for file in sorted(self._folder.iterdir())}
-        return repr([str(self._folder), self._split, [(name, s.length, s.mtime) for name, s in files.items()]])
+        files = [(file.name, file.stat().length, _change_time(file)) for file in sorted(self._folder.iterdir())]
+        return repr([str(self._folder), self._split, files])
 
     @functools.cached_property
     def _source(self) -> Any:
@@ -105,6 +105,11 @@ def write_splits(folder: Path, name: str, splits: Mapping[str, Iterable[Record]]
     finally:
         shutil.rmtree(scratch)
     return {split: info.splits[split].num_examples for split in splits}
+
+
+def _change_time(file: epath.Path) -> int:
+    # epath gives whole seconds, and shards are padded to like sizes, so a quick rewrite would pass for the original.
+    return file.stat().mtime if "://" in str(file) else os.stat(file).st_ctime_ns
 
 
 def _find(name: str, data_dir: str | None) -> epath.Path:

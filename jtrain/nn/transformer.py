@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int
 
 from jtrain.nn.dropout import Dropout
+from jtrain.nn.remat import remat_if
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,7 @@ class TransformerSpec:
     dropout: float
     norm_first: bool = False
     dtype: DTypeLike = jnp.float32
+    remat: bool = False
 
     def dense(self, features: int, name: str | None = None) -> nn.Dense:
         return nn.Dense(features, dtype=self.dtype, kernel_init=nn.initializers.xavier_uniform(), name=name)
@@ -112,8 +114,9 @@ class Encoder(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "b s d"], mask: Bool[Array, "b s"], *, training: bool) -> Float[Array, "b s d"]:
+        apply = remat_if(self.spec.remat and training, lambda layer, x: layer(x, mask, training=training))
         for index in range(self.depth):
-            x = EncoderLayer(self.spec, name=f"layers_{index}")(x, mask, training=training)
+            x = apply(EncoderLayer(self.spec, name=f"layers_{index}"), x)
         return self.spec.layer_norm("norm")(x)
 
 
@@ -179,8 +182,9 @@ class Decoder(nn.Module):
         training: bool,
     ) -> tuple[Float[Array, "b t d"], tuple[KeysValues, ...]]:
         """Decode consecutive `positions`. Those before them, if any, are read from `cache`, which comes back longer."""
+        apply = remat_if(self.spec.remat and training, lambda layer, *inputs: layer(*inputs, training=training))
         new_cache = []
         for index, (layer, source) in enumerate(zip(self.layers, memory.layers, strict=True)):
-            x, seen = layer(x, positions, source, memory.mask, cache[index] if cache else None, training=training)
+            x, seen = apply(layer, x, positions, source, memory.mask, cache[index] if cache else None)
             new_cache.append(seen)
         return self.norm(x), tuple(new_cache)

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from jtrain.nn.conv import Conv
 from jtrain.nn.norm import BatchNorm
+from jtrain.nn.remat import remat_if
 
 
 class Vgg(nn.Module):
@@ -25,17 +26,24 @@ class Vgg(nn.Module):
     pooling: Literal["mean", "max"]
     use_bias: bool = True
     dtype: DTypeLike = jnp.float32
+    remat: bool = False
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "b h w in"], widths: Int[Array, " b"], *, training: bool
     ) -> tuple[Float[Array, "b pooled_h pooled_w out"], Int[Array, " b"]]:
+        def layer(
+            _: Vgg, x: Float[Array, "b h w in"], mask: Bool[Array, "b 1 w"], channels: int, name: str
+        ) -> Float[Array, "b h w out"]:
+            x = Conv(channels, use_bias=self.use_bias, dtype=self.dtype, name=f"conv_{name}")(
+                jnp.where(mask[..., None], x, 0)
+            )
+            return nn.relu(BatchNorm(name=f"norm_{name}")(x, mask, training=training))
+
         for stage, (channels, depth, window) in enumerate(zip(self.channels, self.depths, self.pools, strict=True)):
             mask = length_mask(widths, x.shape[2])[:, None]
-            for layer in range(depth):
-                conv = Conv(channels, use_bias=self.use_bias, dtype=self.dtype, name=f"conv_{stage}_{layer}")
-                norm = BatchNorm(name=f"norm_{stage}_{layer}")
-                x = nn.relu(norm(conv(jnp.where(mask[..., None], x, 0)), mask, training=training))
+            for index in range(depth):
+                x = remat_if(self.remat, layer, static=(3, 4))(self, x, mask, channels, f"{stage}_{index}")
             x, widths = pool(x, window, self.pooling), widths // window[1]
         return x, widths
 

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -94,7 +95,9 @@ def writing(path: PathLike, failures: tuple[type[Exception], ...] = (OSError,)) 
     try:
         yield
     except failures as error:
-        cause = getattr(error, "strerror", None) or str(error).split(" [", maxsplit=1)[0]
+        # TensorStore's message runs to many lines, with the system's error number among them.
+        number = re.search(r"os_error_code='(\d+)'", str(error))
+        cause = os.strerror(int(number[1])) if number else getattr(error, "strerror", None) or error
         raise TrainingError(
             f"Cannot write {os.fspath(path)}: {cause}. Earlier checkpoints, if any, are whole. "
             "Free some space or mend the permissions, then run the same command again."

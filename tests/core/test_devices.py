@@ -14,6 +14,7 @@ import pytest
 import jtrain
 from jtrain.core import hosts
 from jtrain.core.job import Job
+from jtrain.core.weights import by_path
 from jtrain.runs.folder import RunFolder
 from tests.support import (
     EVERYTHING_ON,
@@ -81,7 +82,7 @@ def two_hosts(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("options", [{}, {"shard_weights": True, "remat": True, "deterministic": True}])
+@pytest.mark.parametrize("options", [{}, {"shard_weights": True, "deterministic": True}])
 def test_four_devices_agree_with_one_and_their_checkpoint_resumes_on_one(one_device, tmp_path, options):
     _, err = finish(start_toy(tmp_path, KEYS | options, devices=4))
     assert "4 x cpu" in err and "padded to divide among 4 devices" in err
@@ -192,6 +193,23 @@ def test_bfloat16_computes_narrow_and_keeps_float32_weights_and_sums(config, ocr
         results[precision] = float(jax.jit(loss)(variables)[0])
     assert results["bfloat16"] != results["float32"]
     assert results["bfloat16"] == pytest.approx(results["float32"], rel=0.02)
+
+
+def test_remat_keeps_far_fewer_activations_and_gives_the_same_gradients(ocr_run):
+    kept, gradients = {}, {}
+    for remat in (False, True):
+        keys = {"data.train": ocr_run[1], "model.decoder_layers": 1, "model.dropout": 0.2, "remat": remat}
+        job = Job(jtrain.get_config("ocr_vietocr", TINY_OCR | keys))
+        variables, batch = job.first_state().variables, job.reader()(0)
+
+        def loss(variables, job=job, batch=batch):
+            return job.recipe.loss(variables, batch, jtrain.Step(True, jax.random.key(0)))[0]["loss"].total
+
+        residuals = jax.eval_shape(lambda variables, loss=loss: jax.vjp(loss, variables)[1], variables)
+        kept[remat] = sum(x.size for x in jax.tree.leaves(residuals))
+        gradients[remat] = by_path(jax.jit(jax.grad(loss))(variables))
+    assert kept[True] < kept[False] / 2
+    assert_close(gradients[True], gradients[False], 1e-3)
 
 
 def test_profile_traces_a_few_steps(tmp_path):

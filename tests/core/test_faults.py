@@ -101,7 +101,7 @@ def test_a_failed_save_is_explained_and_leaves_earlier_checkpoints_whole(tmp_pat
     before = contents(tmp_path / "checkpoints/2")
     # No file may grow past 500 kB: the logs fit, and a checkpoint does not.
     _, err = finish(start_toy(tmp_path, keys | {"steps": 8}, under=["prlimit", "--fsize=500000"]), 1)
-    assert f"Error: Cannot write {tmp_path}/checkpoints: " in err and "Traceback" not in err
+    assert f"Error: Cannot write {tmp_path}/checkpoints: File too large. Earlier checkpoints" in err
     assert (saved_steps(tmp_path), contents(tmp_path / "checkpoints/2")) == ([2], before)
     assert "Resuming from step 2" in finish(start_toy(tmp_path, keys | {"steps": 8}))[1]
 

@@ -126,14 +126,15 @@ def test_a_config_that_no_longer_fits_is_refused_and_changes_nothing(finished, t
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("name", "content", "message"),
     [
-        ('{"model_type": "bert"}', "not written by jtrain"),
-        ('{"format_version": 99, "config": {}, "assets": [], "data": {}}', "Upgrade jtrain"),
+        ("config.json", '{"model_type": "bert"}', "not written by jtrain"),
+        ("metrics.jsonl", '{"epoch": 1}', "not a jtrain run's"),
+        ("config.json", '{"format_version": 99, "config": {}, "assets": [], "data": {}}', "Upgrade jtrain"),
     ],
 )
-def test_a_foreign_config_json_is_left_alone(tmp_path, content, message):
-    (tmp_path / "config.json").write_text(content)
+def test_another_programs_files_are_left_alone(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
     with pytest.raises(jtrain.InputError, match=message):
         jtrain.train(toy(), tmp_path)
-    assert (tmp_path / "config.json").read_text() == content
+    assert (tmp_path / name).read_text() == content

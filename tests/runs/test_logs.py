@@ -1,12 +1,14 @@
 import io
 import struct
 import sys
+from importlib.util import find_spec
 
 import pytest
+from etils.epath import testing
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 
 from jtrain.runs.console import Progress
-from jtrain.runs.folder import RunFolder
+from jtrain.runs.folder import RunFolder, RunRecord
 from jtrain.runs.logs import open_logs
 from tests.support import rows
 
@@ -35,6 +37,31 @@ def test_resuming_drops_later_and_torn_rows_from_both_logs(tmp_path):
     assert scalars == [(1, "train/loss", 0.5), (2, "train/loss", 1.0), (3, "train/loss", 1.5)]
     (second_file,) = set((tmp_path / "tensorboard").iterdir()) - {first_file}
     assert [event.step for event in read_events(second_file) if event.session_log.status == SessionLog.START] == [3]
+
+
+@pytest.mark.skipif(find_spec("tensorflow") is not None, reason="epath would use TensorFlow, and not the mock")
+def test_in_a_bucket_files_are_written_whole_and_never_appended_to(tmp_path):
+    def redirected(original, path, *rest, **options):
+        return original(path.replace("gs://bucket", str(tmp_path)), *rest, **options)
+
+    def open_whole(original, path, mode):
+        assert "a" not in mode
+        return redirected(original, path, mode)
+
+    def replace(original, source, target):
+        original(*(path.replace("gs://bucket", str(tmp_path)) for path in (source, target)))
+
+    stand_ins = dict.fromkeys(("exists", "isdir", "listdir", "makedirs", "mkdir", "stat"), redirected)
+    folder, record = RunFolder("gs://bucket/run"), RunRecord({"seed": 1}, {"vocabulary": ["ệ"]})
+    with testing.mock_epath(open=open_whole, replace=replace, **stand_ins):
+        for step, resumed in ((1, None), (2, 1)):
+            with folder.locked(), open_logs(folder, resumed, f"start {step}\n") as logs:
+                folder.write_record(record)
+                logs.add(step, "train", {"loss": 0.5})
+        assert folder.read_record() == record
+    assert [row["step"] for row in rows(tmp_path / "run")] == [1, 2]
+    assert (tmp_path / "run/train.log").read_text() == "start 1\nstart 2\n"
+    assert len(list((tmp_path / "run/tensorboard").iterdir())) == 2
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])

@@ -1,7 +1,7 @@
 """The two recognisers: an image encoder of either kind, under one attention decoder."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -36,6 +36,11 @@ class ImageEncoder(nn.Module):
     layers: int
     image_dropout: float
 
+    @nn.nowrap
+    def vgg(self, pooling: Literal["mean", "max"], use_bias: bool) -> Vgg:
+        stages = self.channels, self.depths, self.pools
+        return Vgg(*stages, pooling, use_bias, self.spec.dtype, self.spec.remat, name="backbone")
+
 
 class CompactEncoder(ImageEncoder):
     """A few narrow 2-D convolutions, residual 1-D ones along the line, and a CTC head."""
@@ -49,8 +54,7 @@ class CompactEncoder(ImageEncoder):
         x = _standardise(images, widths)[:, :, : width - width % PATCH].astype(spec.dtype)
         x = x.reshape(batch, height // PATCH, PATCH, width // PATCH, -1).swapaxes(2, 3)
         x = x.reshape(*x.shape[:3], -1)
-        backbone = Vgg(self.channels, self.depths, self.pools, "max", use_bias=False, dtype=spec.dtype, name="backbone")
-        x, lengths = backbone(x, widths // PATCH, training=training)
+        x, lengths = self.vgg("max", use_bias=False)(x, widths // PATCH, training=training)
         x = x.swapaxes(1, 2).reshape(batch, x.shape[2], -1)
         x = spec.dense(spec.features, "project")(Dropout(self.image_dropout)(x, training=training))
         mask = length_mask(lengths, x.shape[1])
@@ -67,7 +71,7 @@ class VietocrEncoder(ImageEncoder):
     """VietOCR's VGG, read column by column into a transformer encoder."""
 
     def setup(self) -> None:
-        self.backbone = Vgg(self.channels, self.depths, self.pools, "mean", dtype=self.spec.dtype)
+        self.backbone = self.vgg("mean", use_bias=True)
         self.backbone_dropout, self.dropout = Dropout(self.image_dropout), Dropout(self.spec.dropout)
         self.project = nn.Dense(
             self.spec.features,

@@ -131,7 +131,9 @@ class OcrRecipe(Recipe):
 
     def build_model(self) -> Recogniser:
         keys, compact, size = self.config.model, is_compact(self.config), len(self.vocabulary)
-        spec = TransformerSpec(keys.features, keys.heads, keys.feedforward, keys.dropout, compact, self.dtype)
+        spec = TransformerSpec(
+            keys.features, keys.heads, keys.feedforward, keys.dropout, compact, self.dtype, self.config.remat
+        )
         stages = tuple(keys.channels), tuple(keys.depths), tuple(map(tuple, keys.pools))
         shared = spec, *stages, keys.encoder_layers, keys.image_dropout
         # Embeddings are multiplied by sqrt(features). VietOCR's start at 1 all the same; ours end up at 1.
