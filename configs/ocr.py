@@ -11,7 +11,7 @@ import jtrain
 def get_config() -> ConfigDict:
     config = jtrain.default_config("ocr")
     config.steps = 1200
-    config.batch_size = 32
+    config.batch_size = 24
     config.log_every = 50
     config.eval_every = 400
     config.eval_examples = 2000

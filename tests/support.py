@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 import time
@@ -18,7 +17,7 @@ TOY = Path(__file__).with_name("toy.py")
 LABELS = ["Việt 12", "<b>&", "cab", "=1+1", "bee", "a b", "21", "tea"]
 
 EVERYTHING_ON = {
-    "steps": 60,
+    "steps": 90,
     "batch_size": 3,
     "log_every": 4,
     "eval_every": 10,
@@ -135,9 +134,15 @@ def wait_for(condition, process):
     raise AssertionError("The process is stuck.")
 
 
-def logged_step(folder):
-    file = folder / "metrics.jsonl"
-    return max(map(int, re.findall(r'"step": (\d+),', file.read_text() if file.exists() else "")), default=0)
+def wait_for_progress(folder, process):
+    """Wait until this process, and not an earlier one, has logged a step."""
+
+    def count():
+        file = folder / "train.log"
+        return file.read_text().count("data wait") if file.exists() else 0
+
+    before = count()
+    wait_for(lambda: count() > before, process)
 
 
 def rows_without_speeds(folder):

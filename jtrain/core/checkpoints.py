@@ -132,8 +132,9 @@ class CheckpointWriter:
 
     def check(self) -> None:
         """Raise the error of a background save that has failed, without waiting for one that has not."""
-        with self._writing():
-            self._manager.check_for_errors()
+        # Orbax's `check_for_errors` would take the error from its own thread, which then deletes old checkpoints.
+        if not self._manager.is_saving_in_progress():
+            self.wait()
 
     def wait(self) -> None:
         with self._writing():
@@ -178,8 +179,11 @@ def _read_notes(folder: RunFolder, step: int) -> dict[str, Any]:
     try:
         notes = json.loads((path / "notes" / "metadata").read_bytes())
         return {key: notes[key] for key in ("metrics", "unlogged", "checksums")}
-    except (OSError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         raise _DamagedError(f"The checkpoint {path} is damaged: its notes cannot be read.") from None
+    except OSError as error:
+        # This may pass. Taken for damage, it would cost the checkpoint its rank, and so its place.
+        raise InputError(f"The checkpoint {path} cannot be read ({error.strerror}). Mend that and try again.") from None
 
 
 def _restore(folder: RunFolder, step: int, item: str, templates: Any) -> Any:

@@ -16,6 +16,7 @@ from jtrain.core.checkpoints import CheckpointWriter
 from jtrain.core.job import Job
 from jtrain.core.journal import Journal
 from jtrain.core.meter import Meter
+from jtrain.core.ranking import SUSPECT
 from jtrain.core.signals import catch_stop_signals
 from jtrain.core.state import TrainState
 from jtrain.core.terms import Tally
@@ -116,7 +117,7 @@ class Loop:
         metrics = self._evaluate() if evaluate or is_last else {}
         stopped = bool(metrics) and self._has_stopped_early()
         # Weights that give NaN may be about to end the run, and must not replace the last good checkpoint.
-        healthy = math.isfinite(metrics["loss"]) if metrics else not self._state.skipped_in_a_row
+        healthy = not self._state.skipped_in_a_row or math.isfinite(metrics.get("loss", math.nan))
         if is_last or interrupted or stopped or (healthy and (save or metrics)):
             self._save(metrics)
         if metrics and not (is_last or interrupted or stopped):
@@ -164,8 +165,9 @@ class Loop:
         return stopped
 
     def _save(self, metrics: dict[str, float]) -> None:
+        streak = int(self._state.skipped_in_a_row)
         self._journal.sync()
-        self._writer.save(self.step, self._state, metrics, self._meter.unlogged)
+        self._writer.save(self.step, self._state, metrics | ({SUSPECT: streak} if streak else {}), self._meter.unlogged)
 
     def _begin_round(self) -> None:
         job = self._job

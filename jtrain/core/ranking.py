@@ -9,6 +9,9 @@ from jtrain.errors import InputError
 
 Metrics = Mapping[str, float | None]
 
+SUSPECT = "skipped_in_a_row"
+"""Among a checkpoint's metrics, this marks weights whose last steps were not finite."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Criterion:
@@ -31,5 +34,6 @@ class Criterion:
         return self.sign * value if value is not None and math.isfinite(value) else math.inf
 
     def rank(self, metrics_by_step: Mapping[int, Metrics]) -> list[int]:
-        """Order steps from the best, and those of equal cost from the latest."""
-        return sorted(metrics_by_step, key=lambda step: (self.cost(metrics_by_step[step]), -step))
+        """Order steps from the best. Of equal cost, sound weights come before suspect ones, and then the latest."""
+        keys = {step: (self.cost(metrics), SUSPECT in metrics, -step) for step, metrics in metrics_by_step.items()}
+        return sorted(keys, key=keys.__getitem__)

@@ -1,6 +1,7 @@
 """Whether a run folder can go on under a config."""
 
 import logging
+from pathlib import Path
 
 from ml_collections import ConfigDict
 
@@ -9,7 +10,7 @@ from jtrain.core.config import flatten, get_config
 from jtrain.core.defaults import PATH_KEYS, RESUME_KEYS, is_under
 from jtrain.core.job import Job
 from jtrain.errors import InputError
-from jtrain.runs.folder import RunRecord, RunFolder
+from jtrain.runs.folder import RunFolder, RunRecord
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,9 @@ def check_continuation(folder: RunFolder, record: RunRecord, job: Job) -> None:
 
 def _differences(record: RunRecord, config: ConfigDict) -> list[tuple[str, str]]:
     was, now = flatten(get_config(record.config)), flatten(config)
+    # A resume never reads `init_from`, which may have moved with the run. Another name suggests another intent.
+    if was["init_from"] and now["init_from"] and Path(was["init_from"]).name == Path(now["init_from"]).name:
+        was["init_from"] = now["init_from"]
     keys = ["recipe"] if was["recipe"] != now["recipe"] else now
     return [(key, f"  {key}: was {was[key]!r}, now {now[key]!r}\n") for key in keys if was[key] != now[key]]
 

@@ -12,13 +12,13 @@ from ml_collections import ConfigDict
 
 from jtrain.core import checkpoints, runtime, weights
 from jtrain.core.config import ConfigLike, flatten, for_saving, get_config
-from jtrain.core.defaults import INFERENCE_KEYS, is_under
+from jtrain.core.defaults import INFERENCE_KEYS, PATH_KEYS, is_under
 from jtrain.core.devices import Devices
 from jtrain.core.evaluation import Evaluator
 from jtrain.core.ranking import Criterion
 from jtrain.core.recipe import Recipe, Variables, Weights, find_recipe
 from jtrain.errors import InputError
-from jtrain.runs.folder import PathLike, RunRecord, RunFolder, write_whole
+from jtrain.runs.folder import PathLike, RunFolder, RunRecord, write_whole
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +26,11 @@ logger = logging.getLogger(__name__)
 class Run:
     """A model with its config and assets. `jtrain.train` and `jtrain.load` make one."""
 
-    def __init__(self, recipe: Recipe, variables: Variables, step: int | None, evaluator: Evaluator) -> None:
-        self._recipe, self._variables, self._evaluator = recipe, variables, evaluator
+    def __init__(
+        self, recipe: Recipe, variables: Variables, step: int | None, evaluator: Evaluator, data: Mapping[str, str]
+    ) -> None:
+        """`data` has the fingerprints that the validation sets are expected to have still."""
+        self._recipe, self._variables, self._evaluator, self._data = recipe, variables, evaluator, data
         self.config: ConfigDict = recipe.config
         self.step = step
         """The checkpoint's step; None for exported or imported weights."""
@@ -46,6 +49,9 @@ class Run:
         sources = self._recipe.validation_data()
         if not sources:
             raise InputError("This run has no validation data. Name some with --config.data.valid.")
+        for name, source in sources.items():
+            if name in self._data and self._data[name] != source.fingerprint():
+                logger.warning("The %s data has changed since training. It may now hold training examples.", name)
         return self._evaluator.evaluate(self._variables, sources).metrics
 
     def weights(self) -> Weights:
@@ -85,7 +91,8 @@ def load(
     else:
         criterion = Criterion.named_by(recipe, "checkpoint") if checkpoint == "best" else None
         variables, step = checkpoints.read_weights(source, devices.templates(shapes), criterion)
-    return Run(recipe, variables, step, Evaluator(recipe, devices))
+    names_other_data = any(changed[key] != saved[key] for key in PATH_KEYS)
+    return Run(recipe, variables, step, Evaluator(recipe, devices), {} if names_other_data else record.data)
 
 
 def import_weights(config: ConfigLike, file: PathLike, workdir: PathLike) -> None:

@@ -13,7 +13,7 @@ from jtrain.core.loop import Loop
 from jtrain.core.run import Run
 from jtrain.core.terms import Tally
 from jtrain.errors import InputError, Interrupted, TrainingError
-from jtrain.runs.folder import PathLike, RunRecord, RunFolder
+from jtrain.runs.folder import PathLike, RunFolder, RunRecord
 from jtrain.runs.logs import RunLogs, copy_messages, open_logs
 
 logger = logging.getLogger(__name__)
@@ -70,4 +70,4 @@ def _finish(job: Job, folder: RunFolder, journal: Journal, step: int) -> Run:
         journal.show(best_step, job.evaluator.evaluate(variables, job.validation, job.config.eval_examples, draw=True))
     journal.write_report(step, best_step)
     journal.conclude(step, best_step)
-    return Run(job.recipe, variables, best_step, job.evaluator)
+    return Run(job.recipe, variables, best_step, job.evaluator, {})

@@ -43,7 +43,9 @@ def decode(content: bytes) -> Image.Image:
         raise ImageError(f"is not an image in a known format ({', '.join(_FORMATS)})") from None
     except Image.DecompressionBombError:
         raise too_large from None
-    except (OSError, SyntaxError, ValueError) as error:
+    except (ImageError, MemoryError):
+        raise
+    except Exception as error:  # Pillow's parsers, EXIF's above all, fail in many ways.
         raise ImageError(f"is damaged ({error})") from None
 
 
@@ -67,12 +69,20 @@ def encode_png(image: Image.Image) -> bytes:
     return buffer.getvalue()
 
 
-def find_images(folder: Path) -> Iterator[Path]:
-    """Yield the images in a folder and below it, in name order, leaving out hidden files and folders."""
-    for entry in sorted(folder.iterdir()):
-        if entry.name.startswith("."):
-            continue
-        if entry.is_dir() and not entry.is_symlink():
-            yield from find_images(entry)
+def find_images(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Yield the images in a folder and below it, in name order, leaving out hidden files and folders.
+
+    A folder that cannot be listed is yielded itself, so that reading it reports why.
+    """
+    if folder.resolve() in above:
+        return  # A link back up the tree.
+    try:
+        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    except OSError:
+        yield folder
+        return
+    for entry in entries:
+        if os.path.isdir(entry):
+            yield from find_images(entry, above | {folder.resolve()})
         elif entry.suffix.lower() in SUFFIXES:
             yield entry

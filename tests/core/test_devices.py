@@ -25,18 +25,17 @@ from tests.support import (
     finish,
     flags,
     latest_weights,
-    logged_step,
     rows,
     rows_without_speeds,
     saved_steps,
     start,
     start_toy,
     toy,
-    wait_for,
+    wait_for_progress,
 )
 
 # A batch of 3 divides among neither 2 nor 4 devices.
-KEYS = EVERYTHING_ON | {"steps": 30, "checkpoint__every": 0, "checkpoint__keep": 3, "toy__hidden": 256}
+KEYS = EVERYTHING_ON | {"steps": 40, "checkpoint__every": 0, "checkpoint__keep": 4, "toy__hidden": 256}
 
 
 def start_hosts(*arguments, devices):
@@ -87,8 +86,8 @@ def test_four_devices_agree_with_one_and_their_checkpoint_resumes_on_one(one_dev
     _, err = finish(start_toy(tmp_path, KEYS | options, devices=4))
     assert "4 x cpu" in err and "padded to divide among 4 devices" in err
     assert_runs_agree(tmp_path, one_device)
-    shutil.rmtree(tmp_path / "checkpoints/30")
-    assert "Resuming from step 20" in finish(start_toy(tmp_path, KEYS))[1]
+    shutil.rmtree(tmp_path / "checkpoints/40")
+    assert "Resuming from step 30" in finish(start_toy(tmp_path, KEYS))[1]
     assert_runs_agree(tmp_path, one_device)
 
 
@@ -114,11 +113,15 @@ def test_two_hosts_of_two_devices_agree_with_one_device(two_hosts, one_device):
 
 def test_a_signal_to_one_host_saves_on_both_and_they_resume_bit_for_bit(two_hosts, tmp_path):
     keys = KEYS | {"shard_weights": True}
-    for number, host, step in ((signal.SIGTERM, 1, 4), (signal.SIGINT, 0, 12)):
+    for number, host in ((signal.SIGTERM, 1), (signal.SIGINT, 0)):
         processes = toy_on_hosts(tmp_path, keys)
-        wait_for(lambda step=step: logged_step(tmp_path) >= step, processes[0])
-        processes[host].send_signal(number)
-        errs = [process.communicate(timeout=120)[1] for process in processes]
+        try:
+            wait_for_progress(tmp_path, processes[0])
+            processes[host].send_signal(number)
+            errs = [process.communicate(timeout=120)[1] for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
         assert processes[host].returncode == 128 + number, errs
         assert all(f"Stopped and saved at step {saved_steps(tmp_path)[-1]}." in err for err in errs)
     finish_all(toy_on_hosts(tmp_path, keys))

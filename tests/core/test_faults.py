@@ -1,5 +1,6 @@
 """What goes wrong on real machines, done to real processes."""
 
+import errno
 import json
 import os
 import random
@@ -8,6 +9,7 @@ import signal
 import time
 
 import pytest
+from etils import epath
 
 import jtrain
 from jtrain.core import checkpoints
@@ -16,7 +18,6 @@ from tests.support import (
     assert_same_bits,
     finish,
     latest_weights,
-    logged_step,
     rows,
     rows_without_speeds,
     saved_steps,
@@ -24,6 +25,7 @@ from tests.support import (
     start_toy,
     toy,
     wait_for,
+    wait_for_progress,
 )
 
 
@@ -55,13 +57,15 @@ def test_a_run_killed_again_and_again_ends_with_the_same_bits(unbroken, tmp_path
         return any("tmp" in name for name in os.listdir(tmp_path / "checkpoints"))
 
     rng, torn_saves = random.Random(0), 0
-    for step, during_a_save in [(0, False), (4, True), (16, False), (28, True), (36, False), (44, True)]:
+    for attempt in range(6):
+        during_a_save = attempt % 2
         # Workers hold the pipes open, so `finish` would time out if they outlived the trainer.
-        process = start_toy(tmp_path, EVERYTHING_ON | {"data__workers": int(step == 16)})
-        wait_for(lambda step=step: (tmp_path / "checkpoints").exists() and logged_step(tmp_path) >= step, process)
+        process = start_toy(tmp_path, EVERYTHING_ON | {"data__workers": int(attempt == 2)})
+        wait_for_progress(tmp_path, process)
+        time.sleep(rng.uniform(0, 0.4))
         if during_a_save:
             wait_for(is_saving, process)
-        time.sleep(rng.uniform(0, 0.01 if during_a_save else 0.3))
+            time.sleep(rng.uniform(0, 0.01))
         process.kill()
         finish(process, -signal.SIGKILL)
         torn_saves += is_saving()
@@ -73,9 +77,9 @@ def test_a_run_killed_again_and_again_ends_with_the_same_bits(unbroken, tmp_path
 
 def test_sigterm_and_ctrl_c_save_and_say_how_to_resume(unbroken, tmp_path):
     keys = EVERYTHING_ON | {"checkpoint__every": 0}
-    for number, step, workers in ((signal.SIGTERM, 4, 0), (signal.SIGINT, 16, 2), (signal.SIGTERM, 32, 1)):
+    for number, workers in ((signal.SIGTERM, 0), (signal.SIGINT, 2), (signal.SIGTERM, 1)):
         process = start_toy(tmp_path, keys | {"data__workers": workers}, start_new_session=True)
-        wait_for(lambda step=step: logged_step(tmp_path) >= step, process)
+        wait_for_progress(tmp_path, process)
         os.killpg(process.pid, number)  # A terminal and a scheduler signal the workers too.
         _, err = finish(process, 128 + number)
         assert err.endswith(f"saved at step {saved_steps(tmp_path)[-1]}. Run the same command again to resume.\n")
@@ -113,7 +117,7 @@ def test_a_read_only_folder_refuses_training_but_still_predicts(copy):
     for path in [copy, *copy.rglob("*")]:
         path.chmod(0o555)
     try:
-        _, err = finish(start_toy(copy, EVERYTHING_ON | {"steps": 70}, under=as_user), 1)
+        _, err = finish(start_toy(copy, EVERYTHING_ON | {"steps": 99}, under=as_user), 1)
         out, _ = finish(start("predict", copy, "0.5", under=as_user))
     finally:
         for path in [copy, *copy.rglob("*")]:
@@ -164,7 +168,7 @@ def test_each_kind_of_damage_is_noticed_wherever_it_is(damage, tmp_path, message
     for step in saved_steps(tmp_path):
         damage(tmp_path / f"checkpoints/{step}")
     before = contents(tmp_path / "checkpoints")
-    with pytest.raises(jtrain.InputError, match="No checkpoint .* can be read"):
+    with pytest.raises(jtrain.InputError, match=r"No checkpoint .* can be read"):
         jtrain.train(toy(steps=5, **keys), tmp_path)
     assert contents(tmp_path / "checkpoints") == before
 
@@ -185,7 +189,7 @@ def test_a_second_trainer_is_refused_while_eval_and_predict_work(tmp_path):
 
 
 def test_a_reader_follows_a_checkpoint_that_is_replaced_under_it(copy, monkeypatch, messages):
-    newest, restore = copy / "checkpoints/60", checkpoints._restore
+    newest, restore = copy / "checkpoints/90", checkpoints._restore
     hidden = newest.rename(copy / "hidden")
 
     def replace_then_restore(folder, step, *rest):
@@ -195,8 +199,22 @@ def test_a_reader_follows_a_checkpoint_that_is_replaced_under_it(copy, monkeypat
         return restore(folder, step, *rest)
 
     monkeypatch.setattr(checkpoints, "_restore", replace_then_restore)
-    assert jtrain.load(copy, checkpoint="latest").step == 60
+    assert jtrain.load(copy, checkpoint="latest").step == 90
     assert "damaged" not in messages.text
+
+
+def test_a_passing_read_error_is_not_taken_for_damage(copy, monkeypatch):
+    before, read_bytes = contents(copy), type(epath.Path(copy)).read_bytes
+
+    def failing(file):
+        if "notes" in file.parts:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return read_bytes(file)
+
+    monkeypatch.setattr(type(epath.Path(copy)), "read_bytes", failing)
+    with pytest.raises(jtrain.InputError, match="Input/output error"):
+        jtrain.train(toy(**EVERYTHING_ON | {"steps": 99}), copy)
+    assert contents(copy) == before
 
 
 def test_changed_data_or_a_changed_shape_is_reported_on_resume(copy):

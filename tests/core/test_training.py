@@ -53,6 +53,18 @@ def test_without_validation_the_latest_few_are_kept(tmp_path):
         run.evaluate()
 
 
+def test_weights_that_give_nan_do_not_replace_the_only_good_checkpoint(tmp_path):
+    keys = {"toy__validate": False, "checkpoint__keep": 1, "checkpoint__every": 2}
+    run = jtrain.train(toy(steps=7, toy__nan_steps=[5, 6, 7], **keys), tmp_path)
+    assert (saved_steps(tmp_path), run.step) == ([4, 7], 4)
+
+
+def test_a_validation_loss_of_nan_does_not_stop_the_saves(tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.toy.Toy.score", lambda *_: {"loss": float("nan")})
+    jtrain.train(toy(steps=6, eval_every=2, checkpoint__every=2), tmp_path)
+    assert saved_steps(tmp_path) == [2, 4, 6]
+
+
 def test_raising_steps_continues_a_moved_run_to_the_same_bits(tmp_path, messages):
     keys = {"toy__dropout": 0.2, "toy__noise": 0.1, "toy__norm": True, "toy__scores": [1], "toy__round_steps": 9}
     keys |= {"eval_every": 2, "plateau__metric": "scripted", "plateau__patience": 1, "optimizer__accumulate": 2}
@@ -93,6 +105,14 @@ def test_fine_tuning_cannot_end_worse_than_it_began(finished, tmp_path):
     run = jtrain.train(toy(init_from=finished, steps=2, optimizer__learning_rate=50), tmp_path)
     assert run.step == 0
     assert_same_bits(run.weights(), jtrain.load(finished).weights())
+
+
+def test_a_fine_tuning_run_resumes_after_its_start_has_moved(finished, tmp_path):
+    jtrain.train(toy(init_from=finished, steps=1), tmp_path)
+    jtrain.train(toy(init_from=tmp_path / "elsewhere" / finished.name, steps=2), tmp_path)
+    assert saved_steps(tmp_path)[-1] == 2
+    with pytest.raises(jtrain.InputError, match="init_from: was"):
+        jtrain.train(toy(init_from="another", steps=3), tmp_path)
 
 
 def test_a_warm_start_says_what_it_left(finished, tmp_path, messages):

@@ -87,3 +87,12 @@ def test_a_second_scan_opens_only_what_has_changed(tmp_path, monkeypatch):
     assert opened == paths[1:3]
     assert second.sizes[:, 0].tolist() == [10, 77, 0, 13]
     assert list(second.errors) == [2]
+
+
+def test_folders_are_searched_through_links_but_not_round_in_circles(tmp_path):
+    for name in ("top/b.PNG", "top/.hidden/c.png", "top/notes.txt", "other/a.jpg"):
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / name).touch()
+    (tmp_path / "top/linked").symlink_to(tmp_path / "other")
+    (tmp_path / "other/back").symlink_to(tmp_path / "top")
+    assert list(images.find_images(tmp_path / "top")) == [tmp_path / "top/b.PNG", tmp_path / "top/linked/a.jpg"]

@@ -66,7 +66,7 @@ def _expand(inputs: Iterable[Any]) -> Iterator[tuple[str | int, Any]]:
 
 def _open(item: Any) -> Image.Image:
     if isinstance(item, str | os.PathLike):
-        if os.path.isdir(item):
+        if os.path.isdir(item) and os.access(item, os.R_OK):
             raise images.ImageError("is a folder with no images in it")
         return images.decode(images.read_file(item))
     if isinstance(item, np.ndarray):

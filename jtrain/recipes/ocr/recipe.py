@@ -82,15 +82,17 @@ class OcrRecipe(Recipe):
             known = inherited.get("vocabulary", [])
             labels = self._corpus.whole(*self._corpus.splits)[0].texts
             characters = known + Vocabulary("".join(known)).missing_from("".join(labels))
-        return {"vocabulary": characters, "stretch": self.config.data.stretch or self._fit_stretch(inherited)}
+        # A warm start must see lines at the scale that its weights know.
+        stretch = self.config.data.stretch or inherited.get("stretch") or self._fit_stretch()
+        return {"vocabulary": characters, "stretch": stretch}
 
-    def _fit_stretch(self, inherited: Assets) -> float:
+    def _fit_stretch(self) -> float:
         """Prediction has no label to size a line by, so all lines are stretched alike: enough for 99% of them."""
         if not is_compact(self.config):
             return 1.0
         needed = crowding(self._corpus.training(), Geometry.of(self.config), self._stride)
         enough = math.ceil(4 * np.quantile(needed, 0.99, method="lower")) / 4
-        stretch = min(max(enough, inherited.get("stretch", 1.0)), 4.0)
+        stretch = min(max(enough, 1.0), 4.0)
         if stretch > 1:
             logger.info(
                 "%d of %d training lines have too few frames for CTC at their own width. Lines are stretched %g times.",
@@ -100,18 +102,12 @@ class OcrRecipe(Recipe):
 
     def training_data(self) -> LineSource:
         selection, augmentation = self._corpus.training(), Augmentation(**self.config.augment)
-        if is_compact(self.config) and len(
-            unfit := np.flatnonzero(crowding(selection, self.geometry, self._stride) > 1)
-        ):
+        unfit = selection.rows[crowding(selection, self.geometry, self._stride) > 1]
+        if is_compact(self.config) and len(unfit):
             logger.warning(
                 "%d of %d training lines have too few frames for CTC, and train the attention decoder alone. "
-                "The first is %s:%d.",
-                *(
-                    len(unfit),
-                    len(selection.rows),
-                    selection.lines.origin,
-                    selection.lines.numbers[selection.rows[unfit[0]]],
-                ),
+                "The first is %s:%d. A larger data.stretch gives them more.",
+                *(len(unfit), len(selection.rows), selection.lines.origin, selection.lines.numbers[unfit[0]]),
             )
         buckets = self.config.data.buckets
         return LineSource(selection, self.geometry, self.vocabulary, buckets, self._stride, augmentation)

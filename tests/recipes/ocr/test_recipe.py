@@ -136,6 +136,8 @@ def test_data_may_move_but_not_change_under_a_run(ocr_run, tmp_path, messages):
     draw_line("bac").save(tmp_path / "moved/img/lines2.png")
     with pytest.raises(jtrain.InputError, match=r"(?s)data of the run .* has changed.*train: was 8 lines.*lines.txt"):
         jtrain.train(config, folder)
+    jtrain.load(folder).evaluate()
+    assert "valid data has changed since training" in messages.text
 
 
 @pytest.mark.parametrize(
