@@ -63,6 +63,8 @@ class Corpus:
             rows = np.flatnonzero(~np.isin(lines.numbers, [problem.line for problem in problems[split]]))
             if not len(rows):
                 raise InputError(f"{lines.origin} has no usable row. Are its paths relative to it, or to data.root?")
+            if split == "train" and not any(lines.texts):
+                raise InputError(f"{lines.origin} has no text in any row, so there is nothing to learn.")
             self._read[split] = Selection(lines, rows)
         return [self._read[split] for split in splits]
 

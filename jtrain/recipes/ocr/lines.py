@@ -69,7 +69,7 @@ class AnnotatedLines(Lines):
                 continue
             numbers.append(number)
             paths.append(text.resolve_path(cells[0], folder))
-            texts.append(text.normalise(cells[1]))
+            texts.append(clean_label(cells[1]))
         self.numbers, self.names, self.texts = np.array(numbers, int), paths, texts
         self.sizes, self.checksums, errors = scan_files(paths, f"{file} in {root}" if root else file)
         for index, cause in errors.items():
@@ -81,6 +81,11 @@ class AnnotatedLines(Lines):
 
     def content(self, row: int) -> bytes:
         return images.read_file(self.names[row])
+
+
+def clean_label(label: str) -> str:
+    """Remove the differences that no image can show."""
+    return text.normalise(label).replace("\N{NO-BREAK SPACE}", " ").strip()
 
 
 def _row_fault(cells: list[str]) -> str | None:

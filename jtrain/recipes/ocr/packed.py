@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Int
 
-from jtrain.data import cache, text
+from jtrain.data import cache
 from jtrain.data.image_scan import scan_images
 from jtrain.data.records import Record, Split
 from jtrain.errors import InputError
-from jtrain.recipes.ocr.lines import Lines
+from jtrain.recipes.ocr.lines import Lines, clean_label
 
 
 class PackedLines(Lines):
@@ -40,7 +40,7 @@ class PackedLines(Lines):
                     f"{self.origin} needs the features image and text; it has {', '.join(sorted(record))}."
                 )
             try:
-                texts.append(text.normalise(record["text"].decode().strip()))
+                texts.append(clean_label(record["text"].decode()))
             except UnicodeDecodeError:
                 raise InputError(f"{self.origin}:{row + 1}: the text is not UTF-8.") from None
             names.append(record.get("name", b"the image").decode(errors="replace"))
