@@ -197,10 +197,18 @@ def test_the_demo_validates_on_unseen_text_in_known_characters():
         <= characters
         <= set(jtrain.get_config("ocr_vietocr").data.vocabulary)
     )
-    for row in range(len(validation.texts)):
-        pixels = np.asarray(validation.image(row), int)
-        edge = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
-        assert pixels.max() - edge.min() < 100, validation.texts[row]
+
+
+def test_no_demo_glyph_is_clipped(monkeypatch):
+    lines, overhangs = DemoLines("valid", 10_000), []
+
+    def measure(line, ink, corner, mask):
+        overhangs.append(max(-min(corner), *(np.add(corner, mask.size) - line.size)))
+
+    monkeypatch.setattr(Image.Image, "paste", measure)
+    for row in range(len(lines.texts)):
+        lines.image(row)
+    assert len(overhangs) == len("".join(lines.texts)) and max(overhangs) <= 0
 
 
 def unpack(real_data, name, folder):
