@@ -27,7 +27,7 @@ from jtrain.nn.losses import ctc_loss, smoothed_cross_entropy
 from jtrain.nn.transformer import TransformerSpec
 from jtrain.recipes.ocr import figures
 from jtrain.recipes.ocr.augment import Augmentation
-from jtrain.recipes.ocr.data import Corpus, LineSource, crowding
+from jtrain.recipes.ocr.data import Corpus, LineSource, Selection, crowding
 from jtrain.recipes.ocr.defaults import DEFAULTS, check_config, decodes_by_ctc, is_compact, strides
 from jtrain.recipes.ocr.geometry import Geometry
 from jtrain.recipes.ocr.metrics import score_lines
@@ -102,15 +102,19 @@ class OcrRecipe(Recipe):
 
     def training_data(self) -> LineSource:
         selection, augmentation = self._corpus.training(), Augmentation(**self.config.augment)
+        if is_compact(self.config):
+            self._warn_of_crowded_lines(selection)
+        buckets = self.config.data.buckets
+        return LineSource(selection, self.geometry, self.vocabulary, buckets, self._stride, augmentation)
+
+    def _warn_of_crowded_lines(self, selection: Selection) -> None:
         unfit = selection.rows[crowding(selection, self.geometry, self._stride) > 1]
-        if is_compact(self.config) and len(unfit):
+        if len(unfit):
             logger.warning(
                 "%d of %d training lines have too few frames for CTC, and train the attention decoder alone. "
                 "The first is %s:%d. A larger data.stretch gives them more.",
                 *(len(unfit), len(selection.rows), selection.lines.origin, selection.lines.numbers[unfit[0]]),
             )
-        buckets = self.config.data.buckets
-        return LineSource(selection, self.geometry, self.vocabulary, buckets, self._stride, augmentation)
 
     def validation_data(self) -> dict[str, Source]:
         selection = self._corpus.validation()
