@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from jtrain.core.config import check_rules, checked_value
 from jtrain.core.defaults import DEFAULTS, RULES
-from jtrain.core.schedules import STRETCHED_TO_RUN, build_schedule
+from jtrain.core.schedules import STRETCHED_TO_RUN, build_beta1_cycle, build_schedule
 from jtrain.errors import InputError, nearest
 
 Params = Mapping[str, Any]
@@ -58,7 +58,7 @@ def build_optimizer(config: ConfigDict, params: Params, steps: int) -> Optimizer
     # A group with a `clip_norm` of its own is clipped alone. All other weights share one norm.
     clipped_with = {path: name if "clip_norm" in own.get(name, {}) else _REST for path, name in groups.items()}
     clips = {name: _clip((base | own.get(name, {}))["clip_norm"]) for name in sorted(set(clipped_with.values()))}
-    rules = {name: _update_rule(keys, schedules[name]) for name, keys in settings.items()}
+    rules = {name: _update_rule(keys, schedules[name], steps) for name, keys in settings.items()}
     tx = optax.named_chain(
         ("clip", optax.partition(clips, traverse_util.unflatten_dict(clipped_with, sep="/"))),
         ("update", optax.partition(rules, traverse_util.unflatten_dict(groups, sep="/"))),
@@ -99,11 +99,14 @@ def _clip(norm: float | None) -> optax.GradientTransformation:
     return optax.identity() if norm is None else optax.clip_by_global_norm(norm)
 
 
-def _update_rule(settings: Mapping[str, Any], schedule: optax.Schedule) -> optax.GradientTransformation:
+def _update_rule(settings: Mapping[str, Any], schedule: optax.Schedule, steps: int) -> optax.GradientTransformation:
     decay = ("decay", optax.add_decayed_weights(settings["weight_decay"]))
     rate = ("rate", optax.scale_by_learning_rate(schedule))
+    scale_by_adam, beta1 = optax.scale_by_adam, settings["beta1"]
+    if settings["peak_beta1"] is not None:
+        scale_by_adam, beta1 = optax.inject_hyperparams(scale_by_adam), build_beta1_cycle(settings, steps)
     if settings["name"] != "sgd":
-        adam = ("adam", optax.scale_by_adam(settings["beta1"], settings["beta2"], settings["epsilon"]))
+        adam = ("adam", scale_by_adam(beta1, settings["beta2"], settings["epsilon"]))
         return optax.named_chain(*((decay, adam) if settings["name"] == "adam" else (adam, decay)), rate)
     if not settings["momentum"]:
         return optax.named_chain(decay, rate)

@@ -43,14 +43,22 @@ def _shape(settings: Mapping[str, Any], steps: int) -> optax.Schedule:
         case "noam":
             return lambda count: jnp.minimum(jnp.sqrt(warmup / (count + 1)), 1)
         case "one_cycle":
-            return _one_cycle(settings["peak_at"], final, steps)
+            return _one_cycle(_ONE_CYCLE_START, 1.0, final, settings["peak_at"], steps)
         case _:
             return optax.constant_schedule(1.0)
 
 
-def _one_cycle(peak_at: float, final: float, steps: int) -> optax.Schedule:
-    """Half a cosine up and half a cosine down, turning at the same steps as PyTorch's, which Optax's does not."""
+def build_beta1_cycle(settings: Mapping[str, Any], steps: int) -> optax.Schedule:
+    """Return Adam's `beta1` as it moves to `peak_beta1` and back, in time with the one-cycle rate."""
+    if settings["schedule"] != "one_cycle" or settings["name"] == "sgd":
+        raise InputError("optimizer.peak_beta1 needs Adam or AdamW and the one_cycle schedule. Set it to None.")
+    return _one_cycle(settings["beta1"], settings["peak_beta1"], settings["beta1"], settings["peak_at"], steps)
+
+
+def _one_cycle(start: float, peak: float, final: float, peak_at: float, steps: int) -> optax.Schedule:
+    """Half a cosine there and half a cosine back, turning at the same steps as PyTorch's, which Optax's does not."""
     peak_step = max(peak_at * steps - 1, 1e-3)
-    rise = optax.cosine_decay_schedule(_ONE_CYCLE_START, peak_step, 1 / _ONE_CYCLE_START)
-    fall = optax.cosine_decay_schedule(1.0, max(steps - 1 - peak_step, 1), final)
-    return optax.join_schedules([rise, fall], [peak_step])
+    there = optax.cosine_decay_schedule(1.0, peak_step)
+    back = optax.cosine_decay_schedule(1.0, max(steps - 1 - peak_step, 1))
+    phases = [lambda count: peak + (start - peak) * there(count), lambda count: final + (peak - final) * back(count)]
+    return optax.join_schedules(phases, [peak_step])

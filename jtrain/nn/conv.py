@@ -32,7 +32,9 @@ class Conv(nn.Module):
     def __call__(self, x: Float[Array, "b h w in"]) -> Float[Array, "b h w out"]:
         initialise = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
         kernel = self.param("kernel", initialise, (*self.size, x.shape[-1], self.features))
-        y = convolve(x.astype(self.dtype), kernel.astype(self.dtype))
+        # An exported program has no known sizes by which to choose a method, and may run on any device.
+        method = _xla_convolve if any(map(jax.export.is_symbolic_dim, x.shape)) else convolve
+        y = method(x.astype(self.dtype), kernel.astype(self.dtype))
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
         return y

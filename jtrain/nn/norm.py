@@ -7,12 +7,15 @@ from jaxtyping import Bool, Float
 
 from jtrain.nn.collectives import sum_over_devices
 
+EPSILON = 1e-5
+"""PyTorch's, for BatchNorm and LayerNorm alike."""
+
 
 class BatchNorm(nn.Module):
     """Takes its statistics over the real positions of all devices. The running variance is unbiased, as PyTorch's."""
 
     new_batch_weight: float = 0.1
-    epsilon: float = 1e-5
+    epsilon: float = EPSILON
 
     @nn.compact
     def __call__(

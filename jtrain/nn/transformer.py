@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int
 
 from jtrain.nn.dropout import Dropout
+from jtrain.nn.norm import EPSILON
 from jtrain.nn.remat import remat_if
 
 
@@ -31,7 +32,7 @@ class TransformerSpec:
         return nn.Dense(features, dtype=self.dtype, kernel_init=nn.initializers.xavier_uniform(), name=name)
 
     def layer_norm(self, name: str | None = None) -> nn.LayerNorm:
-        return nn.LayerNorm(epsilon=1e-5, dtype=self.dtype, name=name)
+        return nn.LayerNorm(epsilon=EPSILON, dtype=self.dtype, name=name)
 
 
 class KeysValues(NamedTuple):
@@ -45,6 +46,11 @@ def position_code(positions: Int[Array, "*shape"], features: int) -> Float[Array
     return jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1).reshape(*positions.shape, features)
 
 
+def scale_and_place(x: Float[Array, "b t d"], positions: Int[Array, " t"]) -> Float[Array, "b t d"]:
+    features = x.shape[-1]
+    return x * features**0.5 + position_code(positions, features).astype(x.dtype)
+
+
 class Attention(nn.Module):
     spec: TransformerSpec
 
@@ -56,10 +62,20 @@ class Attention(nn.Module):
         return KeysValues(self._split_heads(self.key(source)), self._split_heads(self.value(source)))
 
     def __call__(
-        self, x: Float[Array, "b t d"], source: KeysValues, visible: Bool[Array, "#b #t s"], *, training: bool
+        self,
+        x: Float[Array, "b t d"],
+        source: KeysValues,
+        visible: Bool[Array, "#b #t s"],
+        centres: Float[Array, "#b t"] | None = None,
+        *,
+        training: bool,
     ) -> Float[Array, "b t d"]:
+        """With `centres`, scores fall with the distance from there: in the first head by 1, in each next by half."""
         queries = self._split_heads(self.query(x))
         scores = jnp.einsum("bhtd,bhsd->bhts", queries * queries.shape[-1] ** -0.5, source.keys)
+        if centres is not None:
+            distances = jnp.abs(jnp.arange(scores.shape[-1]) - centres[:, None, :, None])
+            scores -= distances * 0.5 ** jnp.arange(self.spec.heads)[:, None, None]
         # A finite floor keeps a row with nothing to see (a padded example) free of NaN.
         weights = jax.nn.softmax(jnp.where(visible[:, None], scores.astype(jnp.float32), -1e30)).astype(x.dtype)
         mixed = jnp.einsum("bhts,bhsd->bhtd", self.dropout(weights, training=training), source.values)
@@ -142,6 +158,7 @@ class DecoderLayer(nn.Module):
         source: KeysValues,
         source_mask: Bool[Array, "b s"],
         cache: KeysValues | None,
+        centres: Float[Array, "b t"] | None,
         *,
         training: bool,
     ) -> tuple[Float[Array, "b t d"], KeysValues]:
@@ -152,8 +169,10 @@ class DecoderLayer(nn.Module):
                 lambda old, new: lax.dynamic_update_slice_in_dim(old, new, positions[0], 2), cache, seen
             )
         causal = jnp.arange(seen.keys.shape[2]) <= positions[None, :, None]
-        x = self.self_residual.leave(x, self.self_attention(inner, seen, causal, training=training), training)
-        read = self.cross_attention(self.cross_residual.enter(x), source, source_mask[:, None], training=training)
+        here = None if centres is None else positions[None].astype(jnp.float32)
+        x = self.self_residual.leave(x, self.self_attention(inner, seen, causal, here, training=training), training)
+        inner = self.cross_residual.enter(x)
+        read = self.cross_attention(inner, source, source_mask[:, None], centres, training=training)
         return self.feedforward(self.cross_residual.leave(x, read, training), training=training), seen
 
 
@@ -178,13 +197,17 @@ class Decoder(nn.Module):
         positions: Int[Array, " t"],
         memory: Memory,
         cache: tuple[KeysValues, ...] | None = None,
+        centres: Float[Array, "b t"] | None = None,
         *,
         training: bool,
     ) -> tuple[Float[Array, "b t d"], tuple[KeysValues, ...]]:
-        """Decode consecutive `positions`. Those before them, if any, are read from `cache`, which comes back longer."""
+        """Decode consecutive `positions`. Those before them, if any, are read from `cache`, which comes back longer.
+
+        With `centres`, each position favours the memory around its centre, and the positions just before it.
+        """
         apply = remat_if(self.spec.remat and training, lambda layer, *inputs: layer(*inputs, training=training))
         new_cache = []
         for index, (layer, source) in enumerate(zip(self.layers, memory.layers, strict=True)):
-            x, seen = apply(layer, x, positions, source, memory.mask, cache[index] if cache else None)
+            x, seen = apply(layer, x, positions, source, memory.mask, cache[index] if cache else None, centres)
             new_cache.append(seen)
         return self.norm(x), tuple(new_cache)

@@ -1,3 +1,5 @@
+import types
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -109,6 +111,18 @@ def test_schedules_equal_pytorchs(keys, make):
         scheduler.step()
     schedule = build(**keys).schedule
     np.testing.assert_allclose([schedule(jnp.int32(step)) for step in range(STEPS)], expected, rtol=1e-4, atol=1e-8)
+
+
+def test_the_seq2seq_config_makes_the_updates_of_pytorchs_one_cycle_adamw():
+    def make(params):
+        optimizer = torch.optim.AdamW(params, betas=(0.9, 0.98), eps=1e-9)
+        scheduler = lr_scheduler.OneCycleLR(optimizer, 0.1, STEPS, pct_start=0.1)
+        return types.SimpleNamespace(step=lambda: (optimizer.step(), scheduler.step()))
+
+    keys = jtrain.get_config("ocr_vietocr_seq2seq").optimizer.to_dict() | {"learning_rate": 0.1}
+    expected = theirs(make, clip=1)
+    assert_equal(ours(**keys), expected)
+    assert not np.allclose(ours(**keys | {"peak_beta1": None})["head"], expected["head"], atol=1e-3)
 
 
 def test_the_vietocr_config_follows_the_noam_formula():

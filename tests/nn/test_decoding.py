@@ -16,7 +16,7 @@ TABLE = jax.nn.log_softmax(
 )
 
 
-def next_logits(tokens, position, cache):
+def next_scores(tokens, position, cache):
     rows, prefixes = cache
     prefixes = prefixes * SIZE + tokens
     return TABLE[rows, prefixes], (rows, prefixes)
@@ -37,7 +37,7 @@ def sequences(decoded):
 
 def test_greedy_equals_a_plain_loop():
     limits = [4, 4, 4, 2, 9, 0]
-    decoded = decoding.greedy(next_logits, empty_cache(), jnp.array(limits), LENGTH, START, END)
+    decoded = decoding.greedy(next_scores, empty_cache(), jnp.array(limits), LENGTH, START, END)
     for row, actual in enumerate(sequences(decoded)):
         expected = []
         while len(expected) < min(limits[row], LENGTH) and END not in expected:
@@ -54,7 +54,7 @@ def test_decoding_stops_when_every_row_has_ended(width):
 
     def end_at_third_step(tokens, position, cache):
         jax.debug.callback(calls.append, position)
-        return 20 * jax.nn.one_hot(jnp.full(len(tokens), jnp.where(position == 2, END, 3)), SIZE), cache
+        return 20 * jax.nn.one_hot(jnp.full(len(tokens), jnp.where(position == 2, END, 3)), SIZE) - 20, cache
 
     arguments = end_at_third_step, (), jnp.full(2, 100), 100, START, END
     decoded = decoding.greedy(*arguments) if width == 1 else decoding.beam_search(*arguments, width)
@@ -65,43 +65,30 @@ def test_decoding_stops_when_every_row_has_ended(width):
 
 def test_a_wide_beam_equals_exhaustive_search():
     width = SIZE**LENGTH
-    decoded = decoding.beam_search(next_logits, empty_cache(width), jnp.full(ROWS, LENGTH), LENGTH, START, END, width)
+    decoded = decoding.beam_search(next_scores, empty_cache(width), jnp.full(ROWS, LENGTH), LENGTH, START, END, width)
     every = {
         full[: full.index(END) + 1] if END in full else full for full in itertools.product(range(SIZE), repeat=LENGTH)
     }
     best = [list(max(every, key=lambda sequence: sum(steps_of(row, sequence)))) for row in range(ROWS)]
     assert sequences(decoded) == best
     assert decoded.truncated.tolist() == [END not in sequence for sequence in best]
-    assert best != sequences(decoding.greedy(next_logits, empty_cache(), jnp.full(ROWS, LENGTH), LENGTH, START, END))
+    assert best != sequences(decoding.greedy(next_scores, empty_cache(), jnp.full(ROWS, LENGTH), LENGTH, START, END))
     for row, sequence in enumerate(best):
         np.testing.assert_allclose(decoded.probabilities[row, : len(sequence)], np.exp(steps_of(row, sequence)), 1e-5)
 
 
-@pytest.mark.parametrize("max_length", [3, 50])
-def test_ctc_best_path_equals_grouping_in_python(max_length):
-    logits = np.random.default_rng(0).normal(size=(20, 9, 3)) * 2
-    frames = np.arange(20) % 9 + 1
-    decoded = decoding.ctc_best_path(logits, np.arange(9) < frames[:, None], max_length, blank_id=0, end_id=7)
-    for row, actual in enumerate(sequences(decoded)):
-        probabilities = np.asarray(jax.nn.softmax(logits[row, : frames[row]]))
-        runs = [(token, np.max(list(run))) for token, run in itertools.groupby(probabilities, np.argmax) if token]
-        assert actual == [*(token for token, _ in runs), 7][:max_length]
-        assert decoded.truncated[row] == (len(runs) >= max_length)
-        peaks = [peak for _, peak in runs][:max_length]
-        np.testing.assert_allclose(decoded.probabilities[row, : len(peaks)], peaks, 1e-5)
-
-
-@pytest.mark.parametrize("norm_first", [False, True])
-def test_cached_steps_equal_one_pass_over_the_whole_sequence(norm_first):
+@pytest.mark.parametrize(("norm_first", "centres"), [(False, None), (True, np.linspace(0, 4, 10).reshape(2, 5))])
+def test_cached_steps_equal_one_pass_over_the_whole_sequence(norm_first, centres):
     x, encoded = np.random.default_rng(0).standard_normal((2, 2, 5, 8), np.float32)
     mask = np.arange(5) < np.array([[5], [2]])
 
     def both_ways(decoder):
         memory = decoder.remember(encoded, mask)
-        whole, _ = decoder(x, jnp.arange(5), memory, training=False)
+        whole, _ = decoder(x, jnp.arange(5), memory, None, centres, training=False)
         cache, stepped = decoder.empty_cache(2, 7), []
         for position in range(5):
-            y, cache = decoder(x[:, position, None], jnp.array([position]), memory, cache, training=False)
+            centre = None if centres is None else centres[:, position, None]
+            y, cache = decoder(x[:, position, None], jnp.array([position]), memory, cache, centre, training=False)
             stepped.append(y)
         return whole, jnp.concatenate(stepped, axis=1)
 

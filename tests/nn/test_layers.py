@@ -7,7 +7,6 @@ from jax import lax
 
 from jtrain.nn import conv
 from jtrain.nn.dropout import Dropout
-from jtrain.nn.losses import ctc_loss
 from jtrain.nn.norm import BatchNorm
 from jtrain.nn.vgg import pool
 
@@ -97,16 +96,3 @@ def test_dropout_draws_are_independent_and_keep_the_mean():
     assert np.array_equal(first, draw(0))
     for other in (second, np.roll(first, 1, 0), np.roll(first, 1, 1), np.roll(first, 256, 0)):
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.008
-
-
-def test_ctc_loss_equals_pytorchs_and_is_zero_where_the_label_cannot_fit():
-    logits = normal(5, 6, 4)
-    labels = np.array([[1, 2, 3], [1, 1, 2], [1, 1, 2], [0, 0, 0], [3, 2, 0]])
-    frames, lengths = np.array([6, 4, 3, 2, 1]), (labels > 0).sum(1)
-    losses, fits = ctc_loss(logits, np.arange(6) < frames[:, None], labels, labels > 0, blank_id=0)
-    log_probabilities = torch.tensor(logits).log_softmax(-1).transpose(0, 1)
-    expected = torch.nn.functional.ctc_loss(
-        log_probabilities, *map(torch.tensor, (labels, frames, lengths)), reduction="none"
-    ).numpy()
-    assert fits.tolist() == np.isfinite(expected).tolist() == [True, True, False, True, False]
-    np.testing.assert_allclose(losses, np.where(fits, expected, 0), rtol=1e-5)

@@ -1,0 +1,69 @@
+import collections
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from jtrain.nn import ctc
+
+BLANK, END, FRAMES = 0, 3, 5
+LOGITS = np.random.default_rng(1).normal(size=(2, FRAMES, 4)).astype(np.float32) * 1.5 - 60 * (np.arange(4) == END)
+LENGTHS = np.array([FRAMES, FRAMES - 1])
+MASK = np.arange(FRAMES) < LENGTHS[:, None]
+
+
+def test_the_loss_equals_pytorchs_and_is_zero_where_the_label_cannot_fit():
+    logits = np.random.default_rng(0).standard_normal((5, 6, 4), np.float32)
+    labels = np.array([[1, 2, 3], [1, 1, 2], [1, 1, 2], [0, 0, 0], [3, 2, 0]])
+    frames, lengths = np.array([6, 4, 3, 2, 1]), (labels > 0).sum(1)
+    losses, fits, _ = ctc.align(logits, np.arange(6) < frames[:, None], labels, labels > 0, blank_id=0)
+    log_probabilities = torch.tensor(logits).log_softmax(-1).transpose(0, 1)
+    expected = torch.nn.functional.ctc_loss(
+        log_probabilities, *map(torch.tensor, (labels, frames, lengths)), reduction="none"
+    ).numpy()
+    assert fits.tolist() == np.isfinite(expected).tolist() == [True, True, False, True, False]
+    np.testing.assert_allclose(losses, np.where(fits, expected, 0), rtol=1e-5)
+
+
+@pytest.mark.parametrize("max_length", [3, 50])
+def test_the_best_path_equals_grouping_in_python(max_length):
+    logits = np.random.default_rng(0).normal(size=(20, 9, 3)) * 2
+    frames = np.arange(20) % 9 + 1
+    decoded = ctc.best_path(logits, np.arange(9) < frames[:, None], max_length, blank_id=0, end_id=7)
+    for row in range(20):
+        probabilities = np.asarray(jax.nn.softmax(logits[row, : frames[row]]))
+        runs = [(token, np.max(list(run))) for token, run in itertools.groupby(probabilities, np.argmax) if token]
+        assert decoded.tokens[row, : decoded.lengths[row]].tolist() == [*(token for token, _ in runs), 7][:max_length]
+        assert decoded.truncated[row] == (len(runs) >= max_length)
+        peaks = [peak for _, peak in runs][:max_length]
+        np.testing.assert_allclose(decoded.probabilities[row, : len(peaks)], peaks, 1e-5)
+
+
+def over_every_path(row, prefix):
+    """Return what follows the prefix, and the mean frame at which it starts, by trying all alignments."""
+    probabilities = np.asarray(jax.nn.softmax(LOGITS[row]), float)
+    following, starts = np.zeros(4), collections.Counter()
+    for path in itertools.product(range(3), repeat=LENGTHS[row]):
+        written = [(token, at) for at, token in enumerate(path) if token != BLANK and path[at - 1 : at] != (token,)]
+        if [token for token, _ in written[: len(prefix)]] == prefix:
+            token, frame = [*written, (END, None)][len(prefix)]
+            following[token] += (weight := probabilities[range(len(path)), path].prod())
+            starts[frame] += weight
+    del starts[None]
+    return following / following.sum(), np.average(list(starts), weights=list(starts.values()))
+
+
+@pytest.mark.parametrize("label", [[1, 2, 1], [2, 2, 1]])
+def test_prefixes_equal_sums_over_every_path_both_in_decoding_and_in_training(label):
+    emissions, labels = ctc.Emissions.of(LOGITS, MASK, BLANK), np.array([label, label])
+    in_training = emissions.next_frames(ctc.align(LOGITS, MASK, labels, labels > 0, BLANK).prefixes)
+    prefixes = emissions.empty_prefixes(1)
+    for position, token in enumerate(label):
+        following, frames = zip(*(over_every_path(row, label[:position]) for row in range(2)), strict=True)
+        np.testing.assert_allclose(np.exp(emissions.next_tokens(prefixes, END))[:, 0], following, atol=1e-5)
+        np.testing.assert_allclose(emissions.next_frames(prefixes)[:, 0], frames, atol=1e-3)
+        np.testing.assert_allclose(in_training[:, position], frames, atol=1e-3)
+        prefixes = emissions.extend(prefixes, jnp.full((2, 1), token))
