@@ -16,6 +16,7 @@ from jtrain.errors import InputError, Interrupted, TrainingError
 logger = logging.getLogger("jtrain.main")
 
 _OVERRIDE = "--config."
+_RESULTS = "predictions.jsonl"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -53,14 +54,17 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("run", metavar="RUN", help="a run folder or an export")
             sub.add_argument("--checkpoint", choices=("best", "latest"), default="best", help="default: best")
         else:
-            sub.add_argument("--config", required=True, metavar="NAME_OR_PATH", help="such as ocr or configs/ocr.py")
+            sub.add_argument(
+                "--config", required=True, metavar="NAME_OR_PATH", help="such as ocr, configs/ocr.py or FILE.yml"
+            )
         return sub
 
     workdir = "the run folder; default: runs/NAME, or runs/NAME-demo on demo data"
     train = add("train", _train, "train a model, or resume a run")
     train.add_argument("--workdir", metavar="RUN", help=workdir)
     train.add_argument("--profile", action="store_true", help="write a JAX profiler trace of a few steps")
-    add("eval", _evaluate, "print validation metrics as one JSON object", on_run=True)
+    evaluate = add("eval", _evaluate, "print validation metrics as one JSON object", on_run=True)
+    evaluate.add_argument("--predictions", metavar="FILE", help=f"for each example's result; default: RUN/{_RESULTS}")
     predict = add("predict", _predict, "print a JSON line for each input", on_run=True)
     predict.add_argument("inputs", metavar="INPUT", nargs="+", help="files or folders")
     preview = add("preview", _preview, "draw training batches as the model sees them")
@@ -68,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     importer = add("import", _import, "read the PyTorch original's weights")
     importer.add_argument("weights", metavar="WEIGHTS", help="a .pth or .safetensors file")
     importer.add_argument("--workdir", metavar="RUN", required=True, help="the folder to write")
-    export = add("export", _export, "write the weights, config and vocabulary alone", on_run=True)
+    export = add("export", _export, "write the weights, config, vocabulary and standalone programs", on_run=True)
     export.add_argument("folder", metavar="FOLDER")
     pack = add("pack", _pack, "write the data as a sharded TFDS data set")
     pack.add_argument("folder", metavar="FOLDER")
@@ -90,7 +94,9 @@ def _split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any
 
 
 def _workdir(options: argparse.Namespace, config: Any) -> str:
-    return options.workdir or os.path.join("runs", Path(options.config).stem + "-demo" * (config.data.train is None))
+    from jtrain.core.config import training_paths
+
+    return options.workdir or os.path.join("runs", Path(options.config).stem + "-demo" * (not training_paths(config)))
 
 
 def _load(options: argparse.Namespace, overrides: dict[str, Any]) -> "jtrain.Run":
@@ -112,7 +118,7 @@ def _train(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 
 
 def _evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    _print(_load(options, overrides).evaluate())
+    _print(_load(options, overrides).evaluate(options.predictions or os.path.join(options.run, _RESULTS)))
 
 
 def _predict(options: argparse.Namespace, overrides: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ import pytest
 os.environ["JTRAIN_CACHE"] = CACHE = tempfile.mkdtemp(prefix="jtrain-tests-")
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 import jtrain
+from jtrain.recipes.ocr.recipe import OcrRecipe
 from jtrain.runs.pictures import FONT_FOLDER
 
 TOY = Path(__file__).with_name("toy.py")
@@ -48,6 +49,8 @@ TINY_OCR = {
     "model.image_dropout": 0.0,
     "optimizer.warmup_steps": 10,
 }
+TINY_VIETOCR = TINY_OCR | {"model.decoder_layers": 1, "decode.max_length": 5}
+TINY_SEQ2SEQ = TINY_VIETOCR | {"model.encoder_hidden": 12, "model.decoder_hidden": 20, "model.embedding": 8}
 
 
 def draw_line(text):
@@ -64,6 +67,12 @@ def write_lines(folder, labels=LABELS, name="lines.txt"):
         draw_line(label).save(folder / "img" / f"{stem}{index}.png")
     (folder / name).write_text("".join(f"img/{stem}{i}.png\t{label}\n" for i, label in enumerate(labels)), "utf-8")
     return folder / name
+
+
+def recipe_for(train, config="ocr", **keys):
+    """The OCR recipe, with these keys of `data`."""
+    keys = {"train": train, "valid_share": 0} | keys
+    return OcrRecipe(jtrain.get_config(config, {f"data.{key}": value for key, value in keys.items()}))
 
 
 def toy(**overrides):

@@ -12,9 +12,7 @@ import torch
 from PIL import Image
 
 from jtrain.main import main
-from tests.support import LABELS, TINY_OCR, finish, flags, rows, start, write_lines
-
-TINY_VIETOCR = TINY_OCR | {"model.decoder_layers": 1, "decode.max_length": 5}
+from tests.support import LABELS, TINY_OCR, TINY_SEQ2SEQ, finish, flags, rows, start, write_lines
 
 
 def call(capsys, *arguments, code=0):
@@ -36,11 +34,12 @@ def test_the_main_job_trains_on_three_lines_and_says_how_to_predict(tmp_path):
     assert {"input", "text", "confidence"} <= json.loads(printed).keys()
 
 
-def test_the_vietocr_config_trains_on_demo_data_and_says_so(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("config", ["ocr_vietocr", "ocr_vietocr_seq2seq"])
+def test_the_vietocr_configs_train_on_demo_data_and_say_so(config, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    _, err = call(capsys, "train", "--config=ocr_vietocr", *flags(TINY_VIETOCR | {"steps": 2, "data.demo_lines": 20}))
+    _, err = call(capsys, "train", f"--config={config}", *flags(TINY_SEQ2SEQ | {"steps": 2, "data.demo_lines": 20}))
     assert "built-in demo data" in err
-    trained, validated = rows(tmp_path / "runs/ocr_vietocr-demo")
+    trained, validated = rows(tmp_path / f"runs/{config}-demo")
     assert np.isfinite([trained["loss"], validated["loss"]]).all() and not trained["skipped"]
 
 
@@ -51,13 +50,37 @@ def test_eval_predict_and_export(ocr_run, tmp_path, capsys):
 
     call(capsys, "export", run, tmp_path / "export")
     names = {path.name for path in (tmp_path / "export").iterdir()}
-    assert names == {"weights.safetensors", "config.json", "vocabulary.json", "stretch.json"}
+    assert names == {
+        "weights.safetensors",
+        "config.json",
+        "vocabulary.json",
+        "stretch.json",
+        "model.jaxexport",
+        "model.onnx",
+    }
     images = shutil.copytree(file.parent / "img", tmp_path / "scans" / "day 1")
     (images / "notes.txt").write_text("not an image")
     (images / "._lines0.png").write_text("a Mac's resource fork")
     printed, _ = call(capsys, "predict", tmp_path / "export", images / "lines3.png", tmp_path / "scans")
     order = [3, *range(8)]
     assert [(row["input"], row["text"]) for row in printed] == [(f"{images}/lines{i}.png", LABELS[i]) for i in order]
+
+
+def test_eval_writes_each_lines_result_and_marks_a_wrong_label(ocr_run, tmp_path, capsys):
+    file = write_lines(tmp_path)
+    file.write_text(file.read_text("utf-8").replace("\tcab", "\tcat 1"), "utf-8")
+    arguments = "eval", ocr_run[0], "--checkpoint=latest", f"--config.data.valid={file}"
+    (scores,), _ = call(capsys, *arguments)
+    written = [json.loads(line) for line in (ocr_run[0] / "predictions.jsonl").read_text("utf-8").splitlines()]
+    assert [(row["input"], row["text"]) for row in written] == [
+        (f"{tmp_path}/img/lines{i}.png", LABELS[i]) for i in range(8)
+    ]
+    wrong = [
+        (row["label"], row["edits"], row["suspect_label"]) for row in written if row["edits"] or row["suspect_label"]
+    ]
+    assert wrong == [("cat 1", 3, True)]
+    (again,), err = call(capsys, *arguments, f"--predictions={file}/below a file")
+    assert again == scores and "Cannot write" in err
 
 
 def test_an_unreadable_input_costs_only_its_own_row(ocr_run, tmp_path, capsys):
@@ -99,6 +122,9 @@ def test_weights_that_do_not_fit_or_are_not_safe_are_refused(tmp_path, capsys):
 
     torch.save({"state_dict": {"transformer.embed_tgt.weight": torch.zeros(232, 256)}}, tmp_path / "old.pth")
     assert "232 token ids" in refusal("old.pth")
+    assert "228 characters" in refusal("old.pth") and "without_mask_id" in refusal("old.pth")
+    torch.save({"transformer.decoder.embedding.weight": torch.zeros(233, 256)}, tmp_path / "seq2seq.pth")
+    assert "--config.model.head=seq2seq" in refusal("seq2seq.pth")
     safetensors.numpy.save_file(
         {"transformer.fc.weight": np.zeros((233, 9), np.float32)}, tmp_path / "part.safetensors"
     )

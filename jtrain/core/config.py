@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 
 from jtrain.core.defaults import DEFAULTS, LAUNCH_KEYS, PATH_KEYS, RULES, Rule, is_under
 from jtrain.core.recipe import find_recipe
+from jtrain.core.yaml_configs import translate_yaml
 from jtrain.data import records
 from jtrain.errors import InputError, nearest
 
@@ -36,8 +37,11 @@ def get_config(config: ConfigLike, overrides: Mapping[str, Any] | None = None) -
 
     `overrides` has dotted keys. A value given as text is read as the command line's are.
     """
-    given = flatten(_run_config_file(config) if isinstance(config, str | os.PathLike) else config)
     overrides = dict(overrides or {})
+    if isinstance(config, str | os.PathLike):
+        is_yaml = Path(config).suffix.lower() in (".yml", ".yaml")
+        config = translate_yaml(os.fspath(config), overrides) if is_yaml else _run_config_file(config)
+    given = flatten(config)
     recipe = overrides.get("recipe", given.get("recipe"))
     if not isinstance(recipe, str):
         raise InputError("The config names no recipe. Begin it with jtrain.default_config(RECIPE).")
@@ -49,11 +53,24 @@ def get_config(config: ConfigLike, overrides: Mapping[str, Any] | None = None) -
     if overrides.get("steps") is not None or overrides.get("epochs") is not None:
         overrides = {"steps": None, "epochs": None} | overrides
     values = flatten(default_config(recipe)) | given | overrides
+    for key in path_keys(recipe):
+        if isinstance(schema[key], list) and not isinstance(values[key], list | tuple):
+            values[key] = [] if values[key] in (None, "") else [values[key]]
     values = {key: checked_value(key, value, schema[key]) for key, value in values.items()}
     check_rules(values, RULES)
-    for key in (*PATH_KEYS, "init_from"):
+    for key in (*path_keys(recipe), "init_from"):
         values[key] = _absolute(values[key])
     return _nest(values)
+
+
+def path_keys(recipe: str) -> tuple[str, ...]:
+    return (*PATH_KEYS, *find_recipe(recipe).path_keys)
+
+
+def training_paths(config: ConfigDict) -> list[str]:
+    """Return all that the config names to train on. Where there is nothing, the recipe uses its demo data."""
+    values = map(flatten(config).get, ("data.train", *find_recipe(config.recipe).path_keys))
+    return [path for value in values if value for path in (value if isinstance(value, list) else [value])]
 
 
 def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
@@ -129,9 +146,11 @@ def _nearest_key(key: str, schema: Mapping[str, Any]) -> str:
     return nearest(key, same_ending or schema)
 
 
-def _absolute(path: str | None) -> str | None:
+def _absolute(path: Any) -> Any:
     """Saved paths must mean the same from any working directory."""
-    if path is None or "://" in path:
+    if isinstance(path, list):
+        return [_absolute(item) for item in path]
+    if not isinstance(path, str) or "://" in path:
         return path
     if path.startswith(records.PREFIX):
         name, split = records.parse_address(path)
@@ -144,7 +163,7 @@ def _run_config_file(name: str | os.PathLike[str]) -> ConfigDict | Mapping[str, 
     shipped = _shipped_configs()
     file = Path(name) if Path(name).is_file() else shipped.get(os.fspath(name))
     if file is None:
-        raise InputError(f"There is no config {name}. Give a Python file's path, or one of: {', '.join(shipped)}.")
+        raise InputError(f"There is no config {name}. Give a .py or .yml file's path, or one of: {', '.join(shipped)}.")
     try:
         make = runpy.run_path(os.fspath(file)).get("get_config")
         config = make() if callable(make) else None

@@ -21,6 +21,7 @@ from jtrain.runs.pictures import Gallery
 class Evaluation(NamedTuple):
     metrics: dict[str, float]
     galleries: list[Gallery]
+    results: list[dict[str, Any]]
 
 
 class Evaluator:
@@ -30,15 +31,23 @@ class Evaluator:
         self._infer = devices.jit(recipe.infer)
 
     def evaluate(
-        self, variables: Variables, sources: Mapping[str, Source], limit: int | None = None, draw: bool = False
+        self,
+        variables: Variables,
+        sources: Mapping[str, Source],
+        limit: int | None = None,
+        draw: bool = False,
+        itemise: bool = False,
     ) -> Evaluation:
         """Score each example of each source once, or `limit` of them. Every host gets the same result."""
-        result = Evaluation({}, [])
+        result = Evaluation({}, [], [])
         for position, (name, source) in enumerate(sources.items()):
             tally, outputs = self._pass_over(variables, source, limit)
             metrics = tally.means(with_loss_parts=False) | self._recipe.score(source, outputs) | {"count": len(outputs)}
             prefix = f"{name}/" if position else ""
             result.metrics.update({prefix + key: np.asarray(value).item() for key, value in metrics.items()})
+            if itemise:
+                label = {"set": name} if len(sources) > 1 else {}
+                result.results.extend(label | row for row in self._recipe.results(source, outputs))
             if draw:
                 galleries = self._recipe.figures(source, outputs)
                 result.galleries.extend(Gallery(prefix + gallery.title, gallery.pictures) for gallery in galleries)
@@ -49,13 +58,19 @@ class Evaluator:
         buckets = np.array([shapes[tuple(x.shape for x in example.values())] for example in examples], int)
         sizes, batch_size = np.bincount(buckets), self._recipe.config.batch_size
         outputs: dict[int, Example] = {}
+        under_way = []
         for indices in plan_single_pass(buckets, batch_size):
             # One example should not cost a whole batch, nor should every count cost a compilation.
             rows = min(size for size in (1, 8, batch_size) if size >= min(sizes[buckets[indices[0]]], batch_size))
             share = self._devices.share(rows)
             own = [examples[index] for index in indices[share.start : share.stop]]
             batch = stack(own or [examples[indices[0]]], len(share), real=len(own))
-            outputs |= _by_index(self._infer(variables, self._devices.put(batch)), indices)
+            under_way.append((self._infer(variables, self._devices.put(batch)), indices))
+            # Reading the batch before, not this one, leaves the device with work queued.
+            if len(under_way) > 1:
+                outputs |= _by_index(*under_way.pop(0))
+        for answers, indices in under_way:
+            outputs |= _by_index(answers, indices)
         return [outputs[index] for index in range(len(examples))]
 
     def _pass_over(self, variables: Variables, source: Source, limit: int | None) -> tuple[Tally, dict[int, Example]]:

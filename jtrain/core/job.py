@@ -9,6 +9,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jtrain.core import run, weights
+from jtrain.core.config import training_paths
 from jtrain.core.devices import Devices
 from jtrain.core.evaluation import Evaluator
 from jtrain.core.optimizers import build_optimizer
@@ -71,7 +72,7 @@ class Job:
         config = self.config
         sizes = [f"{len(self.training):,} training examples"]
         sizes += [f"{len(source):,} in {name}" for name, source in self.validation.items()] or ["no validation"]
-        origin = config.data.train or "built-in demo data, since data.train is not set"
+        origin = ", ".join(training_paths(config)) or "built-in demo data, since data.train is not set"
         batch = f"{config.optimizer.accumulate} x " * (config.optimizer.accumulate > 1) + str(config.batch_size)
         padded = f", padded to divide among {self.devices.count} devices" * bool(config.batch_size % self.devices.count)
         epochs = self.steps / self.plan.steps_per_epoch

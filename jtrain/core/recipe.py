@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import flax.linen as nn
@@ -72,6 +72,17 @@ class Recipe(abc.ABC):
     fixed_keys: ClassVar[Sequence[str]] = ()
     """Data and decoding keys that the weights depend on, which `eval` and `predict` therefore refuse to change."""
 
+    path_keys: ClassVar[Sequence[str]] = ()
+    """Keys besides `data.train` that name what to train on, as a path or a list of them. They may move, as it may."""
+
+    @classmethod
+    def translate_config(cls, file: str, content: Mapping[str, Any], overridden: Collection[str]) -> ConfigDict | None:
+        """Return the config that a YAML file of the original's amounts to, or None if it is not one of those.
+
+        `overridden` has the keys that the user sets on top of it.
+        """
+        return None
+
     def __init__(self, config: ConfigDict, assets: Assets | None = None, inherited: Assets | None = None) -> None:
         """`assets` are a saved run's. Without them they are fitted, starting from those `inherited` by `init_from`."""
         self.config = config
@@ -120,6 +131,10 @@ class Recipe(abc.ABC):
     def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[dict[str, Any]]:
         """Yield a JSON row for each input, in order. One that cannot be read gets a row with `error`."""
 
+    def results(self, source: Source, outputs: Mapping[int, Example]) -> Iterable[dict[str, Any]]:
+        """Yield a JSON row for each validation example, which `jtrain eval` writes."""
+        return ()
+
     def figures(self, source: Source, outputs: Mapping[int, Example]) -> list[Gallery]:
         """Draw validation results for the report."""
         return []
@@ -143,6 +158,10 @@ class Recipe(abc.ABC):
         """Return the data as `jtrain pack` writes it: records for `train` and, if it is a set of its own, `valid`."""
         raise InputError(f"The recipe {self.config.recipe} cannot pack its data.")
 
+    def programs(self, weights: Weights) -> Iterable[tuple[str, bytes]]:
+        """Yield the names and contents of files for `jtrain export` that run the model without jtrain."""
+        return ()
+
     def import_weights(self, tensors: Weights) -> Weights:
         """Rename and reshape tensors from the PyTorch original."""
         raise InputError(f"The recipe {self.config.recipe} has no PyTorch original to import from.")
@@ -152,9 +171,13 @@ class Recipe(abc.ABC):
         return weights
 
 
+def built_in_recipes() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(importlib.import_module(_BUILT_IN).__path__)]
+
+
 def find_recipe(name: str) -> type[Recipe]:
     """Return a built-in recipe by its name, or a user's own by `package.module:Class`."""
-    built_in = [module.name for module in pkgutil.iter_modules(importlib.import_module(_BUILT_IN).__path__)]
+    built_in = built_in_recipes()
     if name in built_in:
         return importlib.import_module(f"{_BUILT_IN}.{name}.recipe").RECIPE
     if "." not in name and ":" not in name:

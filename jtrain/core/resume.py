@@ -6,8 +6,8 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from jtrain.core import checkpoints
-from jtrain.core.config import flatten, get_config
-from jtrain.core.defaults import PATH_KEYS, RESUME_KEYS, is_under
+from jtrain.core.config import flatten, get_config, path_keys
+from jtrain.core.defaults import RESUME_KEYS, is_under
 from jtrain.core.job import Job
 from jtrain.errors import InputError
 from jtrain.runs.folder import RunFolder, RunRecord
@@ -30,7 +30,8 @@ def find_resumable(folder: RunFolder, config: ConfigDict) -> RunRecord | None:
     if record is None or not has_checkpoints:
         return None
     # Data may move, so it is compared by its content once it has been read.
-    if differing := [line for key, line in _differences(record, config) if not is_under(key, RESUME_KEYS + PATH_KEYS)]:
+    free = RESUME_KEYS + path_keys(config.recipe)
+    if differing := [line for key, line in _differences(record, config) if not is_under(key, free)]:
         raise InputError(f"The run in {folder} was started with another config:\n{''.join(differing)}{_remedy(folder)}")
     return record
 
@@ -45,8 +46,8 @@ def check_continuation(folder: RunFolder, record: RunRecord, job: Job) -> None:
     ]
     if changed:
         moved = dict(_differences(record, job.config))
-        paths = flatten(job.config)
-        files = [moved.get(key, f"  {key}: {paths[key]}\n") for key in PATH_KEYS if key in moved or paths[key]]
+        paths, keys = flatten(job.config), path_keys(job.config.recipe)
+        files = [moved.get(key, f"  {key}: {paths[key]}\n") for key in keys if key in moved or paths[key]]
         raise InputError(f"The data of the run in {folder} has changed:\n{''.join(changed + files)}{_remedy(folder)}")
     before = job.length_of(get_config(record.config))
     if before != job.steps:

@@ -8,17 +8,18 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
+from etils import epath
 from ml_collections import ConfigDict
 
-from jtrain.core import checkpoints, runtime, weights
-from jtrain.core.config import ConfigLike, flatten, for_saving, get_config
-from jtrain.core.defaults import INFERENCE_KEYS, PATH_KEYS, is_under
+from jtrain.core import checkpoints, hosts, runtime, weights
+from jtrain.core.config import ConfigLike, flatten, for_saving, get_config, path_keys
+from jtrain.core.defaults import INFERENCE_KEYS, is_under
 from jtrain.core.devices import Devices
 from jtrain.core.evaluation import Evaluator
 from jtrain.core.ranking import Criterion
 from jtrain.core.recipe import Recipe, Variables, Weights, find_recipe
-from jtrain.errors import InputError
-from jtrain.runs.folder import PathLike, RunFolder, RunRecord, write_whole
+from jtrain.errors import InputError, TrainingError
+from jtrain.runs.folder import PathLike, RunFolder, RunRecord, json_line, write_whole
 
 logger = logging.getLogger(__name__)
 
@@ -44,15 +45,18 @@ class Run:
         """Yield the rows of `predict` as they are ready, without holding all inputs in memory."""
         return self._recipe.predict(inputs, functools.partial(self._evaluator.infer, self._variables))
 
-    def evaluate(self) -> dict[str, float]:
-        """Score all of the validation data."""
+    def evaluate(self, predictions: PathLike | None = None) -> dict[str, float]:
+        """Score all of the validation data. `predictions` names a file for each example's result, as JSON Lines."""
         sources = self._recipe.validation_data()
         if not sources:
             raise InputError("This run has no validation data. Name some with --config.data.valid.")
         for name, source in sources.items():
             if name in self._data and self._data[name] != source.fingerprint():
                 logger.warning("The %s data has changed since training. It may now hold training examples.", name)
-        return self._evaluator.evaluate(self._variables, sources).metrics
+        evaluation = self._evaluator.evaluate(self._variables, sources, itemise=predictions is not None)
+        if predictions is not None and evaluation.results:
+            hosts.on_first(lambda: _write_results(predictions, evaluation.results))
+        return evaluation.metrics
 
     def weights(self) -> Weights:
         """Return the variables as NumPy arrays, under the paths that an export uses."""
@@ -60,8 +64,12 @@ class Run:
         return jax.device_get(weights.by_path(whole))
 
     def export(self, folder: PathLike) -> None:
-        """Write all that `jtrain.load` needs, and nothing of training."""
-        _write_weights(RunFolder(folder), self._recipe, self.weights())
+        """Write all that `jtrain.load` needs, nothing of training, and programs that run without jtrain."""
+        target, tensors = RunFolder(folder), self.weights()
+        _write_weights(target, self._recipe, tensors)
+        for name, content in self._recipe.programs(tensors):
+            write_whole(target.path / name, content)
+            logger.info("Wrote %s.", os.path.join(str(target), name))
 
 
 def load(
@@ -91,7 +99,7 @@ def load(
     else:
         criterion = Criterion.named_by(recipe, "checkpoint") if checkpoint == "best" else None
         variables, step = checkpoints.read_weights(source, devices.templates(shapes), criterion)
-    names_other_data = any(changed[key] != saved[key] for key in PATH_KEYS)
+    names_other_data = any(changed[key] != saved[key] for key in path_keys(config.recipe))
     return Run(recipe, variables, step, Evaluator(recipe, devices), {} if names_other_data else record.data)
 
 
@@ -108,6 +116,18 @@ def read_original(recipe: Recipe, file: str) -> Weights:
     expected = weights.by_path(weights.variable_shapes(recipe))
     weights.check_fit(imported, expected, file, "Set the config's model keys to those that the weights were made with.")
     return {path: imported[path].astype(shape.dtype) for path, shape in expected.items()}
+
+
+def _write_results(file: PathLike, rows: Iterable[dict[str, Any]]) -> None:
+    """The scores are worth having even where the folder is read-only."""
+    content = "".join(json_line(row) + "\n" for row in rows).encode(errors="backslashreplace")
+    try:
+        write_whole(epath.Path(os.path.expanduser(file)), content)
+    except TrainingError as error:
+        cause = getattr(error.__cause__, "strerror", error.__cause__)
+        logger.warning("Cannot write %s (%s). Name another file with --predictions.", file, cause)
+    else:
+        logger.info("Wrote each example's result to %s.", file)
 
 
 def _write_weights(folder: RunFolder, recipe: Recipe, tensors: Weights) -> None:

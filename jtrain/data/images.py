@@ -69,20 +69,22 @@ def encode_png(image: Image.Image) -> bytes:
     return buffer.getvalue()
 
 
-def find_images(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def find_images(folder: str, also: tuple[str, ...] = (), above: frozenset[str] = frozenset()) -> Iterator[str]:
     """Yield the images in a folder and below it, in name order, leaving out hidden files and folders.
 
-    A folder that cannot be listed is yielded itself, so that reading it reports why.
+    Files that end in one of `also` count too. A folder that cannot be listed is yielded itself, so that reading it
+    reports why.
     """
-    if folder.resolve() in above:
+    if (real := os.path.realpath(folder)) in above:
         return  # A link back up the tree.
     try:
-        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+        names = os.listdir(folder)  # Bare names: as `Path`s, a large folder's would take several times the memory.
     except OSError:
         yield folder
         return
-    for entry in entries:
-        if os.path.isdir(entry):
-            yield from find_images(entry, above | {folder.resolve()})
-        elif entry.suffix.lower() in SUFFIXES:
-            yield entry
+    names.sort()
+    for path in (os.path.join(folder, name) for name in names if not name.startswith(".")):
+        if os.path.isdir(path):
+            yield from find_images(path, also, above | {real})
+        elif path.lower().endswith((*SUFFIXES, *also)):
+            yield path

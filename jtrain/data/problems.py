@@ -16,10 +16,17 @@ _MOST_IN_A_WARNING = 5
 class Problem(NamedTuple):
     file: str
     line: int
+    """From 1, or 0 where the whole file is at fault."""
     cause: str
+    row: int = -1
+    """The example's index in its data set, if it got as far as having one."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {self.cause}"
+        return f"{self.place}: {self.cause}"
 
 
 def report_problems(problems: Sequence[Problem], skip: bool) -> None:

@@ -95,4 +95,4 @@ def test_folders_are_searched_through_links_but_not_round_in_circles(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "top/linked").symlink_to(tmp_path / "other")
     (tmp_path / "other/back").symlink_to(tmp_path / "top")
-    assert list(images.find_images(tmp_path / "top")) == [tmp_path / "top/b.PNG", tmp_path / "top/linked/a.jpg"]
+    assert list(images.find_images(f"{tmp_path}/top")) == [f"{tmp_path}/top/b.PNG", f"{tmp_path}/top/linked/a.jpg"]

@@ -1,20 +1,27 @@
 """Random changes to a line that never cut off its text."""
 
 import dataclasses
+from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Float
-from PIL import Image, ImageEnhance, ImageFilter
+from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
+
+from jtrain.recipes.ocr import ink
 
 
 @dataclasses.dataclass(frozen=True)
 class Augmentation:
-    warp: float
+    warp: float = 0.0
     """The share of lines that are slanted, tilted, restretched and sometimes blurred."""
-    colour: float
+    distort: float = 0.0
+    """The share of lines that are redrawn as if by another hand: slant, spacing, letter sizes and stroke weight."""
+    colour: float = 0.0
     """How far brightness, contrast, saturation and hue may move."""
-    zoom: float
+    zoom: float = 1.0
     """The most by which a line is enlarged or shrunk about its centre."""
+    vietocr: bool = False
+    """Whether to apply the set that VietOCR has today."""
 
     def __call__(self, line: Image.Image, widths: range, rng: np.random.Generator) -> Image.Image:
         """Return a line of the same height, whose width is unchanged or within `widths`."""
@@ -22,6 +29,11 @@ class Augmentation:
             line = _jitter_colour(line, self.colour, rng)
         if self.zoom > 1:
             line = _zoom(line, rng.uniform(1 / self.zoom, self.zoom))
+        if self.vietocr:
+            for share, change in _VIETOCR:
+                line = change(line, rng) if rng.random() < share else line
+        if self.distort and rng.random() < self.distort:
+            line = _distort(line, widths, rng)
         if rng.random() < self.warp:
             line = _warp(line, widths, rng)
         return line
@@ -56,10 +68,37 @@ def _warp(line: Image.Image, widths: range, rng: np.random.Generator) -> Image.I
     corners = np.array([[0, 0], [width, 0], [0, height], [width, height]]) @ skew.T
     before, after = rng.random((2, 2)) ** 2 * height * (0.15, 0.1)
     low, high = corners.min(0) - before, corners.max(0) + after
-    new_width = max(min(round(width * np.exp(rng.uniform(-0.2, 0.2))), widths.stop - 1), widths.start)
+    new_width = _restretched(width, widths, rng)
     scale = (new_width, height) / (high - low)
     line = _map_affine(line, (new_width, height), scale[:, None] * skew, -low * scale)
     return line.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 1) * height / 32)) if rng.random() < 0.2 else line
+
+
+def _distort(line: Image.Image, widths: range, rng: np.random.Generator) -> Image.Image:
+    width, height = line.size
+    strips = max(round(width / height), 1)
+    across = np.linspace(0, width, strips + 1)
+    lean = (rng.uniform(-0.35, 0.35) + rng.normal(0, 0.08, strips + 1)).clip(-0.45, 0.45) * height / 2
+    across[[0, -1]] += np.abs(lean[[0, -1]]) * (-1, 1)
+    lean[1:-1] *= min(width / strips / height, 1)
+    # A strip's upper and lower edges may move inwards only as far as the ink near them allows.
+    tops, bottoms = ink.column_extents(ink.find_ink(line))
+    near = np.abs(np.arange(width) - across[:, None]) <= np.diff(across).max() + height / 2
+    top, bottom = (rng.normal(0, 0.06, (2, 1)) + rng.normal(0, 0.05, (2, strips + 1))).clip(-0.2, 0.2) * height
+    top = np.minimum(top, np.where(near, tops, np.inf).min(1))
+    bottom = np.maximum(height + bottom, np.where(near, bottoms, -np.inf).max(1))
+    shares = np.r_[0, np.cumsum(np.exp(rng.normal(0, 0.12, strips)))]
+    edges = np.rint(shares / shares[-1] * _restretched(width, widths, rng))
+    line = ink.resample(
+        line, edges, height, np.column_stack([across + lean, top]), np.column_stack([across - lean, bottom])
+    )
+    # Bending the greys moves the soft edges of strokes, which makes them bolder or finer.
+    curve = np.rint(255 * np.linspace(0, 1, 256) ** np.exp(rng.uniform(-0.5, 0.7))).astype(int)
+    return line.point(curve.tolist() * len(line.getbands()))
+
+
+def _restretched(width: int, widths: range, rng: np.random.Generator) -> int:
+    return max(min(round(width * np.exp(rng.uniform(-0.2, 0.2))), widths.stop - 1), widths.start)
 
 
 def _map_affine(
@@ -68,6 +107,45 @@ def _map_affine(
     """Move each point p to `matrix @ p + offset`, and fill what is uncovered with the paper's colour."""
     inverse = np.linalg.inv(matrix)
     coefficients = np.column_stack([inverse, -inverse @ offset]).ravel().tolist()
-    border = np.atleast_3d(np.asarray(line))[[0, -1]].reshape(2 * line.width, -1)
-    paper = tuple(np.sort(border, axis=0)[line.width].tolist())
+    paper = ink.paper_colour(line)
     return line.transform(size, Image.Transform.AFFINE, coefficients, Image.Resampling.BILINEAR, fillcolor=paper)
+
+
+def _blur_by_motion(line: Image.Image, rng: np.random.Generator) -> Image.Image:
+    kernel, end = np.zeros(9), int(rng.integers(4))
+    kernel[[end, 4, 8 - end]] = 1  # Across, down, or along a diagonal.
+    return line.filter(ImageFilter.Kernel((3, 3), kernel.tolist()))
+
+
+def _shift_levels(line: Image.Image, rng: np.random.Generator) -> Image.Image:
+    levels = np.arange(256) * rng.uniform(0.8, 1.2) + 255 * rng.uniform(-0.2, 0.2)
+    return line.point(np.rint(levels.clip(0, 255)).astype(int).tolist() * len(line.getbands()))
+
+
+def _change_perspective(line: Image.Image, rng: np.random.Generator) -> Image.Image:
+    """The corners move outwards. VietOCR's move inwards, which can cut off the first or last letter."""
+    corners = np.array([[0, 0], [1, 0], [0, 1], [1, 1]])
+    moved = (corners + (2 * corners - 1) * np.abs(rng.normal(0, rng.uniform(0.01, 0.05), (4, 2)))) * line.size
+    return ink.resample(line, np.array([0, line.width]), line.height, moved[:2], moved[2:])
+
+
+def _draw_stray_stroke(line: Image.Image, rng: np.random.Generator) -> Image.Image:
+    start, end = rng.random((2, 2)) * line.size
+    colour, thickness = tuple(rng.integers(256, size=len(line.getbands())).tolist()), int(rng.integers(1, 5))
+    length = float(np.linalg.norm(end - start))
+    mark, period = [(length, length + 1), (10, 20), (thickness, 10)][rng.integers(3)]  # Solid, dashed or dotted.
+    line = line.copy()
+    for along in np.arange(0, length, period):
+        ends = start + np.outer([along, min(along + mark, length)], (end - start) / length)
+        ImageDraw.Draw(line).line(ends.ravel().tolist(), colour, thickness)
+    return line
+
+
+_VIETOCR: tuple[tuple[float, Callable[[Image.Image, np.random.Generator], Image.Image]], ...] = (
+    (0.2, lambda line, _: ImageOps.invert(line)),
+    (0.2, lambda line, rng: _jitter_colour(line, 0.2, rng)),
+    (0.2, _blur_by_motion),
+    (0.2, _shift_levels),
+    (0.5, _change_perspective),
+    (0.5, _draw_stray_stroke),
+)

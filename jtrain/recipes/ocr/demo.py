@@ -6,25 +6,13 @@ import string
 import zlib
 from typing import NamedTuple
 
-import numpy as np
 from matplotlib.ft2font import FT2Font
 from PIL import Image, ImageDraw, ImageFont
 
-from jtrain.data.images import encode_png
-from jtrain.recipes.ocr import words
-from jtrain.recipes.ocr.lines import Lines
-from jtrain.runs.pictures import FONT_FOLDER
+from jtrain.data.image_scan import UNCROPPED, Crop
+from jtrain.recipes.ocr import fonts, words
+from jtrain.recipes.ocr.drawn import DrawnLines
 
-_FONTS = (
-    "DejaVuSans",
-    "DejaVuSans-Bold",
-    "DejaVuSans-Oblique",
-    "DejaVuSansMono",
-    "DejaVuSansMono-Bold",
-    "DejaVuSerif",
-    "DejaVuSerif-Bold",
-    "DejaVuSerif-Italic",
-)
 _HEIGHT, _BASELINE = 32, 25
 _LONGEST_TEXT = 22
 _MOST_VALIDATION_LINES = 1000
@@ -47,37 +35,37 @@ class _Glyph(NamedTuple):
     advance: int
 
 
-class DemoLines(Lines):
-    """`count` training lines, or a tenth as many for validation. A text's checksum decides which it can be in."""
+class DemoLines(DrawnLines):
+    """`count` training lines, or a tenth as many for validation."""
 
-    def __init__(self, split: str, count: int) -> None:
+    def __init__(self, split: str, count: int, crop: Crop = UNCROPPED) -> None:
         if split == "valid":
             count = min(max(count // 10, 1), _MOST_VALIDATION_LINES)
         rng = random.Random(split)
-        texts: list[str] = []
-        while len(texts) < count:
-            text = _compose(rng)
-            if (zlib.crc32(text.encode()) % 8 == 0) == (split == "valid"):
-                texts.append(text)
-        self.origin, self.texts = f"the demo's {split} lines", texts
-        self.numbers, self.names = np.arange(1, count + 1), [f"{split}-{row + 1}" for row in range(count)]
+        texts = compose_texts(split, count, rng)
         self._styles = [_choose_style(text, rng) for text in texts]
-        styled = list(zip(texts, self._styles, strict=True))
-        self.sizes = np.array([(_width(text, style), _HEIGHT) for text, style in styled])
-        self.checksums = np.array([zlib.crc32(repr(pair).encode()) for pair in styled], np.uint32)
+        self._sizes = [(_width(text, style), _HEIGHT) for text, style in zip(texts, self._styles, strict=True)]
+        super().__init__(f"the demo's {split} lines", texts, self._styles, self._sizes, crop)
 
-    def image(self, row: int) -> Image.Image:
+    def draw(self, row: int) -> Image.Image:
         # Pasting cached glyphs is many times faster than having FreeType lay out each line.
         style = self._styles[row]
-        line, x = Image.new("L", (self.sizes[row, 0], _HEIGHT), style.paper), style.margin
+        line, x = Image.new("L", self._sizes[row], style.paper), style.margin
         for character in self.texts[row]:
             glyph = _glyph(style.font, style.size, character)
             line.paste(style.ink, (x + glyph.left, _BASELINE - style.rise + glyph.top), glyph.mask)
             x += glyph.advance
         return line
 
-    def content(self, row: int) -> bytes:
-        return encode_png(self.image(row))
+
+def compose_texts(split: str, count: int, rng: random.Random) -> list[str]:
+    """A text's checksum decides which split it can be in."""
+    texts: list[str] = []
+    while len(texts) < count:
+        text = _compose(rng)
+        if (zlib.crc32(text.encode()) % 8 == 0) == (split == "valid"):
+            texts.append(text)
+    return texts
 
 
 def _compose(rng: random.Random) -> str:
@@ -102,7 +90,7 @@ def _token(language: str, rng: random.Random) -> str:
 
 
 def _choose_style(text: str, rng: random.Random) -> _Style:
-    font = rng.choice([font for font in _FONTS if _characters(font).issuperset(text)])
+    font = rng.choice([font for font in fonts.BUILT_IN if _characters(font).issuperset(text)])
     size = rng.randint(18, 22)
     return _Style(font, size, rng.randint(5, 9), rng.randint(0, 1), rng.randint(0, 90), rng.randint(180, 255))
 
@@ -113,12 +101,12 @@ def _width(text: str, style: _Style) -> int:
 
 @functools.cache
 def _characters(font: str) -> frozenset[str]:
-    return frozenset(map(chr, FT2Font(str(FONT_FOLDER / f"{font}.ttf")).get_charmap()))
+    return frozenset(map(chr, FT2Font(fonts.built_in_path(font)).get_charmap()))
 
 
 @functools.cache
 def _face(font: str, size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(FONT_FOLDER / f"{font}.ttf", size, layout_engine=ImageFont.Layout.BASIC)
+    return ImageFont.truetype(fonts.built_in_path(font), size, layout_engine=ImageFont.Layout.BASIC)
 
 
 @functools.cache

@@ -1,13 +1,16 @@
 """How an image becomes the model's input."""
 
 import dataclasses
+import functools
 
 import numpy as np
 from jaxtyping import Int
 from ml_collections import ConfigDict
-from PIL import Image
+from PIL import Image, ImageOps
 
+from jtrain.data.image_scan import UNCROPPED, Crop
 from jtrain.data.source import Example
+from jtrain.recipes.ocr import ink
 from jtrain.recipes.ocr.defaults import is_compact
 
 
@@ -19,12 +22,13 @@ class Geometry:
     max_width: int
     width_step: int
     stretch: float
+    mirror: bool
 
     @classmethod
     def of(cls, config: ConfigDict, stretch: float = 1.0) -> "Geometry":
         data = config.data
         mode = "L" if is_compact(config) else "RGB"
-        return cls(mode, data.height, data.min_width, data.max_width, data.width_step, stretch)
+        return cls(mode, data.height, data.min_width, data.max_width, data.width_step, stretch, data.right_to_left)
 
     def natural_widths(self, sizes: Int[np.ndarray, "*n 2"]) -> Int[np.ndarray, "*n"]:
         """Return the widths that images of these (width, height) have at the model's height."""
@@ -43,7 +47,15 @@ class Geometry:
 
     def resize(self, image: Image.Image) -> Image.Image:
         size = int(self.widths(np.array(image.size))), self.height
-        return image.convert(self.mode).resize(size, Image.Resampling.LANCZOS)
+        line = image.convert(self.mode).resize(size, Image.Resampling.LANCZOS)
+        return ImageOps.mirror(line) if self.mirror else line
+
+
+def crop_of(config: ConfigDict) -> Crop:
+    straighten = config.data.straighten
+    if not (config.data.trim or straighten):
+        return UNCROPPED
+    return Crop(", straightened" if straighten else ", trimmed", functools.partial(ink.trim, straighten=straighten))
 
 
 def as_example(line: Image.Image, padded_width: int) -> Example:
@@ -53,6 +65,6 @@ def as_example(line: Image.Image, padded_width: int) -> Example:
 
 
 def prediction_width(width: int) -> int:
-    """Round up to 128, 192, 256, 384, 512 and so on: a fixed ladder, whose programs stay in the compilation cache."""
-    power = max(128, 1 << (width - 1).bit_length())
-    return power * 3 // 4 if 128 <= power * 3 // 4 >= width else power
+    """Round up to 64, 96, 128, 192, 256 and so on: a fixed ladder, whose programs stay in the compilation cache."""
+    power = max(64, 1 << (width - 1).bit_length())
+    return power * 3 // 4 if 64 <= power * 3 // 4 >= width else power

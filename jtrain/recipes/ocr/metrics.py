@@ -1,8 +1,39 @@
 """Scores of predicted lines against their labels."""
 
-from collections.abc import Sequence
+import collections
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
+
+from jtrain.recipes.ocr.reading import Reading
+
+_SURE = 0.9
+
+
+class Verdict(NamedTuple):
+    edits: int
+    suspect_label: bool
+    """The model disagrees with the label, and is sure of every character that it read."""
+
+
+def judge(label: str, reading: Reading) -> Verdict:
+    edits = Levenshtein.distance(label, reading.text)
+    return Verdict(edits, edits > 0 and not reading.truncated and least_confidence(reading) >= _SURE)
+
+
+def least_confidence(reading: Reading) -> float:
+    return min(reading.confidences, default=reading.confidence)
+
+
+def find_confusions(pairs: Mapping[int, tuple[str, str]]) -> dict[tuple[str, str], list[int]]:
+    """Map each (label's, prediction's) character to the line of each such edit, commonest first. "" is none."""
+    found = collections.defaultdict(list)
+    for index, (label, prediction) in pairs.items():
+        for edit in Levenshtein.editops(label, prediction):
+            wanted = "" if edit.tag == "insert" else label[edit.src_pos]
+            found[wanted, "" if edit.tag == "delete" else prediction[edit.dest_pos]].append(index)
+    return dict(sorted(found.items(), key=lambda item: -len(item[1])))
 
 
 def score_lines(labels: Sequence[str], predictions: Sequence[str]) -> dict[str, float]:

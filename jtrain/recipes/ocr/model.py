@@ -1,154 +1,155 @@
-"""The two recognisers: an image encoder of either kind, under one attention decoder."""
+"""The recognisers: an image encoder under a transformer or a recurrent decoder."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Float, Int, UInt8
+from jax.typing import DTypeLike
+from jaxtyping import Float, Int, UInt8
+from ml_collections import ConfigDict
 
-from jtrain.data.vocabulary import END, START
-from jtrain.nn import decoding
-from jtrain.nn.conv import Conv
+from jtrain.nn.decoding import Cache
 from jtrain.nn.dropout import Dropout
-from jtrain.nn.transformer import Decoder, Encoder, TransformerSpec, position_code
-from jtrain.nn.vgg import Vgg, length_mask
+from jtrain.nn.recurrent import AdditiveAttention, Gru
+from jtrain.nn.transformer import Decoder, TransformerSpec, scale_and_place
+from jtrain.recipes.ocr.defaults import is_compact
+from jtrain.recipes.ocr.encoders import CompactEncoder, Frames, GruEncoder, ImageEncoder, TransformerEncoder
 
-PATCH = 2
-"""The compact encoder folds squares of this side into channels before its first convolution."""
-
-
-class Frames(NamedTuple):
-    """A line as a sequence, left to right."""
-
-    memory: Float[Array, "b s d"]
-    mask: Bool[Array, "b s"]
-    ctc_logits: Float[Array, "b s v"] | None
-
-
-class ImageEncoder(nn.Module):
-    spec: TransformerSpec
-    channels: Sequence[int]
-    depths: Sequence[int]
-    pools: Sequence[Sequence[int]]
-    layers: int
-    image_dropout: float
-
-    @nn.nowrap
-    def vgg(self, pooling: Literal["mean", "max"], use_bias: bool) -> Vgg:
-        stages = self.channels, self.depths, self.pools
-        return Vgg(*stages, pooling, use_bias, self.spec.dtype, self.spec.remat, name="backbone")
-
-
-class CompactEncoder(ImageEncoder):
-    """A few narrow 2-D convolutions, residual 1-D ones along the line, and a CTC head."""
-
-    vocabulary_size: int
-
-    @nn.compact
-    def __call__(self, images: UInt8[Array, "b h w c"], widths: Int[Array, " b"], *, training: bool) -> Frames:
-        spec = self.spec
-        batch, height, width, _ = images.shape
-        x = _standardise(images, widths)[:, :, : width - width % PATCH].astype(spec.dtype)
-        x = x.reshape(batch, height // PATCH, PATCH, width // PATCH, -1).swapaxes(2, 3)
-        x = x.reshape(*x.shape[:3], -1)
-        x, lengths = self.vgg("max", use_bias=False)(x, widths // PATCH, training=training)
-        x = x.swapaxes(1, 2).reshape(batch, x.shape[2], -1)
-        x = spec.dense(spec.features, "project")(Dropout(self.image_dropout)(x, training=training))
-        mask = length_mask(lengths, x.shape[1])
-        for index in range(self.layers):
-            inner = jnp.where(mask[..., None], spec.layer_norm(f"context_norm_{index}")(x), 0)
-            inner = Conv(spec.features, (1, 5), dtype=spec.dtype, name=f"context_{index}")(inner[:, None])[:, 0]
-            x += Dropout(spec.dropout)(nn.relu(inner), training=training)
-        x = spec.layer_norm("norm")(x)
-        memory = x + position_code(jnp.arange(x.shape[1]), spec.features).astype(spec.dtype)
-        return Frames(memory, mask, spec.dense(self.vocabulary_size, "ctc")(x))
-
-
-class VietocrEncoder(ImageEncoder):
-    """VietOCR's VGG, read column by column into a transformer encoder."""
-
-    def setup(self) -> None:
-        self.backbone = self.vgg("mean", use_bias=True)
-        self.backbone_dropout, self.dropout = Dropout(self.image_dropout), Dropout(self.spec.dropout)
-        self.project = nn.Dense(
-            self.spec.features,
-            dtype=self.spec.dtype,
-            kernel_init=nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform"),
-        )
-        self.transformer = Encoder(self.spec, self.layers)
-
-    def features(
-        self, images: UInt8[Array, "b h w 3"], widths: Int[Array, " b"], *, training: bool
-    ) -> tuple[Float[Array, "b s d"], Bool[Array, "b s"]]:
-        x, columns = self.backbone(images.astype(jnp.float32) / 255, widths, training=training)
-        x = self.project(self.backbone_dropout(x, training=training))
-        batch, rows, width, features = x.shape
-        return x.swapaxes(1, 2).reshape(batch, width * rows, features), length_mask(columns * rows, width * rows)
-
-    def __call__(self, images: UInt8[Array, "b h w 3"], widths: Int[Array, " b"], *, training: bool) -> Frames:
-        x, mask = self.features(images, widths, training=training)
-        x = self.dropout(_scale_and_place(x, jnp.arange(x.shape[1])), training=training)
-        return Frames(self.transformer(x, mask, training=training), mask, None)
+NextLogits = Callable[
+    [Int[Array, " rows"], Int[Array, ""], Float[Array, " rows"] | None, Cache], tuple[Float[Array, "rows v"], Cache]
+]
+"""Takes the previous tokens, their position, the frames to attend around, and the cache."""
 
 
 class Recogniser(nn.Module):
+    """An image encoder under a decoder that attends to it."""
+
     encoder: ImageEncoder
-    spec: TransformerSpec
-    decoder_layers: int
     vocabulary_size: int
-    embedding_deviation: float
 
-    def setup(self) -> None:
-        initialise = nn.initializers.normal(self.embedding_deviation)
-        self.embed = nn.Embed(self.vocabulary_size, self.spec.features, self.spec.dtype, embedding_init=initialise)
-        self.dropout = Dropout(self.spec.dropout)
-        self.decoder = Decoder(self.spec, self.decoder_layers)
-        self.output = self.spec.dense(self.vocabulary_size)
+    def encode(self, images: UInt8[Array, "b h w c"], widths: Int[Array, " b"], *, training: bool) -> Frames:
+        return self.encoder(images, widths, training=training)
 
-    def encode(self, images: UInt8[Array, "b h w c"], widths: Int[Array, " b"]) -> Frames:
-        return self.encoder(images, widths, training=False)
+    def follow(
+        self, frames: Frames, previous: Int[Array, "b t"], centres: Float[Array, "b t"] | None, *, training: bool
+    ) -> Float[Array, "b t v"]:
+        """Return the logits of each token given the true ones before it. `centres` are frames to attend around."""
+        raise NotImplementedError
+
+    def stepper(self, frames: Frames, beam: int, max_length: int) -> tuple[NextLogits, Cache]:
+        """Return `follow` for one token at a time, on `beam` rows for each line, and the cache that it starts from."""
+        raise NotImplementedError
 
     def __call__(
         self, images: UInt8[Array, "b h w c"], widths: Int[Array, " b"], previous: Int[Array, "b t"], *, training: bool
     ) -> tuple[Frames, Float[Array, "b t v"]]:
-        """Return the frames, and the logits of each token given the true ones before it."""
-        frames = self.encoder(images, widths, training=training)
-        positions = jnp.arange(previous.shape[1])
-        x = self.dropout(_scale_and_place(self.embed(previous), positions), training=training)
-        x, _ = self.decoder(x, positions, self.decoder.remember(frames.memory, frames.mask), training=training)
-        return frames, self.output(x)
+        frames = self.encode(images, widths, training=training)
+        return frames, self.follow(frames, previous, None, training=training)
 
-    def spell(self, frames: Frames, limits: Int[Array, " b"], max_length: int, beam: int) -> decoding.Decoded:
-        """Decode with the attention decoder, one cached step for each token."""
+
+class TransformerRecogniser(Recogniser):
+    spec: TransformerSpec
+    decoder_layers: int
+    embedding_deviation: float
+    input_dropout: float
+
+    def setup(self) -> None:
+        initialise = nn.initializers.normal(self.embedding_deviation)
+        self.embed = nn.Embed(self.vocabulary_size, self.spec.features, self.spec.dtype, embedding_init=initialise)
+        self.dropout = Dropout(self.input_dropout)
+        self.decoder = Decoder(self.spec, self.decoder_layers)
+        self.output = self.spec.dense(self.vocabulary_size)
+
+    def follow(
+        self, frames: Frames, previous: Int[Array, "b t"], centres: Float[Array, "b t"] | None, *, training: bool
+    ) -> Float[Array, "b t v"]:
+        positions, memory = jnp.arange(previous.shape[1]), self.decoder.remember(frames.memory, frames.mask)
+        x = self.dropout(scale_and_place(self.embed(previous), positions), training=training)
+        return self.output(self.decoder(x, positions, memory, None, centres, training=training)[0])
+
+    def stepper(self, frames: Frames, beam: int, max_length: int) -> tuple[NextLogits, Cache]:
         memory = self.decoder.remember(frames.memory, frames.mask)
         memory = jax.tree.map(lambda x: jnp.repeat(x, beam, axis=0), memory)
 
         def next_logits(
-            tokens: Int[Array, " rows"], position: Int[Array, ""], cache: decoding.Cache
-        ) -> tuple[Float[Array, "rows v"], decoding.Cache]:
-            x = _scale_and_place(self.embed(tokens[:, None]), position[None])
-            x, cache = self.decoder(x, position[None], memory, cache, training=False)
+            tokens: Int[Array, " rows"], position: Int[Array, ""], centres: Float[Array, " rows"] | None, cache: Cache
+        ) -> tuple[Float[Array, "rows v"], Cache]:
+            x = scale_and_place(self.embed(tokens[:, None]), position[None])
+            centres = None if centres is None else centres[:, None]
+            x, cache = self.decoder(x, position[None], memory, cache, centres, training=False)
             return self.output(x[:, 0]), cache
 
-        cache = self.decoder.empty_cache(len(limits) * beam, max_length)
-        if beam == 1:
-            return decoding.greedy(next_logits, cache, limits, max_length, START, END)
-        return decoding.beam_search(next_logits, cache, limits, max_length, START, END, beam)
+        return next_logits, self.decoder.empty_cache(memory.mask.shape[0], max_length)
 
 
-def _scale_and_place(x: Float[Array, "b t d"], positions: Int[Array, " t"]) -> Float[Array, "b t d"]:
-    features = x.shape[-1]
-    return x * features**0.5 + position_code(positions, features).astype(x.dtype)
+class GruRecogniser(Recogniser):
+    """VietOCR's seq2seq. Each step attends from the state before it."""
+
+    encoder: GruEncoder
+    hidden: int
+    embedding: int
+    input_dropout: float
+    dtype: DTypeLike
+
+    def setup(self) -> None:
+        self.embed = nn.Embed(
+            self.vocabulary_size, self.embedding, self.dtype, embedding_init=nn.initializers.normal(1)
+        )
+        self.dropout = Dropout(self.input_dropout)
+        self.bridge = nn.Dense(self.hidden, dtype=self.dtype)
+        self.attention = AdditiveAttention(self.hidden, self.dtype)
+        self.decoder = Gru(self.embedding + 2 * self.encoder.hidden, self.hidden, self.dtype)
+        self.output = nn.Dense(self.vocabulary_size, dtype=self.dtype)
+
+    def _advance(
+        self, state: Float[Array, "b d"], embedded: Float[Array, "b e"], keys: Float[Array, "b s d"], frames: Frames
+    ) -> tuple[Float[Array, "b d"], Float[Array, "b d+m+e"]]:
+        """Return the new state, and what the output layer reads."""
+        context = self.attention(state, keys, frames.memory, frames.mask)
+        state = self.decoder.step(jnp.concatenate([embedded, context], axis=-1), state)
+        return state, jnp.concatenate([state, context, embedded], axis=-1)
+
+    def follow(
+        self, frames: Frames, previous: Int[Array, "b t"], centres: Float[Array, "b t"] | None, *, training: bool
+    ) -> Float[Array, "b t v"]:
+        embedded, keys = self.dropout(self.embed(previous), training=training), self.attention.keys(frames.memory)
+        over_tokens = nn.scan(
+            lambda model, state, token: model._advance(state, token, keys, frames),
+            variable_broadcast="params",
+            split_rngs={"params": False},
+            in_axes=1,
+            out_axes=1,
+        )
+        return self.output(over_tokens(self, jnp.tanh(self.bridge(frames.summary)), embedded)[1])
+
+    def stepper(self, frames: Frames, beam: int, max_length: int) -> tuple[NextLogits, Cache]:
+        keys = self.attention.keys(frames.memory)
+        keys, frames = jax.tree.map(lambda x: jnp.repeat(x, beam, axis=0), (keys, frames))
+
+        def next_logits(
+            tokens: Int[Array, " rows"], position: Int[Array, ""], centres: Float[Array, " rows"] | None, state: Cache
+        ) -> tuple[Float[Array, "rows v"], Cache]:
+            state, read = self._advance(state, self.embed(tokens), keys, frames)
+            return self.output(read), state
+
+        return next_logits, jnp.tanh(self.bridge(frames.summary))
 
 
-def _standardise(images: UInt8[Array, "b h w c"], widths: Int[Array, " b"]) -> Float[Array, "b h w c"]:
-    """Give each line zero mean and unit contrast, so that faded print looks like fresh print."""
-    x = images.astype(jnp.float32) / 255
-    inside = length_mask(widths, x.shape[2])[:, None, :, None]
-    count = jnp.maximum(widths, 1)[:, None, None, None] * x.shape[1] * x.shape[3]
-    centred = jnp.where(inside, x - jnp.where(inside, x, 0).sum((1, 2, 3), keepdims=True) / count, 0)
-    # The floor keeps the grain of blank paper from being blown up into strokes.
-    return centred * jax.lax.rsqrt(jnp.square(centred).sum((1, 2, 3), keepdims=True) / count + 0.02**2)
+def build_recogniser(config: ConfigDict, vocabulary_size: int) -> Recogniser:
+    keys, dtype, compact = config.model, jnp.dtype(config.precision), is_compact(config)
+    spec = TransformerSpec(keys.features, keys.heads, keys.feedforward, keys.dropout, compact, dtype, config.remat)
+    image = spec, tuple(keys.channels), tuple(keys.depths), tuple(map(tuple, keys.pools)), keys.image_dropout
+    input_dropout = keys.dropout if keys.input_dropout is None else keys.input_dropout
+    vietocr = *image, keys.backbone == "resnet", input_dropout
+    if keys.head == "seq2seq":
+        recurrent = GruEncoder(*vietocr, keys.encoder_hidden)
+        return GruRecogniser(recurrent, vocabulary_size, keys.decoder_hidden, keys.embedding, input_dropout, dtype)
+    # Embeddings are multiplied by sqrt(features). VietOCR's start at 1 all the same; ours end up at 1.
+    encoder, deviation = (
+        (CompactEncoder(*image, keys.encoder_layers, vocabulary_size, keys.guided), keys.features**-0.5)
+        if compact
+        else (TransformerEncoder(*vietocr, keys.encoder_layers), 1)
+    )
+    return TransformerRecogniser(encoder, vocabulary_size, spec, keys.decoder_layers, deviation, input_dropout)

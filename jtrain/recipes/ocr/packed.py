@@ -1,4 +1,4 @@
-"""Lines in a TFDS data set, with the features `image`, `text` and, if it likes, `name`."""
+"""Lines in a store of records, TFDS or LMDB, with the features `image`, `text` and, if it likes, `name`."""
 
 import json
 import os
@@ -8,17 +8,17 @@ import numpy as np
 from jaxtyping import Int
 
 from jtrain.data import cache
-from jtrain.data.image_scan import scan_images
+from jtrain.data.image_scan import Crop, scan_images
 from jtrain.data.records import Record, Split
 from jtrain.errors import InputError
 from jtrain.recipes.ocr.lines import Lines, clean_label
+from jtrain.recipes.ocr.lmdb_records import LmdbRecords
 
 
 class PackedLines(Lines):
-    def __init__(self, address: str, data_dir: str | None) -> None:
-        self.origin = address
-        self._split = Split(address, data_dir)
-        key, stamp = f"packed lines 1: {address} in {data_dir}", self._split.stamp()
+    def __init__(self, store: Split | LmdbRecords, origin: str, crop: Crop) -> None:
+        self._store, self.origin, self.crop = store, origin, crop
+        key, stamp = f"packed lines 1{crop.name}: {origin}", store.stamp()
         scan = cache.read_scan(key)
         if scan is None or scan["stamp"].item() != stamp:
             scan = self._scan() | {"stamp": np.array(stamp)}
@@ -28,13 +28,13 @@ class PackedLines(Lines):
         self.problems = [self.problem(row, f"{self.names[row]} {cause}") for row, cause in errors]
 
     def content(self, row: int) -> bytes:
-        return self._split[row]["image"]
+        return self._store[row]["image"]
 
     def _scan(self) -> dict[str, np.ndarray]:
         names, texts = [], []
 
         def read(row: int) -> bytes:
-            record = self._split[row]
+            record = self._store[row]
             if not {"image", "text"} <= record.keys():
                 raise InputError(
                     f"{self.origin} needs the features image and text; it has {', '.join(sorted(record))}."
@@ -46,7 +46,7 @@ class PackedLines(Lines):
             names.append(record.get("name", b"the image").decode(errors="replace"))
             return record["image"]
 
-        sizes, checksums, errors = scan_images(range(len(self._split)), len(self._split), read, self.origin)
+        sizes, checksums, errors = scan_images(range(len(self._store)), len(self._store), read, self.origin, self.crop)
         words = json.dumps([names, texts, list(errors.items())], ensure_ascii=False).encode()
         return {"sizes": sizes, "checksums": checksums, "words": np.frombuffer(words, np.uint8)}
 

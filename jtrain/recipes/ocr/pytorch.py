@@ -1,90 +1,134 @@
 """VietOCR's state dict under jtrain's names and layouts."""
 
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from jtrain.core.recipe import Weights
+from jtrain.core.renaming import Renamer
+from jtrain.data.vocabulary import RESERVED, UNKNOWN
 from jtrain.errors import InputError
+from jtrain.recipes.ocr import resnet
 
-_STACKS = {"encoder": "params/encoder/transformer", "decoder": "params/decoder"}
-_DENSE_LAYERS = {"cnn.model.last_conv_1x1": "params/encoder/project", "transformer.fc": "params/output"}
+TOKEN_AXES = {
+    "params/embed/embedding": 0,
+    "params/output/kernel": 1,
+    "params/output/bias": 0,
+    "params/encoder/ctc/kernel": 1,
+    "params/encoder/ctc/bias": 0,
+}
+"""The weights that have a row for each token, and its axis."""
+
+_EMBEDDINGS = {"transformer": "transformer.embed_tgt.weight", "seq2seq": "transformer.decoder.embedding.weight"}
+_FIRST_LAYERS = {"vgg": "cnn.model.features.0.weight", "resnet": "cnn.model.conv0_1.weight"}
+_BACKBONE = "encoder/backbone"
+_STACKS = {"encoder": "encoder/transformer", "decoder": "decoder"}
 _ATTENTIONS = {"self_attn": "self_attention", "multihead_attn": "cross_attention"}
 _LINEARS = {"linear1": "feedforward/expand", "linear2": "feedforward/contract"}
 _NORMS = {
     "encoder": ("self_residual", "feedforward/residual"),
     "decoder": ("self_residual", "cross_residual", "feedforward/residual"),
 }
-_EMBEDDING = "transformer.embed_tgt.weight"
 
 
-def convert_vietocr(tensors: Weights, depths: Sequence[int], vocabulary_size: int) -> Weights:
+def convert_vietocr(tensors: Weights, config: ConfigDict, vocabulary_size: int) -> Weights:
     """A tensor that has no place keeps its name, for the caller to report."""
-    if _EMBEDDING in tensors and len(tensors[_EMBEDDING]) != vocabulary_size:
-        raise InputError(
-            f"These weights have {len(tensors[_EMBEDDING])} token ids, and the config's vocabulary gives "
-            f"{vocabulary_size} (4 are reserved). Set data.vocabulary to the `vocab` that they were trained with."
-        )
-    # The position code is computed, not learnt, and the batch count is never read.
-    rest = {name: x for name, x in tensors.items() if not name.endswith(("pos_enc.pe", "num_batches_tracked"))}
-    converted: Weights = {}
-
-    def move(name: str, path: str, axes: tuple[int, ...] | None = None) -> None:
-        if name in rest and (axes is None or len(axes) == rest[name].ndim):
-            converted[path] = rest.pop(name) if axes is None else rest.pop(name).transpose(axes)
-
-    def move_dense(name: str, path: str) -> None:
-        move(f"{name}.weight", f"{path}/kernel", (1, 0))
-        move(f"{name}.bias", f"{path}/bias")
-
-    def move_norm(name: str, path: str) -> None:
-        move(f"{name}.weight", f"{path}/scale")
-        move(f"{name}.bias", f"{path}/bias")
-
-    for index, layer in _vgg_layers(depths):
-        conv, norm = f"cnn.model.features.{index}", f"cnn.model.features.{index + 1}"
-        move(f"{conv}.weight", f"params/encoder/backbone/conv_{layer}/kernel", (2, 3, 1, 0))
-        move(f"{conv}.bias", f"params/encoder/backbone/conv_{layer}/bias")
-        move_norm(norm, f"params/encoder/backbone/norm_{layer}")
-        move(f"{norm}.running_mean", f"batch_stats/encoder/backbone/norm_{layer}/mean")
-        move(f"{norm}.running_var", f"batch_stats/encoder/backbone/norm_{layer}/variance")
-    if (one_by_one := "cnn.model.last_conv_1x1.weight") in rest:
-        rest[one_by_one] = rest[one_by_one].reshape(len(rest[one_by_one]), -1)
-    for name, path in _DENSE_LAYERS.items():
-        move_dense(name, path)
-    move(_EMBEDDING, "params/embed/embedding")
-
-    rest = dict(_split_projections(rest))
-    for stack, root in _STACKS.items():
-        prefix = f"transformer.transformer.{stack}"
-        move_norm(f"{prefix}.norm", f"{root}/norm")
-        for number in {match[1] for name in rest if (match := re.match(rf"{prefix}\.layers\.(\d+)\.", name))}:
-            name, path = f"{prefix}.layers.{number}", f"{root}/layers_{number}"
-            for theirs, ours in _ATTENTIONS.items():
-                move_dense(f"{name}.{theirs}.out_proj", f"{path}/{ours}/output")
-                for part in ("query", "key", "value"):
-                    move_dense(f"{name}.{theirs}.{part}", f"{path}/{ours}/{part}")
-            for theirs, ours in _LINEARS.items():
-                move_dense(f"{name}.{theirs}", f"{path}/{ours}")
-            for position, residual in enumerate(_NORMS[stack], 1):
-                move_norm(f"{name}.norm{position}", f"{path}/{residual}/norm")
-    return converted | rest
+    _check_kind(tensors, config.model)
+    _check_vocabulary(tensors.get(_EMBEDDINGS[config.model.head]), vocabulary_size, config.data.without_mask_id)
+    # The position code is computed, not learnt.
+    renamer = Renamer({name: x for name, x in tensors.items() if not name.endswith("pos_enc.pe")})
+    if config.model.backbone == "resnet":
+        _move_resnet(renamer)
+    else:
+        _move_vgg(renamer, config.model.depths)
+    renamer.move(_EMBEDDINGS[config.model.head], "params/embed/embedding")
+    if config.model.head == "seq2seq":
+        _move_seq2seq(renamer)
+    else:
+        _move_transformer(renamer)
+    weights = renamer.result()
+    if config.data.without_mask_id:
+        for path in TOKEN_AXES.keys() & weights.keys():
+            never_chosen = -1e4 if path.endswith("bias") else 0
+            weights[path] = np.insert(weights[path], UNKNOWN, never_chosen, TOKEN_AXES[path])
+    return weights
 
 
-def _vgg_layers(depths: Sequence[int]) -> Iterator[tuple[int, str]]:
-    """torchvision numbers every convolution, BatchNorm, ReLU and pool in one sequence."""
+def _check_kind(tensors: Weights, model: ConfigDict) -> None:
+    for key, marks in (("head", _EMBEDDINGS), ("backbone", _FIRST_LAYERS)):
+        found = next((kind for kind, name in marks.items() if name in tensors), model[key])
+        if found != model[key]:
+            raise InputError(
+                f"These weights have VietOCR's {found} {key}, and the config has {model[key]}. "
+                f"Use the config that they were trained with, or pass --config.model.{key}={found}."
+            )
+
+
+def _check_vocabulary(embedding: np.ndarray | None, size: int, without_mask_id: bool) -> None:
+    if embedding is None or len(embedding) + without_mask_id == size:
+        return
+    reserved = RESERVED - without_mask_id
+    older = " If they date from before August 2020, when VietOCR reserved 3, pass --config.data.without_mask_id=True."
+    raise InputError(
+        f"These weights have {len(embedding)} token ids: {reserved} reserved and {len(embedding) - reserved} "
+        f"characters. The config's vocabulary has {size - RESERVED} characters. Set data.vocabulary to the `vocab` "
+        "that they were trained with. To fine-tune on other characters, first `jtrain import` under that one, then "
+        "give the folder as init_from." + older * (len(embedding) == size - 1)
+    )
+
+
+def _move_vgg(renamer: Renamer, depths: Sequence[int]) -> None:
+    # torchvision numbers every convolution, BatchNorm, ReLU and pool in one sequence.
     for stage, depth in enumerate(depths):
         for layer in range(depth):
-            yield 3 * (sum(depths[:stage]) + layer) + stage, f"{stage}_{layer}"
+            index = 3 * (sum(depths[:stage]) + layer) + stage
+            renamer.conv(f"cnn.model.features.{index}", f"{_BACKBONE}/conv_{stage}_{layer}")
+            renamer.norm(f"cnn.model.features.{index + 1}", f"{_BACKBONE}/norm_{stage}_{layer}")
+    renamer.dense("cnn.model.last_conv_1x1", "encoder/project")
 
 
-def _split_projections(tensors: Weights) -> Iterator[tuple[str, np.ndarray]]:
-    """PyTorch stacks an attention's query, key and value projections in one tensor."""
-    for name, tensor in tensors.items():
-        attention, is_stacked, kind = name.partition(".in_proj_")
-        if is_stacked:
-            parts = zip(("query", "key", "value"), np.array_split(tensor, 3), strict=True)
-            yield from ((f"{attention}.{part}.{kind}", rows) for part, rows in parts)
-        else:
-            yield name, tensor
+def _move_resnet(renamer: Renamer) -> None:
+    plain = {"0_1": "stem_0", "0_2": "stem_1", "1": "after_0", "2": "after_1", "3": "after_2"}
+    folded = {"4_1": "last_0", "4_2": "last_1"}
+    layers = [(f"conv{number}", f"bn{number}", path) for number, path in (plain | folded).items()]
+    for stage, blocks in enumerate(resnet.BLOCKS):
+        parts = ("conv1", "bn1", "first"), ("conv2", "bn2", "second"), ("downsample.0", "downsample.1", "shortcut")
+        for index, (conv, norm, part) in itertools.product(range(blocks), parts):
+            block = f"layer{stage + 1}.{index}"
+            layers.append((f"{block}.{conv}", f"{block}.{norm}", f"block_{stage}_{index}/{part}"))
+    for conv, norm, path in layers:
+        renamer.conv(f"cnn.model.{conv}", f"{_BACKBONE}/{path}/conv", fold=path in folded.values())
+        renamer.norm(f"cnn.model.{norm}", f"{_BACKBONE}/{path}/norm")
+
+
+def _move_transformer(renamer: Renamer) -> None:
+    renamer.dense("transformer.fc", "output")
+    for stack, root in _STACKS.items():
+        prefix = f"transformer.transformer.{stack}"
+        renamer.norm(f"{prefix}.norm", f"{root}/norm")
+        for number in {match[1] for name in renamer.rest if (match := re.match(rf"{prefix}\.layers\.(\d+)\.", name))}:
+            name, path = f"{prefix}.layers.{number}", f"{root}/layers_{number}"
+            for theirs, ours in _ATTENTIONS.items():
+                renamer.attention(f"{name}.{theirs}", f"{path}/{ours}")
+            for theirs, ours in _LINEARS.items():
+                renamer.dense(f"{name}.{theirs}", f"{path}/{ours}")
+            for position, residual in enumerate(_NORMS[stack], 1):
+                renamer.norm(f"{name}.norm{position}", f"{path}/{residual}/norm")
+
+
+def _move_seq2seq(renamer: Renamer) -> None:
+    renamer.gru("transformer.encoder.rnn", "encoder/forward")
+    renamer.gru("transformer.encoder.rnn", "encoder/backward", layer="l0_reverse")
+    renamer.dense("transformer.encoder.fc", "bridge")
+    renamer.gru("transformer.decoder.rnn", "decoder")
+    renamer.dense("transformer.decoder.fc_out", "output")
+    attention = "transformer.decoder.attention"
+    # One matrix acts on the state and the memory side by side. The state is as wide as the result.
+    if (both := renamer.rest.get(f"{attention}.attn.weight")) is not None and both.ndim == 2:
+        renamer.rest |= {"query.weight": both[:, : len(both)], f"{attention}.attn.weight": both[:, len(both) :]}
+    renamer.dense("query", "attention/query")
+    renamer.dense(f"{attention}.attn", "attention/key")
+    renamer.dense(f"{attention}.v", "attention/score")

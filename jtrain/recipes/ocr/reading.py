@@ -1,10 +1,10 @@
 """The model's outputs as text, and prediction on a user's inputs."""
 
+import dataclasses
 import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,11 @@ from PIL import Image
 
 from jtrain.core.recipe import Infer
 from jtrain.data import images
+from jtrain.data.image_scan import Crop
 from jtrain.data.source import Example
 from jtrain.data.vocabulary import RESERVED, Vocabulary
 from jtrain.errors import InputError
+from jtrain.recipes.ocr import ink
 from jtrain.recipes.ocr.geometry import Geometry, as_example, prediction_width
 
 logger = logging.getLogger(__name__)
@@ -26,31 +28,53 @@ _LINES_AT_A_TIME = 512
 class Reading(NamedTuple):
     text: str
     confidence: float
+    """The mean of `confidences` or, for an empty text, the probability of stopping at once."""
+    confidences: list[float]
+    """The probability of each character of `text`."""
     truncated: bool
 
 
 def read_output(output: Example, vocabulary: Vocabulary) -> Reading:
-    """The confidence is the mean probability of the characters or, for an empty text, that of stopping at once."""
     tokens, probabilities = (output[name][: output["lengths"]] for name in ("tokens", "probabilities"))
-    is_character = tokens >= RESERVED
-    confidence = (probabilities[is_character] if is_character.any() else probabilities).mean()
-    return Reading(vocabulary.decode(tokens.tolist()), float(confidence), bool(output["truncated"]))
+    of_characters = probabilities[tokens >= RESERVED]
+    confidence = float((of_characters if len(of_characters) else probabilities).mean())
+    confidences = [round(probability, 4) for probability in of_characters.tolist()]
+    return Reading(vocabulary.decode(tokens.tolist()), confidence, confidences, bool(output["truncated"]))
 
 
-def predict_lines(
-    inputs: Iterable[Any], infer: Infer, geometry: Geometry, vocabulary: Vocabulary, squeeze: bool
-) -> Iterator[dict[str, Any]]:
-    named = _expand(inputs)
-    while chunk := list(itertools.islice(named, _LINES_AT_A_TIME)):
-        rows: list[dict[str, Any]] = [{"input": name} for name, _ in chunk]
-        examples = []
-        for row, (name, item) in zip(rows, chunk, strict=True):
-            try:
-                examples.append(_prepare(name, _open(item), geometry, squeeze))
-            except images.ImageError as error:
-                row["error"] = str(error)
-        outputs = iter(infer(examples))
-        yield from (row if "error" in row else row | read_output(next(outputs), vocabulary)._asdict() for row in rows)
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    geometry: Geometry
+    crop: Crop
+    squeeze: bool
+    vocabulary: Vocabulary
+
+    def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[dict[str, Any]]:
+        named, warned = _expand(inputs), False
+        # Each input is shrunk as it is taken, so that a stream of large images is never held.
+        while chunk := [self._prepare(*pair) for pair in itertools.islice(named, _LINES_AT_A_TIME)]:
+            outputs = iter(infer([example for _, example in chunk if example is not None]))
+            for row, example in chunk:
+                if "warning" in row and not warned:
+                    logger.warning("%s %s Other such inputs are marked in their rows.", row["input"], row["warning"])
+                    warned = True
+                yield row if example is None else row | read_output(next(outputs), self.vocabulary)._asdict()
+
+    def _prepare(self, name: str | int, item: Any) -> tuple[dict[str, Any], Example | None]:
+        row: dict[str, Any] = {"input": name}
+        try:
+            image = _open(item)
+        except images.ImageError as error:
+            return row | {"error": str(error)}, None
+        if ink.looks_like_page(image):
+            row["warning"] = f"looks like several lines of text. {ink.PAGE_ADVICE}"
+        image = self.crop.apply(image)
+        if (width := int(self.geometry.natural_widths(np.array(image.size)))) > self.geometry.max_width:
+            if not self.squeeze:
+                return row | {"error": self.geometry.too_wide(width)}, None
+            logger.warning("%s is squeezed: it %s.", name, self.geometry.too_wide(width))
+        line = self.geometry.resize(image)
+        return row, as_example(line, prediction_width(line.width))
 
 
 def _expand(inputs: Iterable[Any]) -> Iterator[tuple[str | int, Any]]:
@@ -58,10 +82,9 @@ def _expand(inputs: Iterable[Any]) -> Iterator[tuple[str | int, Any]]:
     for position, item in enumerate(inputs):
         if not isinstance(item, str | os.PathLike):
             yield position, item
-        elif not os.path.isdir(item) or next(images.find_images(Path(item)), None) is None:
-            yield os.fspath(item), item
-        else:
-            yield from ((str(path), path) for path in images.find_images(Path(item)))
+            continue
+        paths = images.find_images(os.fspath(item)) if os.path.isdir(item) else iter(())
+        yield from ((path, path) for path in itertools.chain([next(paths, os.fspath(item))], paths))
 
 
 def _open(item: Any) -> Image.Image:
@@ -78,13 +101,3 @@ def _open(item: Any) -> Image.Image:
     if not item.width * item.height:
         raise images.ImageError("has no pixels")
     return images.as_seen(item)
-
-
-def _prepare(name: str | int, image: Image.Image, geometry: Geometry, squeeze: bool) -> Example:
-    width = int(geometry.natural_widths(np.array(image.size)))
-    if width > geometry.max_width:
-        if not squeeze:
-            raise images.ImageError(geometry.too_wide(width))
-        logger.warning("%s is squeezed: it %s.", name, geometry.too_wide(width))
-    line = geometry.resize(image)
-    return as_example(line, prediction_width(line.width))

@@ -10,17 +10,9 @@ import pytest
 from PIL import Image
 
 import jtrain
-from jtrain.recipes.ocr.augment import Augmentation
 from jtrain.recipes.ocr.demo import DemoLines
 from jtrain.recipes.ocr.geometry import Geometry, prediction_width
-from jtrain.recipes.ocr.recipe import OcrRecipe
-from tests.support import LABELS, draw_line, write_lines
-
-
-def recipe_for(train, config="ocr", **keys):
-    keys = {"train": train, "valid_share": 0} | keys
-    return OcrRecipe(jtrain.get_config(config, {f"data.{key}": value for key, value in keys.items()}))
-
+from tests.support import LABELS, recipe_for, write_lines
 
 FORMS = {
     "byte-order mark": lambda text: "\ufeff" + text,
@@ -72,7 +64,7 @@ def test_quotes_are_text_unless_a_spreadsheet_added_them(tmp_path, written, quot
         (b"", "is empty"),
         (b"img/lines0.png\t\n", "no text in any row"),
         (b"img/lines0.png,a\n", ":1: no row has a tab"),
-        (b"path\ttext\nimg/lines0.png\ta\n", ":1: .*header"),
+        (b"bild\tzeile\nimg/lines0.png\ta\n", ":1: .*header"),
         (b'img/lines0.png\t"a, b"\n', ":1: the quotes .*data.quoted"),
     ],
 )
@@ -154,7 +146,7 @@ def test_vietocr_sees_vietocrs_widths_and_says_when_it_squeezes(tmp_path, messag
     assert geometry.widths(sizes).tolist() == expected
     source = recipe_for(write_lines(tmp_path, ["a", "wide " * 12]), "ocr_vietocr").training_data()
     assert source.example(1, None)["image"].shape == (32, 512, 3)
-    assert "squeezed to 512 px, the first at line 2" in messages.text
+    assert f"squeezed to 512 px, the first at {tmp_path}/lines.txt:2" in messages.text
 
 
 def test_the_shipped_vocabulary_is_vietocrs():
@@ -164,27 +156,8 @@ def test_the_shipped_vocabulary_is_vietocrs():
 
 def test_prediction_widths_hold_the_line_and_are_few():
     widths = {width: prediction_width(width) for width in range(1, 4097)}
-    assert all(width <= padded <= max(128, 1.5 * width) for width, padded in widths.items())
-    assert len(set(widths.values())) == 11
-
-
-@pytest.mark.parametrize("augment", [Augmentation(1, 0, 1), Augmentation(0, 0.1, 4 / 3)], ids=["warp", "vietocr"])
-def test_augmentation_never_cuts_off_ink(augment):
-    pixels = np.full((32, 200, 3), 255, np.uint8)
-    pixels[1:7, 1:7] = pixels[1:7, -7:-1] = pixels[-7:-1, 1:7] = pixels[-7:-1, -7:-1] = 0
-    for seed in range(30):
-        line = augment(Image.fromarray(pixels), range(190, 209), np.random.default_rng(seed))
-        assert 190 <= line.width <= 208 and line.height == 32
-        dark = np.asarray(line.convert("L")) < 150
-        assert all(corner.sum() >= 12 for half in np.split(dark, 2) for corner in np.array_split(half, 2, axis=1))
-
-
-def test_zoom_enlarges_a_line_that_has_room():
-    line = Image.new("RGB", (200, 32), "white")
-    line.paste(draw_line("ab").resize((40, 16)), (80, 8))
-    zoomed = [Augmentation(0, 0, 4 / 3)(line, range(200, 201), np.random.default_rng(seed)) for seed in range(20)]
-    ink = [(255 - np.asarray(image, float)).sum() / (255 - np.asarray(line, float)).sum() for image in zoomed]
-    assert min(ink) < 0.8 and max(ink) > 1.4
+    assert all(width <= padded <= max(64, 1.5 * width) for width, padded in widths.items())
+    assert len(set(widths.values())) == 13
 
 
 def test_the_demo_validates_on_unseen_text_in_known_characters():

@@ -1,4 +1,4 @@
-"""VietOCR's network, with the same weights, against numbers that PyTorch computed."""
+"""VietOCR's networks, with the same weights, against numbers that PyTorch computed."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 import torch
+import yaml
 from PIL import Image
 
 import jtrain
@@ -17,46 +18,50 @@ from jtrain.core.weights import as_variables
 from jtrain.main import main
 from jtrain.recipes.ocr.recipe import OcrRecipe
 from tests.parity.weights import state_dict
+from tests.support import flags
 
 pytestmark = pytest.mark.parity
 
-CASE = Path(os.environ.get("JTRAIN_PARITY") or Path(__file__).parents[2] / "parity") / "ocr_vgg_transformer"
+CASES = Path(os.environ.get("JTRAIN_PARITY") or Path(__file__).parents[2] / "parity")
+
+
+@pytest.fixture(scope="module", params=["ocr_vgg_transformer", "ocr_resnet_transformer", "ocr_vgg_seq2seq"])
+def folder(request):
+    return CASES / request.param
 
 
 @pytest.fixture(scope="module")
-def manifest():
-    return json.loads((CASE / "manifest.json").read_text("utf-8"))["config"]
+def manifest(folder):
+    return json.loads((folder / "manifest.json").read_text("utf-8"))["config"]
 
 
 @pytest.fixture(scope="module")
-def case():
-    return dict(np.load(CASE / "case.npz"))
+def case(folder):
+    return dict(np.load(folder / "case.npz"))
 
 
 @pytest.fixture(scope="module")
-def run(manifest, tmp_path_factory):
-    """The weights, saved as VietOCR saves them and read by `jtrain import`."""
-    folder, cnn, transformer = tmp_path_factory.mktemp("parity"), manifest["cnn"], manifest["transformer"]
-    assert cnn["ks"] == cnn["ss"] and cnn["hidden"] == transformer["d_model"]
+def run(folder, manifest, tmp_path_factory):
+    """The config and the weights, saved as VietOCR saves them and read by `jtrain import`."""
+    scratch = tmp_path_factory.mktemp("parity")
+    sections = {key: manifest[key] for key in ("vocab", "backbone", "cnn", "seq_modeling", "transformer")}
+    (scratch / "config.yml").write_text(yaml.dump(sections, allow_unicode=True), "utf-8")
     keys = {
-        "data.vocabulary": manifest["vocab"],
-        "model.pools": cnn["ss"],
-        "model.features": transformer["d_model"],
-        "model.heads": transformer["nhead"],
-        "model.feedforward": transformer["dim_feedforward"],
-        "model.encoder_layers": transformer["num_encoder_layers"],
-        "model.decoder_layers": transformer["num_decoder_layers"],
         "loss.label_smoothing": manifest["label_smoothing"],
         "decode.max_length": manifest["greedy_steps"],
         "data.width_step": 1,
     }
-    tensors = {name: torch.tensor(tensor) for name, tensor in state_dict(CASE).items()}
-    tensors["transformer.pos_enc.pe"] = torch.zeros(1024, 1, transformer["d_model"])
+    tensors = {name: torch.tensor(tensor) for name, tensor in state_dict(folder).items()}
+    tensors["transformer.pos_enc.pe"] = torch.zeros(1024, 1, 8)
     tensors["cnn.model.features.1.num_batches_tracked"] = torch.tensor(7)
-    torch.save(tensors, folder / "weights.pth")
-    overrides = [f"--config.{key}={value}" for key, value in keys.items()]
-    assert main(["import", "--config=ocr_vietocr", f"{folder}/weights.pth", f"--workdir={folder}/run", *overrides]) == 0
-    return jtrain.load(folder / "run")
+    if manifest["seq_modeling"] == "seq2seq":
+        checkpoint = {"iter": 3, "state_dict": tensors, "optimizer": {"state": {}}, "train_losses": [1.5]}
+        torch.save(checkpoint, scratch / "weights.pth", _use_new_zipfile_serialization=False)
+    else:
+        torch.save(tensors, scratch / "weights.pth")
+    files = f"--config={scratch}/config.yml", f"{scratch}/weights.pth", f"--workdir={scratch}/run"
+    assert main(["import", *files, *flags(keys)]) == 0
+    return jtrain.load(scratch / "run")
 
 
 def assert_near(actual, expected):
@@ -95,7 +100,7 @@ def test_outputs_loss_and_gradient_norm(run, case, padding):
     assert_near(loss, case["loss"])
     norm = jax.jit(optax.tree.norm)
     assert_near(norm(gradients), case["grad_norm"])
-    assert_near(norm([gradients["encoder"]["backbone"], gradients["encoder"]["project"]]), case["grad_norm_cnn"])
+    assert_near(norm([gradients["encoder"]["backbone"], gradients["encoder"].get("project")]), case["grad_norm_cnn"])
 
 
 def test_greedy_decoding_through_predict(run, case, manifest):

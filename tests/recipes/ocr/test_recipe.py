@@ -1,6 +1,8 @@
 import base64
+import itertools
 import re
 import shutil
+import weakref
 
 import jax
 import jiwer
@@ -11,11 +13,15 @@ from PIL import Image
 import jtrain
 from jtrain.core.job import Job
 from jtrain.core.steps import train_step
-from jtrain.core.weights import by_path
-from jtrain.recipes.ocr.metrics import score_lines
-from tests.support import LABELS, TINY_OCR, assert_close, draw_line, rows, write_lines
+from jtrain.core.weights import as_variables, by_path
+from jtrain.nn import ctc
+from jtrain.recipes.ocr.figures import draw_results
+from jtrain.recipes.ocr.metrics import find_confusions, score_lines
+from jtrain.recipes.ocr.reading import Reading
+from jtrain.recipes.ocr.recipe import OcrRecipe
+from tests.support import LABELS, TINY_OCR, assert_close, draw_line, recipe_for, rows, write_lines
 
-DECODINGS = [{}, {"decode.method": "attention"}, {"decode.beam": 3}]
+DECODINGS = [{}, {"decode.method": "attention"}, {"decode.beam": 3}, {"decode.method": "joint", "decode.beam": 3}]
 
 
 def test_error_rates_equal_jiwers():
@@ -49,6 +55,8 @@ def test_each_decoder_reads_what_was_learnt_whatever_its_batch_mates(ocr_run, de
         (alone,) = run.predict(line)
         assert alone["text"] == expected["text"]
         assert alone["confidence"] == pytest.approx(expected["confidence"], abs=1e-5)
+        assert len(alone["confidences"]) == len(alone["text"])
+        assert np.mean(alone["confidences"]) == pytest.approx(alone["confidence"], abs=1e-4)
 
 
 @pytest.mark.parametrize("decoding", DECODINGS[:2])
@@ -148,10 +156,101 @@ def test_data_may_move_but_not_change_under_a_run(ocr_run, tmp_path, messages):
         ("ocr", {"model.heads": 3}, "multiple of model.heads"),
         ("ocr", {"model.depths": [1]}, "one entry for each stage"),
         ("ocr", {"data.buckets": 9}, "from 1 to 8"),
-        ("ocr", {"decode.method": "ctc", "decode.beam": 2}, "needs decode.method=attention"),
-        ("ocr_vietocr", {"decode.method": "ctc"}, "no trained CTC head"),
+        ("ocr", {"decode.method": "ctc", "decode.beam": 2}, "needs decode.method=attention or joint"),
+        ("ocr_vietocr", {"decode.method": "joint"}, "no trained CTC head"),
+        ("ocr_vietocr", {"model.guided": True}, "needs the compact model"),
+        ("ocr", {"model.head": "seq2seq"}, "need model.architecture=vietocr"),
+        ("ocr_vietocr", {"model.backbone": "resnet", "data.height": 16}, "32 or more"),
     ],
 )
 def test_mistakes_in_the_config_are_named(config, keys, message):
     with pytest.raises(jtrain.InputError, match=message):
         Job(jtrain.get_config(config, keys))
+
+
+def test_the_guided_decoder_learns_and_joint_decoding_scores_by_both(ocr_run, tmp_path):
+    keys = {"data.train": ocr_run[1], "data.valid": ocr_run[1], "steps": 200, "optimizer.learning_rate": 1e-2}
+    config = jtrain.get_config("ocr_handwriting", TINY_OCR | keys | {"augment.distort": 0, "decode.ctc_weight": 0.3})
+    run = jtrain.train(config, tmp_path)
+    assert run.evaluate()["exact"] == 1
+
+    # Decoding keeps its own CTC state and cache; training has neither. Both must give each token the same score.
+    recipe, variables = OcrRecipe(config), as_variables(run.weights())
+    batch = Job(config).reader()(0)
+    batch["image"] = np.roll(batch["image"], 3, axis=1)  # So that the model is less than sure.
+    decoded = jax.jit(recipe.infer)(variables, batch)
+
+    def teacher_forced(model, tokens):
+        frames = model.encode(batch["image"], batch["width"], training=False)
+        emissions = ctc.Emissions.of(frames.ctc_logits, frames.mask, 0)
+        prefixes = ctc.align(frames.ctc_logits, frames.mask, tokens, tokens > 3, 0).prefixes
+        previous = np.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=1)
+        logits = model.follow(frames, previous, emissions.next_frames(prefixes), training=False)
+        return jax.nn.softmax(0.7 * jax.nn.log_softmax(logits) + 0.3 * emissions.next_tokens(prefixes, 2))
+
+    tokens = np.asarray(decoded["tokens"])
+    expected = jax.jit(lambda: recipe.model.apply(variables, tokens, method=teacher_forced))()
+    chosen = (tokens > 3).nonzero()
+    np.testing.assert_allclose(decoded["probabilities"][chosen], expected[(*chosen, tokens[chosen])], atol=1e-3)
+    assert decoded["probabilities"][chosen].min() < 0.9
+
+
+def test_input_noise_hides_characters_only_and_only_in_training():
+    recipe = OcrRecipe(jtrain.get_config("ocr_vietocr_seq2seq"))
+    targets = np.tile([7, 8, 9, 10, 2, 0], (5000, 1))
+    clean, noisy = (np.asarray(recipe._decoder_inputs(targets, jtrain.Step(on, jax.random.key(0)))) for on in (0, 1))
+    assert (clean == [1, 7, 8, 9, 10, 2]).all() and (noisy[noisy != clean] == 3).all()
+    assert (noisy != clean).mean(0) == pytest.approx([0, 0.05, 0.05, 0.05, 0.05, 0], abs=0.01)
+
+
+def test_confusions_are_the_edits_commonest_first():
+    found = find_confusions({0: ("cat", "cot"), 1: ("a b", "ob"), 2: ("x", "xy"), 3: ("ok", "ok"), 4: ("ha", "ho")})
+    assert list(found.items()) == [(("a", "o"), [0, 1, 4]), ((" ", ""), [1]), (("", "y"), [2])]
+
+
+def test_the_report_names_confusions_and_only_confident_disagreements_as_wrong_labels(ocr_run):
+    source = recipe_for(ocr_run[1]).training_data()
+    readings = {
+        2: Reading("cob", 0.9, [1, 0.7, 1], False),
+        4: Reading("bee", 1, [1] * 3, False),
+        7: Reading("teo", 1, [1] * 3, False),
+    }
+    galleries = {
+        gallery.title: [picture.captions for picture in gallery.pictures] for gallery in draw_results(source, readings)
+    }
+    assert [(row["Label has"], row["Read as"], row["Times"]) for row in galleries["Commonest confusions"]] == [
+        ("a", "o", "2")
+    ]
+    assert [row["Image"] for row in galleries["Labels that are probably wrong"]] == ["lines7.png"]
+
+
+def test_prediction_streams(ocr_run):
+    alive, most = weakref.WeakValueDictionary(), 0
+
+    def endless():
+        nonlocal most
+        for number in itertools.count():
+            alive[number] = line = draw_line("cab")
+            most = max(most, len(alive))
+            yield line
+
+    rows = itertools.islice(jtrain.load(ocr_run[0], checkpoint="latest").stream(endless()), 1100)
+    assert [(row["input"], row["text"]) for row in rows] == [(number, "cab") for number in range(1100)]
+    assert most <= 3
+
+
+def test_weights_from_before_the_mask_id_get_a_row_that_is_never_chosen():
+    config = jtrain.get_config("ocr_vietocr", {"data.vocabulary": "ab", "data.without_mask_id": True})
+    rows = np.arange(1.0, 6)
+    old = {
+        "transformer.embed_tgt.weight": rows[:, None],
+        "transformer.fc.weight": rows[:, None],
+        "transformer.fc.bias": rows,
+    }
+    weights = OcrRecipe(config).import_weights(old)
+    assert (
+        weights["params/embed/embedding"][:, 0].tolist()
+        == weights["params/output/kernel"][0].tolist()
+        == [1, 2, 3, 0, 4, 5]
+    )
+    assert jax.nn.softmax(weights["params/output/bias"]) == pytest.approx(np.insert(jax.nn.softmax(rows), 3, 0))

@@ -1,0 +1,88 @@
+"""Lines listed in a file: `path<TAB>text` rows, or a CSV or TSV table with a header."""
+
+import os
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from jtrain.data import images, tables, text
+from jtrain.data.image_scan import Crop, scan_files
+from jtrain.data.problems import Problem
+from jtrain.errors import InputError
+from jtrain.recipes.ocr.lines import Lines, clean_label
+
+_USUAL_NAMES = {
+    "path_column": ("path", "image", "img", "file", "file_name", "file_path", "image_path", "img_path", "image_name"),
+    "text_column": ("text", "label", "transcription", "transcript", "words", "ground_truth", "gt", "caption"),
+}
+
+
+class AnnotatedLines(Lines):
+    """Paths are relative to `data.root`, or else to the file."""
+
+    def __init__(self, file: str, data: ConfigDict, crop: Crop) -> None:
+        self.origin, self.crop = file, crop
+        lines = text.read_lines(file)
+        header, columns = _read_header(file, lines, data)
+        folder = data.root or os.path.dirname(file)
+        numbers, paths, texts, problems = [], [], [], []
+        for number, cells in tables.read_rows(file, lines, header.delimiter, header.number, data.quoted):
+            if cause := _row_fault(cells, header, columns):
+                problems.append(Problem(file, number, cause))
+            elif header.number == 0 or [*map(tables.column_name, cells)] != header.names:  # Joined files repeat it.
+                numbers.append(number)
+                paths.append(text.resolve_path(cells[columns[0]], folder))
+                texts.append(clean_label(cells[columns[1]]))
+        self.numbers, self.names, self.texts = np.array(numbers, int), paths, texts
+        self.sizes, self.checksums, errors = scan_files(paths, f"{file} in {data.root}" if data.root else file, crop)
+        hint = "; if this row is a header, name its columns in data.path_column and data.text_column"
+        for index, cause in errors.items():
+            may_be_header = index == header.number == 0 and not os.path.splitext(paths[0])[1]
+            problems.append(self.problem(index, f"{paths[index]} {cause}" + hint * may_be_header))
+        self.problems = problems
+
+    def content(self, row: int) -> bytes:
+        return images.read_file(self.names[row])
+
+
+def _read_header(file: str, lines: list[str], data: ConfigDict) -> tuple[tables.Header, tuple[int, int]]:
+    """Return the header, at line 0 if there is none, and the columns of the path and the text."""
+    wanted = {key: (data[key],) if data[key] else usual for key, usual in _USUAL_NAMES.items()}
+    known = {key: {*map(tables.column_name, names)} for key, names in wanted.items()}
+    header = tables.find_header(lines, lambda names: all(choices.intersection(names) for choices in known.values()))
+    if header is not None:
+        found = {key: [i for i, name in enumerate(header.names) if name in known[key]] for key in known}
+        for key, columns in found.items():
+            if len(columns) > 1:
+                names = " and ".join(header.names[column] for column in columns)
+                raise InputError(
+                    f"{file}:{header.number}: it has the columns {names}. Choose with --config.data.{key}."
+                )
+        return header, (found["path_column"][0], found["text_column"][0])
+    if any("\t" in line for line in lines):
+        return tables.Header(0, "\t", ["path", "text"]), (0, 1)
+    first = next(((number, line) for number, line in enumerate(lines, 1) if line.strip()), None)
+    if first is None:
+        raise InputError(f"{file} is empty. Each row must be an image's path, a tab, and its text.")
+    raise InputError(
+        f"{file}:{first[0]}: no row has a tab, and {first[1][:80]!r} is not a header with the columns "
+        f"{wanted['path_column'][0]} and {wanted['text_column'][0]}. Write path<TAB>text rows, add that header, "
+        "or name your columns in data.path_column and data.text_column."
+    )
+
+
+def _row_fault(cells: list[str], header: tables.Header, columns: tuple[int, int]) -> str | None:
+    if len(cells) <= max(columns):
+        shown = header.delimiter.join(cells)[:80]
+        if header.number:
+            return f"{shown!r} has {len(cells)} of the header's {len(header.names)} columns"
+        return f"no tab between the image's path and its text in {shown!r}"
+    if not cells[columns[0]]:
+        return "no image path"
+    if any(cells[max(index for index, name in enumerate(header.names) if name) + 1 :]):
+        if header.number:
+            return f"more columns than the header; wrap a text that holds {header.delimiter!r} in quotes"
+        return "more than two columns; a row is an image's path, one tab, and its text"
+    if "\n" in cells[columns[1]]:
+        return "the text runs over several lines; is a closing quote missing?"
+    return None

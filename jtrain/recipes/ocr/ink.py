@@ -1,0 +1,106 @@
+"""Where the ink of a line is: for trimming its margins, straightening it, and telling it from a page."""
+
+import itertools
+
+import numpy as np
+from jaxtyping import Bool, Float
+from PIL import Image
+
+_FAINTEST_INK = 0.2
+"""As a share of the strongest contrast in the image."""
+_LEAST_CONTRAST = 16
+_MARGIN_ACROSS, _MARGIN_DOWN = 0.15, 0.03
+"""What trimming leaves on each side, as shares of the ink's height."""
+_LEAST_HEIGHT = 8
+"""Keeps a lone dash or full stop from being blown up into a block."""
+_LOWEST_PAGE = 48
+
+PAGE_ADVICE = "jtrain reads one line at a time: cut pages into lines first, with a segmenter such as kraken's."
+
+
+def paper_colour(line: Image.Image) -> tuple[int, ...]:
+    """Return the median of the top and bottom rows."""
+    border = np.atleast_3d(np.asarray(line))[[0, -1]].reshape(2 * line.width, -1)
+    return tuple(np.sort(border, axis=0)[line.width].tolist())
+
+
+def find_ink(line: Image.Image) -> Bool[np.ndarray, "h w"]:
+    """Mark what differs from the commonest shade, be it darker or lighter."""
+    grey = line.convert("L")
+    median = np.searchsorted(np.cumsum(grey.histogram()), line.width * line.height / 2)
+    contrast = np.abs(np.asarray(grey, np.int16) - np.int16(median))
+    return contrast > max(_FAINTEST_INK * contrast.max(), _LEAST_CONTRAST)
+
+
+def column_extents(ink: Bool[np.ndarray, "h w"]) -> tuple[Float[np.ndarray, " w"], Float[np.ndarray, " w"]]:
+    """Return the top and bottom edge of each column's ink: infinity and its negative where there is none."""
+    inked = ink.any(0)
+    return np.where(inked, ink.argmax(0), np.inf), np.where(inked, len(ink) - ink[::-1].argmax(0), -np.inf)
+
+
+def looks_like_page(image: Image.Image) -> bool:
+    """Tell whether the ink lies in several bands, each of which is like a line: tall, and in many pieces."""
+    if image.height < _LOWEST_PAGE:
+        return False
+    ink = find_ink(image)
+    # Counting edges, not ink, passes over dark borders and table rules.
+    edges = (ink[:, 1:] != ink[:, :-1]).sum(1)
+    is_busy = edges > 0.2 * np.quantile(edges, 0.95)
+    bands = np.flatnonzero(np.diff(is_busy, prepend=False, append=False)).reshape(-1, 2)
+    # Letters are about as wide as they are tall, with two edges or more. A row of dashes or accents is far sparser.
+    heights = sorted(
+        bottom - top
+        for top, bottom in bands
+        if bottom - top >= 5
+        and edges[top:bottom].max() >= 12
+        and edges[top:bottom].sum() >= 0.8 * np.ptp(np.flatnonzero(ink[top:bottom].any(0)))
+    )
+    return len(heights) > 3 or (len(heights) > 1 and heights[-2] >= 0.65 * heights[-1])
+
+
+def trim(line: Image.Image, straighten: bool) -> Image.Image:
+    """Cut the blank margins down to a thin rim, after shifting columns up or down to level the line if asked to."""
+    ink = find_ink(line)
+    if not ink.any():
+        return line
+    columns = np.flatnonzero(ink.any(0))
+    tops, bottoms = column_extents(ink)
+    height = bottoms.max() - tops.min()
+    knots = np.linspace(columns[0], columns[-1] + 1, 2 + int(2 * np.ptp(columns) / max(height, _LEAST_HEIGHT))).round()
+    # A word or two is too short to tell a slope from the shapes of its letters.
+    shifts = _centre_line(ink, knots, height) if straighten and np.ptp(columns) > 4 * height else np.zeros(len(knots))
+    shift = np.interp(np.arange(line.width) + 0.5, knots, shifts)
+    top, bottom = (tops - shift).min(), (bottoms - shift).max()
+    down = max(round(_MARGIN_DOWN * (bottom - top)), int(_LEAST_HEIGHT - (bottom - top)) // 2, 1)
+    across = max(round(_MARGIN_ACROSS * (bottom - top)), 1)
+    top, height = top - down, int(np.ceil(bottom - top)) + 2 * down
+    knots = np.r_[knots[0] - across, knots, knots[-1] + across]
+    upper = np.column_stack([knots, top + np.r_[shifts[0], shifts, shifts[-1]]])
+    return resample(line, (knots - knots[0]).astype(int), height, upper, upper + np.array([0, height]))
+
+
+def _centre_line(ink: Bool[np.ndarray, "h w"], knots: Float[np.ndarray, " k"], reach: float) -> Float[np.ndarray, " k"]:
+    """Return the mean row of the ink around each knot, under a window that is heavy-tailed enough to span gaps."""
+    mass, moment = ink.sum(0), np.arange(len(ink)) @ ink
+    weights = (1 + np.square((np.arange(ink.shape[1]) - knots[:, None]) / (2 * reach))) ** -3
+    return weights @ moment / (weights @ mass)
+
+
+def resample(
+    line: Image.Image,
+    edges: np.ndarray,
+    height: int,
+    upper: Float[np.ndarray, "k 2"],
+    lower: Float[np.ndarray, "k 2"],
+) -> Image.Image:
+    """Draw a line whose column `edges[i]` runs from the point `upper[i]` of this one to `lower[i]`.
+
+    What lies outside this line is filled with the paper's colour.
+    """
+    strips = [
+        ((int(edges[i]), 0, int(edges[j]), height), (*upper[i], *lower[i], *lower[j], *upper[j]))
+        for i, j in itertools.pairwise(range(len(edges)))
+        if edges[j] > edges[i]
+    ]
+    size = int(edges[-1]), height
+    return line.transform(size, Image.Transform.MESH, strips, Image.Resampling.BICUBIC, fillcolor=paper_colour(line))

@@ -1,0 +1,120 @@
+"""Trimming, straightening, augmentation, and images that are not one left-to-right line."""
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+from scipy import ndimage
+
+import jtrain
+from jtrain.recipes.ocr import augment, ink
+from jtrain.recipes.ocr.augment import Augmentation
+from tests.support import LABELS, draw_line, recipe_for, write_lines
+
+
+def framed(line, left, top, size):
+    canvas = Image.new("L", size, 255)
+    canvas.paste(line, (left, top))
+    return canvas
+
+
+def page(lines=LABELS):
+    return Image.fromarray(
+        np.vstack([framed(draw_line(f"{text} and some more words"), 9, 0, (400, 32)) for text in lines])
+    )
+
+
+def test_trimming_keeps_every_stroke_whatever_the_margins_or_polarity():
+    line = draw_line("Việt, gy")
+    tight, loose = ink.trim(line, False), ink.trim(framed(line, 90, 41, (300, 100)), False)
+    assert np.array_equal(tight, loose) and loose.height < 32
+    assert ink.find_ink(loose).sum() == ink.find_ink(line).sum()
+    assert np.array_equal(ImageOps.invert(ink.trim(ImageOps.invert(line), False)), tight)
+    assert ink.trim(Image.new("RGB", (50, 9), "grey"), True).size == (50, 9)
+    assert ink.trim(draw_line("-"), True).height >= 8
+
+
+def test_straightening_levels_a_sloping_line_and_loses_no_ink():
+    line = draw_line("a line that runs up the page, as hands do")
+    sloping = line.rotate(3, Image.Resampling.BICUBIC, expand=True, fillcolor=255)
+    level = ink.trim(sloping, True)
+    assert level.height < 1.25 * ink.trim(line, False).height < 0.8 * ink.trim(sloping, False).height
+    assert (255 - np.asarray(level, int)).sum() == pytest.approx((255 - np.asarray(sloping, int)).sum(), rel=0.02)
+
+
+def test_training_and_prediction_trim_alike(tmp_path):
+    file = write_lines(tmp_path, ["ab"])
+    framed(draw_line("ab"), 70, 50, (200, 120)).save(tmp_path / "img/lines0.png")
+    assert recipe_for(file).training_data().example(0, None)["width"] == 53
+    recipe, seen = recipe_for(file, trim=True), []
+    output = {"tokens": np.array([2]), "probabilities": np.ones(1), "lengths": 1, "truncated": False}
+    list(recipe.predict([draw_line("ab")], lambda examples: seen.extend(examples) or [output]))
+    trained = recipe.training_data().example(0, None)
+    assert np.array_equal(trained["image"][:, : trained["width"]], seen[0]["image"][:, : seen[0]["width"]])
+
+
+CHANGES = {
+    "warp": lambda line, rng: Augmentation(warp=1)(line, range(190, 209), rng),
+    "distort": lambda line, rng: Augmentation(distort=1)(line, range(190, 209), rng),
+    "zoom": lambda line, rng: Augmentation(colour=0.1, zoom=4 / 3)(line, range(190, 209), rng),
+    "perspective": augment._change_perspective,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_augmentation_never_cuts_off_ink(change):
+    # Hollow boxes at the very edge: one that loses a side no longer encloses its hole.
+    pixels = np.full((32, 200, 3), 255, np.uint8)
+    for top, left in ((0, 0), (0, 188), (20, 0), (20, 188), (0, 70), (20, 120)):
+        pixels[top : top + 12, left : left + 12] = 0
+        pixels[top + 3 : top + 9, left + 3 : left + 9] = 255
+    for seed in range(40):
+        line = CHANGES[change](Image.fromarray(pixels), np.random.default_rng(seed))
+        assert 190 <= line.width <= 208 and line.height == 32
+        _, regions = ndimage.label(np.pad(np.asarray(line.convert("L")) > 150, 1, constant_values=True))
+        assert regions == 1 + 6
+
+
+def test_zoom_enlarges_a_line_that_has_room():
+    line = Image.new("RGB", (200, 32), "white")
+    line.paste(draw_line("ab").resize((40, 16)), (80, 8))
+    zoomed = [Augmentation(zoom=4 / 3)(line, range(200, 201), np.random.default_rng(seed)) for seed in range(20)]
+    amounts = [(255 - np.asarray(image, float)).sum() / (255 - np.asarray(line, float)).sum() for image in zoomed]
+    assert min(amounts) < 0.8 and max(amounts) > 1.4
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB"])
+def test_vietocrs_augmentations_come_at_its_rates(mode):
+    line = draw_line("Việt Nam 12").convert(mode)
+    changed = [Augmentation(vietocr=True)(line, range(0), np.random.default_rng(seed)) for seed in range(1000)]
+    assert all((image.size, image.mode) == (line.size, mode) for image in changed)
+    assert np.mean([np.median(image) < 128 for image in changed]) == pytest.approx(0.2, abs=0.04)
+    assert np.mean([image == line for image in changed]) == pytest.approx(0.8**4 * 0.5**2, abs=0.03)
+
+
+def test_pages_are_told_from_lines():
+    pages = [page(), page(LABELS[:2]), ImageOps.invert(page()), ImageOps.expand(page().rotate(1, fillcolor=255), 30)]
+    assert all(map(ink.looks_like_page, pages))
+    lines = [draw_line(text) for text in ("ễ ẫ ỗ ễ ẫ ỗ ễ ẫ ỗ ễ ẫ ỗ", "= = = = = = = = =", "E", "Total: 12.50 and more")]
+    assert not any(ink.looks_like_page(line.resize((line.width * k, 32 * k))) for line in lines for k in (2, 9))
+
+
+def test_a_page_is_read_with_a_warning(ocr_run, messages):
+    rows = jtrain.load(ocr_run[0]).predict([page(), draw_line("cab"), page()])
+    assert ["warning" in row for row in rows] == [True, False, True] and all("text" in row for row in rows)
+    assert messages.text.count("cut pages into lines") == 1
+
+
+def test_a_page_among_the_training_lines_is_named(tmp_path, messages):
+    file = write_lines(tmp_path, ["ab", " ".join(LABELS * 2)])
+    page().save(tmp_path / "img/lines1.png")
+    recipe_for(file).training_data()
+    assert f"1 images have too much text for one line, the first at {file}:2" in messages.text
+
+
+def test_right_to_left_labels_get_a_warning_whose_remedy_mirrors_the_lines(tmp_path, messages):
+    file = write_lines(tmp_path, ["שלום עולם", "12 مرحبا", "shalom שלום", "12"])
+    mirrored = recipe_for(file, right_to_left=True).training_data().example(0, None)
+    assert "right to left" not in messages.text
+    plain = recipe_for(file).training_data().example(0, None)
+    assert "50% of the labels" in messages.text and "--config.data.right_to_left=True" in messages.text
+    assert np.array_equal(mirrored["image"][:, : plain["width"]], plain["image"][:, : plain["width"]][:, ::-1])

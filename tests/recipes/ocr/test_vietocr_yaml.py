@@ -1,0 +1,116 @@
+import lmdb
+import pytest
+
+import jtrain
+from jtrain.core.config import flatten
+from jtrain.recipes.ocr.recipe import OcrRecipe
+from tests.support import LABELS, write_lines
+
+WHOLE = """\
+vocab: 'ab''c 1'
+device: cuda:0
+backbone: vgg19_bn
+cnn: {pretrained: false, hidden: 64, ss: &pools [[2, 2], [2, 2], [2, 1], [2, 1], [2, 1]], ks: *pools}
+seq_modeling: transformer
+transformer:
+    d_model: 64
+    nhead: 2
+    num_encoder_layers: 3
+    num_decoder_layers: 4
+    dim_feedforward: 99
+    max_seq_length: 1024
+    pos_dropout: 0.2
+    trans_dropout: 0.3
+optimizer: {max_lr: 5e-4, pct_start: 0.25}
+trainer: {batch_size: 7, print_every: 8, valid_every: 9, iters: 10, export: w.pth, log: null, metrics: 11}
+dataset:
+    name: hw
+    data_root: ./lines/
+    train_annotation: train.txt
+    valid_annotation: null
+    image_height: 64
+    image_min_width: 40
+    image_max_width: 800
+dataloader: {num_workers: 2, pin_memory: True}
+aug: {image_aug: false, masked_language_model: false}
+predictor: {beamsearch: True}
+pretrain: start.pth
+quiet: False
+"""
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def read(content, overrides=None):
+        (tmp_path / "config.yml").write_text(content, "utf-8")
+        return jtrain.get_config("config.yml", overrides)
+
+    return read
+
+
+def changes(config, base):
+    return {key: value for key, value in flatten(config).items() if value != flatten(jtrain.get_config(base))[key]}
+
+
+def test_every_setting_arrives(read, tmp_path, messages):
+    assert changes(read("\ufeff" + WHOLE.replace("\n", "\r\n")), "ocr_vietocr_seq2seq") == {
+        "data.vocabulary": "ab'c 1",
+        "model.head": "transformer",
+        "model.pools": [[2, 2], [2, 2], [2, 1], [2, 1], [2, 1]],
+        **{"model.features": 64, "model.heads": 2, "model.encoder_layers": 3, "model.decoder_layers": 4},
+        **{"model.feedforward": 99, "model.input_dropout": 0.2, "model.dropout": 0.3},
+        **{"optimizer.learning_rate": 5e-4, "optimizer.peak_at": 0.25},
+        **{"batch_size": 7, "log_every": 8, "eval_every": 9, "steps": 10, "eval_examples": 11},
+        **{"data.train": f"{tmp_path}/lines/train.txt", "init_from": f"{tmp_path}/start.pth"},
+        **{"data.height": 64, "data.min_width": 40, "data.max_width": 800, "data.workers": 2},
+        **{"augment.vietocr": False, "loss.input_noise": 0, "decode.beam": 4},
+    }
+    assert not messages.text
+
+
+def test_a_model_file_alone_is_laid_over_the_base(read, messages):
+    assert not changes(read("seq_modeling: seq2seq\npretrain: https://example.invalid/w.pth"), "ocr_vietocr_seq2seq")
+    assert "downloads none" in messages.text
+    assert read("backbone: resnet50\ncnn: {ss: [[9, 9]]}", {"epochs": 2}).optimizer.learning_rate == 3e-4
+
+
+def test_a_file_for_the_original_loop_gets_its_noam_schedule(read):
+    config = read("backbone: vgg19_bn\noptimizer: {init_lr: 0.1, n_warmup_steps: 4000}")
+    assert config.optimizer.to_dict() == jtrain.get_config("ocr_vietocr").optimizer.to_dict()
+
+
+def test_paths_start_from_the_data_root_and_fall_back_on_the_lmdb_copy(read, tmp_path):
+    (tmp_path / "root/lists").mkdir(parents=True)
+    write_lines(tmp_path / "root").rename(tmp_path / "root/lists/train.txt")
+    with lmdb.open("valid_hw") as environment, environment.begin(write=True) as transaction:
+        transaction.put(b"image-000000000", (tmp_path / "root/img/lines2.png").read_bytes())
+        transaction.put(b"label-000000000", b"cab")
+    dataset = "{name: hw, data_root: root, train_annotation: lists/train.txt, valid_annotation: gone.txt}"
+    recipe = OcrRecipe(read(f"backbone: vgg19_bn\ndataset: {dataset}"))
+    assert (recipe.training_data().texts, recipe.validation_data()["valid"].texts) == (LABELS, ["cab"])
+
+
+def test_a_misspelt_key_is_named(read, messages):
+    read("trainer: {itres: 5}")
+    assert "trainer.itres is not used. The nearest key that jtrain reads is trainer.iters" in messages.text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("seq_modeling: convseq2seq", "must be transformer or seq2seq"),
+        ("trainer: {batch_size: many}", "config.yml: trainer.batch_size is 'many'"),
+        ("vocab: 0123", "vocab is 83, but must be text"),
+        ("cnn: {hidden: 64}\ntransformer: {d_model: 32}", "cnn.hidden and transformer.d_model must be equal"),
+        ("cnn: {ss: [[2, 2]], ks: [[3, 3]]}", "must be equal"),
+        ("vocab: a\ntrainer:\n\titers: 5", "config.yml:3: this is not plain YAML"),
+        ("vocab: !!python/object/apply:os.getcwd []", "config.yml:1: this is not plain YAML"),
+        ("name: something else", "not the config of a project that jtrain replaces"),
+        ("", "not the config of a project"),
+    ],
+)
+def test_what_cannot_be_carried_over_is_refused(read, content, message):
+    with pytest.raises(jtrain.InputError, match=message):
+        read(content)
