@@ -1,22 +1,28 @@
-"""python -m benchmarks [NAME...] [--json]"""
+"""python -m benchmarks [NAME...] [--json] [--run RUN]"""
 
 import argparse
 import json
+from collections.abc import Callable
+from typing import Any
 
-from benchmarks import ocr_train
+from benchmarks import ocr_tesseract, ocr_train
 
-BENCHMARKS = {"ocr_train": ocr_train.run}
+BENCHMARKS: dict[str, Callable[[argparse.Namespace], dict[str, Any]]] = {
+    "ocr_train": lambda _: ocr_train.run(),
+    "ocr_tesseract": lambda options: ocr_tesseract.run(options.run),
+}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks", description="Time jtrain beside PyTorch.")
+    parser = argparse.ArgumentParser("python -m benchmarks", description="Time jtrain beside its peers.")
     parser.add_argument("names", metavar="NAME", nargs="*", help=f"of {', '.join(BENCHMARKS)}; default: all")
     parser.add_argument("--json", action="store_true", help="print one JSON line for each benchmark")
+    parser.add_argument("--run", help="a trained ocr_print run for ocr_tesseract; by default it trains one, once")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]}; choose from {', '.join(BENCHMARKS)}")
     for name in options.names or BENCHMARKS:
-        result = {"name": name} | BENCHMARKS[name]()
+        result = {"name": name} | BENCHMARKS[name](options)
         table = "\n".join(f"{key:<20} {value}" for key, value in result.items())
         print(json.dumps(result) if options.json else table, flush=True)
 

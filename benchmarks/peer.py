@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -29,6 +30,34 @@ def environment(name: str, installs: Sequence[Sequence[str]]) -> Path:
             subprocess.run([python, "-m", "pip", "install", "--quiet", *arguments], check=True, stdout=sys.stderr)
         stamp.write_text(json.dumps(installs))
     return python
+
+
+def debian_program(program: str, package: str) -> list[str]:
+    """Return the command for a program. If the system lacks it, its Debian package is unpacked in the cache."""
+    if installed := shutil.which(program):
+        return [installed]
+    folder = cache_folder() / "peers" / package
+    root = folder / "root"
+    if not root.exists():
+        if not shutil.which("apt-get"):
+            raise SystemExit(f"This benchmark needs {program}. Install it, and put it on PATH.")
+        print(f"Unpacking {package} in {folder}. This is done once.", file=sys.stderr)
+        for part in ("lists", "archives"):
+            (folder / part / "partial").mkdir(parents=True, exist_ok=True)
+        apt = [
+            "apt-get",
+            "-qq",
+            f"-oDir::State::lists={folder}/lists",
+            f"-oDir::Cache={folder}",
+            "-oDebug::NoLocking=1",
+        ]
+        for action in (["update"], ["install", "--download-only", "--no-install-recommends", "--yes", package]):
+            subprocess.run([*apt, f"-oDir::Cache::archives={folder}/archives", *action], check=True, stdout=sys.stderr)
+        for archive in (folder / "archives").glob("*.deb"):
+            subprocess.run(["dpkg-deb", "--extract", archive, folder / "partial"], check=True)
+        (folder / "partial").rename(root)
+    libraries = os.pathsep.join(map(str, [root / "usr/lib", *root.glob("**/lib/*-linux-gnu")]))
+    return ["env", f"LD_LIBRARY_PATH={libraries}", str(root / "usr/bin" / program)]
 
 
 @contextlib.contextmanager

@@ -1,0 +1,89 @@
+"""Reading real receipt lines from their files: the `ocr_print` model by CTC, against Tesseract."""
+
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import jtrain
+from benchmarks import peer
+from jtrain.data.cache import cache_folder
+from jtrain.data.text import read_lines
+from jtrain.recipes.ocr.metrics import score_lines
+
+_BY_CTC = {"decode.method": "ctc", "decode.beam": 1}
+
+
+def run(folder: str | None = None) -> dict[str, Any]:
+    """`folder` is a trained run. Without one, `ocr_print` is trained, once."""
+    archive = Path(os.environ.get("JTRAIN_DATA", "")) / "ocr" / "sroie_lines.tar.xz"
+    if not archive.is_file():
+        return {"skipped": "JTRAIN_DATA does not name a folder with ocr/sroie_lines.tar.xz"}
+    data, tesseract = _unpack(archive), peer.debian_program("tesseract", "tesseract-ocr")
+    if folder is None:
+        folder = os.fspath(cache_folder() / "benchmarks" / "ocr_print")
+        keys = {"data.train": data / "train.txt", "data.valid": data / "val.txt"}
+        jtrain.train(jtrain.get_config("ocr_print", keys), folder)
+    names, labels = zip(*(row.split("\t") for row in read_lines(os.fspath(data / "val.txt")) if row), strict=True)
+    paths, model = [os.fspath(data / name) for name in names], jtrain.load(folder, overrides=_BY_CTC)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    texts: dict[str, list[str]] = {}
+
+    def ours() -> None:
+        texts["ours"] = [row["text"] for row in model.predict(paths)]
+
+    def theirs() -> None:
+        with ThreadPoolExecutor(cores) as pool:
+            shares = list(pool.map(lambda core: _read(tesseract, paths[core::cores]), range(cores)))
+        # The labels are in capitals whatever the print, which Tesseract cannot know.
+        texts["peer"] = [shares[index % cores][index // cores].strip().upper() for index in range(len(paths))]
+
+    timing = peer.time_in_turns(ours, theirs, warm_up=1, rounds=5)
+    version = subprocess.run([*tesseract, "--version"], capture_output=True, text=True, check=True).stdout
+    return timing | {
+        **{f"{side}_lines_per_second": round(len(paths) / timing[f"{side}_seconds"]) for side in texts},
+        **{f"{side}_cer": round(score_lines(labels, texts[side])["cer"], 4) for side in texts},
+        "ours_command_seconds": _time_command(folder, paths),
+        "shape": f"{len(paths)} lines",
+        "ours": f"jax {jax.__version__} on {jax.default_backend()}",
+        "peer": f"{version.splitlines()[0]}, {cores} processes",
+    }
+
+
+def _unpack(archive: Path) -> Path:
+    data = cache_folder() / "benchmarks" / "sroie_lines"
+    if not data.exists():
+        data.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=data.parent) as scratch, tarfile.open(archive) as members:
+            members.extractall(scratch, filter="data")
+            Path(scratch, data.name).rename(data)
+    return data
+
+
+def _read(tesseract: list[str], paths: list[str]) -> list[str]:
+    """One process reads a whole list, on one thread, which is Tesseract's fastest way."""
+    # An unpacked package keeps its languages beside it, not where the program was built to look.
+    unpacked = next(Path(tesseract[-1]).parents[1].glob("share/tesseract-ocr/*/tessdata"), None)
+    command = [*tesseract, "stdin", "stdout", "--psm", "7", *(["--tessdata-dir", str(unpacked)] if unpacked else [])]
+    environment = os.environ | {"OMP_THREAD_LIMIT": "1"}
+    done = subprocess.run(command, input="\n".join(paths), capture_output=True, text=True, env=environment, check=True)
+    pages = done.stdout.split("\f")
+    assert len(pages) >= len(paths), done.stderr
+    return pages
+
+
+def _time_command(folder: str, paths: list[str]) -> float:
+    """Time `jtrain predict` from launch to exit, with its programs already in the compilation cache."""
+    flags = [f"--config.{key}={value}" for key, value in _BY_CTC.items()]
+    began = time.perf_counter()
+    subprocess.run(
+        [sys.executable, "-m", "jtrain.main", "predict", folder, *paths, *flags], capture_output=True, check=True
+    )
+    return round(time.perf_counter() - began, 2)
