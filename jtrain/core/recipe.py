@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import flax.linen as nn
@@ -76,10 +76,10 @@ class Recipe(abc.ABC):
     """Keys besides `data.train` that name what to train on, as a path or a list of them. They may move, as it may."""
 
     @classmethod
-    def translate_config(cls, file: str, content: Mapping[str, Any], overridden: Collection[str]) -> ConfigDict | None:
+    def translate_config(cls, file: str, content: Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigDict | None:
         """Return the config that a YAML file of the original's amounts to, or None if it is not one of those.
 
-        `overridden` has the keys that the user sets on top of it.
+        `overrides` are what the user sets on top of it, which the core applies afterwards.
         """
         return None
 

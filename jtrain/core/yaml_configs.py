@@ -16,13 +16,13 @@ def translate_yaml(file: str, overrides: Mapping[str, Any]) -> ConfigDict:
     """Return the config of the first recipe that knows the file for its original's."""
     try:
         content = yaml.safe_load("\n".join(read_lines(file)))
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
         raise InputError(f"{file}{f':{mark.line + 1}' if mark else ''}: this is not plain YAML: {cause}.") from None
     show_messages()  # A recipe warns of settings that it passes over.
     names = [overrides["recipe"]] if "recipe" in overrides else built_in_recipes()
     for name in names if isinstance(content, dict) else ():
-        if (config := find_recipe(name).translate_config(file, content, overrides.keys())) is not None:
+        if (config := find_recipe(name).translate_config(file, content, overrides)) is not None:
             return config
     raise InputError(
         f"{file} is not the config of a project that jtrain replaces. "

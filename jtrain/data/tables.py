@@ -1,12 +1,14 @@
 """CSV and TSV files with a header, as spreadsheets and scripts write them."""
 
 import csv
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jtrain.data import text
+from jtrain.data.problems import Problem
 from jtrain.errors import InputError
 
 _DELIMITERS = "\t,;"
@@ -44,6 +46,35 @@ def find_header(lines: Sequence[str], is_header: Callable[[list[str]], bool]) ->
     return None
 
 
+def read_body(
+    file: str, lines: Sequence[str], header: Header, quoted: bool | None, problems: list[Problem]
+) -> Iterator[Row]:
+    """Yield the rows that have the header's columns, and add the others to `problems`."""
+    read = functools.partial(read_rows, file, lines, header.delimiter, header.number, quoted)
+    named = max(index for index, name in enumerate(header.names, 1) if name)
+    # An unquoted comma in a text shows only in the count of cells, so even blank ones must not come and go.
+    is_ragged = header.delimiter != "\t" and len({len(row.cells) for row in read()}) > 1
+    for row in read():
+        count = len(row.cells)
+        if header.number and column_name(row.cells[0]) == header.names[0] and _repeats(row, header):
+            continue  # Joined files repeat the header.
+        if count < named and header.number:
+            cause = f"{header.delimiter.join(row.cells)[:80]!r} has {count} of the header's {named} columns"
+        elif count < named:
+            cause = f"no tab after the {header.names[0]} in {row.cells[0][:80]!r}"
+        elif any(row.cells[named:]) or (is_ragged and count > len(header.names)):
+            cause = f"more than {named} columns; wrap a cell that holds {header.delimiter!r} in quotes"
+            cause += ", and pass --config.data.quoted=True" * (header.delimiter == "\t" and not quoted)
+        else:
+            yield row
+            continue
+        problems.append(Problem(file, row.number, cause))
+
+
+def _repeats(row: Row, header: Header) -> bool:
+    return [*map(column_name, row.cells)] == header.names
+
+
 def read_rows(file: str, lines: Sequence[str], delimiter: str, after: int, quoted: bool | None) -> Iterator[Row]:
     """Yield the rows below line `after` that are not blank, with their cells stripped.
 
@@ -51,15 +82,15 @@ def read_rows(file: str, lines: Sequence[str], delimiter: str, after: int, quote
     """
     # Joining files leaves their byte-order marks at the starts of rows.
     body = (line.removeprefix("\ufeff") for line in itertools.islice(lines, after, None))
-    if delimiter == "\t":
-        quoted = text.uses_spreadsheet_quotes(file, lines) if quoted is None else quoted
+    if delimiter == "\t" and not quoted:
+        quoted = quoted is None and text.uses_spreadsheet_quotes(file, lines)
         for number, line in enumerate(body, after + 1):
             cells = [text.unquote(cell.strip()).strip() if quoted else cell.strip() for cell in line.split("\t")]
             if any(cells):
                 yield Row(number, cells)
         return
     reader = csv.reader(
-        (line.rstrip() + "\n" for line in body), delimiter=delimiter, skipinitialspace=True, strict=True
+        (line.rstrip(" ") + "\n" for line in body), delimiter=delimiter, skipinitialspace=True, strict=True
     )
     number = after + 1
     try:

@@ -44,7 +44,7 @@ def resolve_path(written: str, folder: str) -> str:
 
 def uses_spreadsheet_quotes(path: str, lines: Iterable[str]) -> bool:
     """Tell whether the quotes in a tab-separated file are a spreadsheet's wrapping, or part of the text."""
-    certain, doubtful, bare_comma = False, None, False
+    certain, doubtful, bare_comma, doubled, stray = False, None, False, False, None
     for number, line in enumerate(lines, 1):
         if '"' not in line:
             bare_comma = bare_comma or "," in line
@@ -53,13 +53,18 @@ def uses_spreadsheet_quotes(path: str, lines: Iterable[str]) -> bool:
             if '"' not in cell:
                 continue
             if not _QUOTED.fullmatch(cell.strip()):
-                return False
+                stray = stray or (number, cell)
+                continue
+            doubled = doubled or '""' in cell.strip()[1:-1]
             certain = certain or column == 0 or '""' in cell
             doubtful = doubtful or ("," in cell and (number, cell))
-    # Some spreadsheets wrap just the cells that hold a comma, which reads exactly like quoted speech.
-    if doubtful and not certain and not bare_comma:
+    if stray and not doubled:
+        return False
+    # Some spreadsheets wrap just the cells that hold a comma, which reads exactly like quoted speech. And a stray
+    # quote among doubled ones may open a cell that holds a tab or a line break.
+    if unclear := stray or (not certain and not bare_comma and doubtful):
         raise InputError(
-            f"{path}:{doubtful[0]}: the quotes in {doubtful[1]} may be text, or a spreadsheet may have added them. "
+            f"{path}:{unclear[0]}: the quotes in {unclear[1]} may be text, or a spreadsheet may have added them. "
             "Pass --config.data.quoted=False to keep them, or --config.data.quoted=True to remove them."
         )
     return certain

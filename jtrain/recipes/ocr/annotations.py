@@ -25,11 +25,12 @@ class AnnotatedLines(Lines):
         lines = text.read_lines(file)
         header, columns = _read_header(file, lines, data)
         folder = data.root or os.path.dirname(file)
-        numbers, paths, texts, problems = [], [], [], []
-        for number, cells in tables.read_rows(file, lines, header.delimiter, header.number, data.quoted):
-            if cause := _row_fault(cells, header, columns):
+        numbers, paths, texts = [], [], []
+        problems: list[Problem] = []
+        for number, cells in tables.read_body(file, lines, header, data.quoted, problems):
+            if cause := _row_fault(cells, columns):
                 problems.append(Problem(file, number, cause))
-            elif header.number == 0 or [*map(tables.column_name, cells)] != header.names:  # Joined files repeat it.
+            else:
                 numbers.append(number)
                 paths.append(text.resolve_path(cells[columns[0]], folder))
                 texts.append(clean_label(cells[columns[1]]))
@@ -59,30 +60,23 @@ def _read_header(file: str, lines: list[str], data: ConfigDict) -> tuple[tables.
                     f"{file}:{header.number}: it has the columns {names}. Choose with --config.data.{key}."
                 )
         return header, (found["path_column"][0], found["text_column"][0])
-    if any("\t" in line for line in lines):
-        return tables.Header(0, "\t", ["path", "text"]), (0, 1)
     first = next(((number, line) for number, line in enumerate(lines, 1) if line.strip()), None)
     if first is None:
         raise InputError(f"{file} is empty. Each row must be an image's path, a tab, and its text.")
+    has_tabs, cells = any("\t" in line for line in lines), first[1].strip().split("\t")
+    expects_header = data.path_column or data.text_column or (len(cells) > 2 and "." not in cells[0])
+    if has_tabs and not expects_header:
+        return tables.Header(0, "\t", ["path", "text"]), (0, 1)
     raise InputError(
-        f"{file}:{first[0]}: no row has a tab, and {first[1][:80]!r} is not a header with the columns "
-        f"{wanted['path_column'][0]} and {wanted['text_column'][0]}. Write path<TAB>text rows, add that header, "
-        "or name your columns in data.path_column and data.text_column."
+        f"{file}:{first[0]}: {'no row has a tab, and ' * (not has_tabs)}{first[1][:80]!r} is not a header with the "
+        f"columns {wanted['path_column'][0]} and {wanted['text_column'][0]}. Write path<TAB>text rows, add that "
+        "header, or name your columns in data.path_column and data.text_column."
     )
 
 
-def _row_fault(cells: list[str], header: tables.Header, columns: tuple[int, int]) -> str | None:
-    if len(cells) <= max(columns):
-        shown = header.delimiter.join(cells)[:80]
-        if header.number:
-            return f"{shown!r} has {len(cells)} of the header's {len(header.names)} columns"
-        return f"no tab between the image's path and its text in {shown!r}"
+def _row_fault(cells: list[str], columns: tuple[int, int]) -> str | None:
     if not cells[columns[0]]:
         return "no image path"
-    if any(cells[max(index for index, name in enumerate(header.names) if name) + 1 :]):
-        if header.number:
-            return f"more columns than the header; wrap a text that holds {header.delimiter!r} in quotes"
-        return "more than two columns; a row is an image's path, one tab, and its text"
-    if "\n" in cells[columns[1]]:
-        return "the text runs over several lines; is a closing quote missing?"
+    if breaks := cells[columns[1]].count("\n"):
+        return f"the text runs over {breaks + 1} lines of the file; is a closing quote missing?"
     return None

@@ -73,6 +73,9 @@ class Corpus:
             self._read[split] = Selection(lines, rows)
             self._warn_of_pages(self._read[split])
             self._warn_of_direction(self._read[split])
+            self._warn_of_blanks(self._read[split])
+        if opened and len(self._read) == 2 and self._data.train and self._data.train != self._data.valid:
+            self._warn_of_overlap(self._read["train"], self._read["valid"])
         return [self._read[split] for split in splits]
 
     @property
@@ -182,6 +185,24 @@ class Corpus:
                 yield lines.problem(row, f"the text has {len(label):,} characters; the limit is {MAX_LABEL_LENGTH:,}")
             elif split == "train" and self._given and (missing := self._given.missing_from(label)):
                 yield lines.problem(row, f"data.vocabulary lacks {describe_characters(missing)}")
+
+    def _warn_of_blanks(self, selection: Selection) -> None:
+        if len(blank := selection.rows[[not label for label in selection.texts]]):
+            logger.warning(
+                "%d labels are empty, the first at %s. They count as blank images: remove any that are not.",
+                *(len(blank), selection.lines.place(blank[0])),
+            )
+
+    def _warn_of_overlap(self, training: Selection, validation: Selection) -> None:
+        # Checksums alone would collide by chance in large sets.
+        candidates = np.isin(training.lines.checksums[training.rows], validation.lines.checksums[validation.rows])
+        seen = {(training.lines.checksums[row], training.lines.texts[row]) for row in training.rows[candidates]}
+        lines = validation.lines
+        if shared := [row for row in validation.rows if (lines.checksums[row], lines.texts[row]) in seen]:
+            logger.warning(
+                "%d validation lines are also in the training data, which flatters the scores. The first is %s.",
+                *(len(shared), lines.place(shared[0])),
+            )
 
     def _warn_of_pages(self, selection: Selection) -> None:
         (widths, heights), lengths = selection.sizes.T, np.array([len(label) for label in selection.texts])

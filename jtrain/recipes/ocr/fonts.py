@@ -80,7 +80,8 @@ def _open_font(file: Path) -> Font:
         _mapped_characters(font)
     except (OSError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise InputError(f"data.fonts: {file} cannot be read as a scalable font ({cause}).") from None
+        hint = """ Write several as "['a.ttf', 'b.ttf']".""" * ("," in file.name)
+        raise InputError(f"data.fonts: {file} cannot be read as a scalable font ({cause})." + hint) from None
     return font
 
 

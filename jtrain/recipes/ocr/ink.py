@@ -43,19 +43,27 @@ def looks_like_page(image: Image.Image) -> bool:
     if image.height < _LOWEST_PAGE:
         return False
     ink = find_ink(image)
+    heights = _line_heights(ink)
+    if len(heights) > 3 or (len(heights) > 1 and heights[-2] >= 0.65 * heights[-1]):
+        return True
+    # The lines of a skewed page run into each other, except within a narrow strip.
+    return any(len(_line_heights(strip)) > 3 for strip in np.array_split(ink, 6, axis=1)[1:-1])
+
+
+def _line_heights(ink: Bool[np.ndarray, "h w"]) -> list[int]:
+    """Return the heights of the bands that could be lines of text, in ascending order."""
     # Counting edges, not ink, passes over dark borders and table rules.
     edges = (ink[:, 1:] != ink[:, :-1]).sum(1)
     is_busy = edges > 0.2 * np.quantile(edges, 0.95)
     bands = np.flatnonzero(np.diff(is_busy, prepend=False, append=False)).reshape(-1, 2)
     # Letters are about as wide as they are tall, with two edges or more. A row of dashes or accents is far sparser.
-    heights = sorted(
+    return sorted(
         bottom - top
         for top, bottom in bands
         if bottom - top >= 5
         and edges[top:bottom].max() >= 12
         and edges[top:bottom].sum() >= 0.8 * np.ptp(np.flatnonzero(ink[top:bottom].any(0)))
     )
-    return len(heights) > 3 or (len(heights) > 1 and heights[-2] >= 0.65 * heights[-1])
 
 
 def trim(line: Image.Image, straighten: bool) -> Image.Image:

@@ -1,6 +1,7 @@
 """Labelled text lines, wherever they come from."""
 
 import abc
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +12,9 @@ from jtrain.data import images, text
 from jtrain.data.image_scan import UNCROPPED, Crop
 from jtrain.data.problems import Problem
 from jtrain.errors import InputError
+
+# Zero-width spaces, direction marks and byte-order marks. The two joiners stay: they change how letters look.
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
 
 
 class Lines(abc.ABC):
@@ -73,4 +77,4 @@ class JoinedLines(Lines):
 
 def clean_label(label: str) -> str:
     """Remove the differences that no image can show."""
-    return text.normalise(label).replace("\N{NO-BREAK SPACE}", " ").strip()
+    return text.normalise(_INVISIBLE.sub("", label)).replace("\N{NO-BREAK SPACE}", " ").strip()

@@ -31,7 +31,7 @@ class PackedLines(Lines):
         return self._store[row]["image"]
 
     def _scan(self) -> dict[str, np.ndarray]:
-        names, texts = [], []
+        names, texts, undecodable = [], [], {}
 
         def read(row: int) -> bytes:
             record = self._store[row]
@@ -42,12 +42,13 @@ class PackedLines(Lines):
             try:
                 texts.append(clean_label(record["text"].decode()))
             except UnicodeDecodeError:
-                raise InputError(f"{self.origin}:{row + 1}: the text is not UTF-8.") from None
+                texts.append("")
+                undecodable[row] = "has a label that is not UTF-8"
             names.append(record.get("name", b"the image").decode(errors="replace"))
             return record["image"]
 
         sizes, checksums, errors = scan_images(range(len(self._store)), len(self._store), read, self.origin, self.crop)
-        words = json.dumps([names, texts, list(errors.items())], ensure_ascii=False).encode()
+        words = json.dumps([names, texts, list((undecodable | errors).items())], ensure_ascii=False).encode()
         return {"sizes": sizes, "checksums": checksums, "words": np.frombuffer(words, np.uint8)}
 
 

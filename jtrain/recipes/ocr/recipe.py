@@ -5,7 +5,7 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, cast
 
 import jax
@@ -64,8 +64,8 @@ class OcrRecipe(Recipe):
         self._stride = strides(config)[1]
 
     @classmethod
-    def translate_config(cls, file: str, content: Mapping[str, Any], overridden: Collection[str]) -> ConfigDict | None:
-        return vietocr_yaml.translate(file, content, overridden)
+    def translate_config(cls, file: str, content: Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigDict | None:
+        return vietocr_yaml.translate(file, content, overrides)
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -232,7 +232,10 @@ class OcrRecipe(Recipe):
 
 
 def _given_vocabulary(characters: str) -> Vocabulary:
-    characters = normalise(characters)
+    # Composing would merge or reorder marks that are listed in their own right, and so shift the ids of trained
+    # weights. Letters that were merely typed decomposed show themselves by repeating their bases.
+    if len(set(characters)) < len(characters):
+        characters = normalise(characters)
     if repeated := [character for character, count in collections.Counter(characters).items() if count > 1]:
         raise InputError(f"data.vocabulary lists {describe_characters(repeated)} more than once.")
     return Vocabulary(characters)

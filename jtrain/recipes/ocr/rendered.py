@@ -40,14 +40,27 @@ def cut_into_lines(paragraphs: Sequence[str], longest: int, enough: int) -> list
     """Return distinct texts, from all over `paragraphs`. A long one is broken at spaces, into pieces of any length."""
     rng, pieces = random.Random(0), dict[str, None]()
     for paragraph in rng.sample(paragraphs, len(paragraphs)):
-        words = " ".join(clean_label(paragraph.replace("\ufeff", "")).split())
+        words = " ".join(clean_label(paragraph.replace("\N{SOFT HYPHEN}", "")).split())
         # Wrapping a stretch at a time lets the width vary within a paragraph.
-        for stretch in textwrap.wrap(words, 5 * longest):
+        for stretch in _wrap(words, 5 * longest):
             width = longest if len(stretch) <= longest else rng.randint((longest + 2) // 3, longest)
-            pieces |= dict.fromkeys(textwrap.wrap(stretch, width))
+            pieces |= dict.fromkeys(piece for piece in _wrap(stretch, width) if piece.strip("\u200c\u200d "))
         if len(pieces) >= enough:
             break
     return rng.sample(list(pieces), len(pieces))
+
+
+def _wrap(text: str, width: int) -> list[str]:
+    """Where a script has no spaces, a break may fall anywhere but between a letter and its marks."""
+    pieces = textwrap.wrap(text, width)
+    for index in range(len(pieces) - 1, 0, -1):
+        marks = "".join(itertools.takewhile(_is_mark, pieces[index]))
+        pieces[index - 1], pieces[index] = pieces[index - 1] + marks, pieces[index][len(marks) :].lstrip()
+    return list(filter(None, pieces))
+
+
+def _is_mark(character: str) -> bool:
+    return unicodedata.category(character).startswith("M")
 
 
 def find_drawable(texts: Sequence[str], fonts: Sequence[Font], vocabulary: Vocabulary | None, origin: str) -> Drawable:
@@ -76,7 +89,7 @@ def find_drawable(texts: Sequence[str], fonts: Sequence[Font], vocabulary: Vocab
 
 
 def _needs_shaping(character: str) -> bool:
-    return unicodedata.bidirectional(character) in ("R", "AL") or unicodedata.category(character).startswith("M")
+    return unicodedata.bidirectional(character) in ("R", "AL") or _is_mark(character)
 
 
 def hold_out(drawable: Drawable, share: float, most: int) -> tuple[Drawable, Drawable]:

@@ -14,7 +14,18 @@ from jtrain.recipes.ocr.lmdb_records import DATA_FILE
 
 logger = logging.getLogger(__name__)
 
-_SECTIONS = {"vocab", "backbone", "seq_modeling", "cnn", "transformer", "trainer", "predictor", "aug", "pretrain"}
+_SECTIONS = {
+    "vocab",
+    "backbone",
+    "seq_modeling",
+    "cnn",
+    "transformer",
+    "trainer",
+    "predictor",
+    "aug",
+    "pretrain",
+    "dataset",
+}
 _SAME_MEANING = {
     "vocab": "data.vocabulary",
     "cnn.hidden": "model.features",
@@ -62,19 +73,18 @@ _NEEDLESS = (
 )
 
 
-def translate(file: str, content: Mapping[str, Any], overridden: Collection[str]) -> ConfigDict | None:
+def translate(file: str, content: Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigDict | None:
     if not _SECTIONS & content.keys():
         return None
     flat = traverse_util.flatten_dict(dict(content), is_leaf=lambda path, _: path in (("pretrain",), ("weights",)))
     theirs = {".".join(map(str, path)): value for path, value in flat.items()}
     base = get_config("ocr_vietocr_seq2seq")
     ours = _read_choices(file, theirs)
-    if ours.setdefault("model.head", "transformer") == "transformer":
-        ours["optimizer.learning_rate"] = 3e-4
-    ours |= _read_plain_keys(file, theirs, base) | _read_paths(file, theirs, overridden)
+    ours = {"model.head": "transformer", "optimizer.learning_rate": 3e-4} | ours
+    ours |= _read_plain_keys(file, theirs, base) | _read_paths(file, theirs, overrides)
     if ours.get("model.backbone") != "resnet":
-        ours |= _read_pools(file, theirs)
-    _warn_of_unused(file, theirs, overridden, ours)
+        ours |= _read_pools(file, theirs, base.model.pools)
+    _warn_of_unused(file, theirs, overrides, ours)
     try:
         config = get_config(base, ours)
         return _with_noam(config, theirs) if "optimizer.init_lr" in theirs else config
@@ -108,16 +118,17 @@ def _read_plain_keys(file: str, theirs: Mapping[str, Any], base: ConfigDict) -> 
     return ours
 
 
-def _read_pools(file: str, theirs: Mapping[str, Any]) -> dict[str, Any]:
-    if "cnn.ss" not in theirs:
-        return {}
-    if theirs.get("cnn.ks", theirs["cnn.ss"]) != theirs["cnn.ss"]:
+def _read_pools(file: str, theirs: Mapping[str, Any], default: list[list[int]]) -> dict[str, Any]:
+    strides = theirs.get("cnn.ss", default)
+    if theirs.get("cnn.ks", strides) != strides:
         raise InputError(f"{file}: cnn.ks and cnn.ss must be equal, since jtrain's VGG pools without overlap.")
-    return {"model.pools": theirs["cnn.ss"]}
+    return {"model.pools": strides}
 
 
 def _with_noam(config: ConfigDict, theirs: Mapping[str, Any]) -> ConfigDict:
     """`init_lr` marks a file for the original loop, where it is the factor of the Noam schedule."""
+    if "optimizer.max_lr" in theirs:
+        raise InputError("optimizer has both max_lr (one-cycle) and init_lr (Noam). Remove one.")
     config.optimizer = get_config("ocr_vietocr").optimizer
     warmup = theirs.get("optimizer.n_warmup_steps", config.optimizer.warmup_steps)
     config = get_config(
@@ -127,17 +138,19 @@ def _with_noam(config: ConfigDict, theirs: Mapping[str, Any]) -> ConfigDict:
     return config
 
 
-def _read_paths(file: str, theirs: Mapping[str, Any], overridden: Collection[str]) -> dict[str, Any]:
+def _read_paths(file: str, theirs: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """As in VietOCR, paths start from the working directory, which is also where it leaves its LMDB copies."""
-    ours, root = {}, str(theirs.get("dataset.data_root") or ".").replace("\\", "/")
+    ours, root = {}, str(overrides.get("data.root") or theirs.get("dataset.data_root") or ".").replace("\\", "/")
     for split in ("train", "valid"):
-        if not (name := theirs.get(f"dataset.{split}_annotation")) or f"data.{split}" in overridden:
+        if not (name := theirs.get(f"dataset.{split}_annotation")) or f"data.{split}" in overrides:
             continue
         annotation, copy = os.path.join(root, str(name)), f"{split}_{theirs.get('dataset.name', 'data')}"
         if not os.path.exists(annotation) and os.path.isfile(os.path.join(copy, DATA_FILE)):
             logger.info("%s: %s is not there, so the LMDB copy %s is read.", file, annotation, copy)
             annotation = copy
         elif os.path.dirname(str(name)):
+            if other := next((key for key in ("data.train", "data.valid") if overrides.get(key)), None):
+                logger.warning("%s: the paths in %s too start from %s, unless you set data.root.", file, other, root)
             ours["data.root"] = root
         ours[f"data.{split}"] = annotation
     if isinstance(pretrain := theirs.get("pretrain"), str) and pretrain and "://" not in pretrain:
@@ -145,14 +158,14 @@ def _read_paths(file: str, theirs: Mapping[str, Any], overridden: Collection[str
     return ours
 
 
-def _warn_of_unused(file: str, theirs: Mapping[str, Any], overridden: Collection[str], ours: Collection[str]) -> None:
+def _warn_of_unused(file: str, theirs: Mapping[str, Any], overrides: Mapping[str, Any], ours: Collection[str]) -> None:
     known = (*_SAME_MEANING, *_CHOICES, *_READ_APART, *_NEEDLESS)
     for key, value in theirs.items():
         if key not in known and value is not None:
             logger.warning(
                 "%s: %s is not used. The nearest key that jtrain reads is %s.", file, key, nearest(key, known)
             )
-    if (theirs.get("pretrain") or theirs.get("cnn.pretrained")) and "init_from" not in (*ours, *overridden):
+    if (theirs.get("pretrain") or theirs.get("cnn.pretrained")) and "init_from" not in (*ours, *overrides):
         logger.warning(
             "%s asks for pretrained weights, and jtrain downloads none. "
             "Training starts from random ones unless you pass a file as --config.init_from.",

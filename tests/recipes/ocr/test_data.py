@@ -23,6 +23,7 @@ FORMS = {
     "backslashes": lambda text: text.replace("/", "\\"),
     "decomposed accents": lambda text: unicodedata.normalize("NFD", text),
     "no-break spaces": lambda text: text.replace(" ", "\xa0"),
+    "invisible marks": lambda text: text.replace("\t", "\t\u202b").replace("a", "a\u200b").replace("\n", "\u202c\n"),
     "empty third column": lambda text: text.replace("\n", "\t\n"),
     "spaces around cells": lambda text: text.replace("\t", " \t ").replace("\n", " \n"),
     "every cell quoted": lambda text: '"' + text.replace("\t", '"\t"').replace("\n", '"\n"')[:-1],
@@ -65,6 +66,8 @@ def test_quotes_are_text_unless_a_spreadsheet_added_them(tmp_path, written, quot
         (b"img/lines0.png\t\n", "no text in any row"),
         (b"img/lines0.png,a\n", ":1: no row has a tab"),
         (b"bild\tzeile\nimg/lines0.png\ta\n", ":1: .*header"),
+        (b'img/lines0.png\t"5"" nail"\nimg/lines1.png\t"one\ntwo"\n', ":2: the quotes .*data.quoted"),
+        (b"id\timage\tsentence\n1\timg/lines0.png\ta\n", ":1: .*data.text_column"),
         (b'img/lines0.png\t"a, b"\n', ":1: the quotes .*data.quoted"),
     ],
 )
@@ -98,7 +101,7 @@ def test_all_bad_rows_are_reported_at_once(faulty):
         (f"{train}:4:", "lacks 'z' (U+007A)"),
         (f"{train}:7:", "no tab"),
         (f"{train}:8:", "4,098 px wide"),
-        (f"{train}:9:", "more than two columns"),
+        (f"{train}:9:", "more than 2 columns"),
         (f"{train}:10:", "1,001 characters"),
         (f"{valid}:1:", "No such file"),
     ]
@@ -112,6 +115,22 @@ def test_bad_rows_can_be_skipped_and_are_counted(faulty, messages):
     assert recipe.validation_data()["valid"].texts == ["az"]
     assert "Skipped 8 bad rows" in messages.text
     assert "lacks 'z' (U+007A), which will count as errors in 1 validation lines" in messages.text
+
+
+@pytest.mark.parametrize("written", ["".join(map(chr, range(0xE01, 0xE3B))), "az\u0301\u0300\u0323"])
+def test_a_vocabulary_that_lists_marks_keeps_its_order(written):
+    assert recipe_for(None, vocabulary=written)._given.characters == written
+    assert recipe_for(None, vocabulary=unicodedata.normalize("NFD", "aàá"))._given.characters == "aàá"
+
+
+def test_empty_labels_and_lines_in_both_sets_get_a_warning(tmp_path, messages):
+    train, valid = write_lines(tmp_path, ["a", "", "b"]), write_lines(tmp_path, ["ab", "b"], "valid.txt")
+    recipe_for(train, valid=valid).training_data()
+    assert f"1 labels are empty, the first at {train}:2" in messages.text
+    assert (
+        f"1 validation lines are also in the training data, which flatters the scores. The first is {valid}:2"
+        in messages.text
+    )
 
 
 def test_paths_may_be_relative_to_a_root(tmp_path):

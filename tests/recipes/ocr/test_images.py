@@ -93,6 +93,7 @@ def test_vietocrs_augmentations_come_at_its_rates(mode):
 
 def test_pages_are_told_from_lines():
     pages = [page(), page(LABELS[:2]), ImageOps.invert(page()), ImageOps.expand(page().rotate(1, fillcolor=255), 30)]
+    pages.append(page(LABELS * 3).resize((1200, 768)).rotate(3, fillcolor=255))
     assert all(map(ink.looks_like_page, pages))
     lines = [draw_line(text) for text in ("ễ ẫ ỗ ễ ẫ ỗ ễ ẫ ỗ ễ ẫ ỗ", "= = = = = = = = =", "E", "Total: 12.50 and more")]
     assert not any(ink.looks_like_page(line.resize((line.width * k, 32 * k))) for line in lines for k in (2, 9))

@@ -1,4 +1,5 @@
 import shutil
+import unicodedata
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import jtrain
 from jtrain.core.job import Job
 from jtrain.recipes.ocr import fonts
 from jtrain.recipes.ocr.ink import find_ink
+from jtrain.recipes.ocr.rendered import cut_into_lines
 from tests.support import LABELS, TINY_OCR, recipe_for, write_lines
 
 SANS, MONO = fonts.built_in_path("DejaVuSans"), fonts.built_in_path("DejaVuSansMono")
@@ -77,6 +79,11 @@ def test_corpus_characters_join_the_vocabulary_unless_it_is_given(corpus, messag
         "Việt Nam"
     }
     assert "data.vocabulary lacks" in messages.text
+
+
+def test_text_without_spaces_is_never_broken_before_a_mark():
+    pieces = cut_into_lines(["น้ำที่นี่มีผู้ใช้" * 40, "\u200e\u200d"], 20, 1000)
+    assert len(pieces) > 10 and {unicodedata.category(piece[0]) for piece in pieces} == {"Lo"}
 
 
 def test_fonts_may_move_and_are_named_as_the_data(corpus, tmp_path, monkeypatch):

@@ -71,7 +71,10 @@ def test_every_setting_arrives(read, tmp_path, messages):
 
 
 def test_a_model_file_alone_is_laid_over_the_base(read, messages):
-    assert not changes(read("seq_modeling: seq2seq\npretrain: https://example.invalid/w.pth"), "ocr_vietocr_seq2seq")
+    assert not changes(
+        read("seq_modeling: seq2seq\noptimizer: {max_lr: 0.001}\npretrain: https://example.invalid/w.pth"),
+        "ocr_vietocr_seq2seq",
+    )
     assert "downloads none" in messages.text
     assert read("backbone: resnet50\ncnn: {ss: [[9, 9]]}", {"epochs": 2}).optimizer.learning_rate == 3e-4
 
@@ -90,6 +93,8 @@ def test_paths_start_from_the_data_root_and_fall_back_on_the_lmdb_copy(read, tmp
     dataset = "{name: hw, data_root: root, train_annotation: lists/train.txt, valid_annotation: gone.txt}"
     recipe = OcrRecipe(read(f"backbone: vgg19_bn\ndataset: {dataset}"))
     assert (recipe.training_data().texts, recipe.validation_data()["valid"].texts) == (LABELS, ["cab"])
+    (tmp_path / "root").rename(tmp_path / "moved")
+    assert OcrRecipe(read(f"dataset: {dataset}", {"data.root": "moved"})).training_data().texts == LABELS
 
 
 def test_a_misspelt_key_is_named(read, messages):
