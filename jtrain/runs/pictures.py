@@ -15,6 +15,8 @@ class Picture:
     image: Image.Image
     captions: Mapping[str, str]
     """Plain text under a heading each, such as {"Label": "Total"}."""
+    below: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Longer texts, which the report sets under the image, one above the other."""
 
 
 @dataclasses.dataclass(frozen=True)

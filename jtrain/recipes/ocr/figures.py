@@ -24,11 +24,10 @@ def draw_results(source: LineSource, readings: Mapping[int, Reading]) -> list[Ga
 
     def draw(index: int, first: Mapping[str, str] | None = None) -> Picture:
         row, reading = source.rows[index], readings[index]
-        both = {"Label, then prediction": f"{source.texts[index]}\n{reading.text}" + " [truncated]" * reading.truncated}
-        scores = {"Edits": str(verdicts[index].edits), "Confidence": f"{reading.confidence:.2f}"}
-        captions = {**first, **both} if first else both | scores
+        texts = {"Label": source.texts[index], "Read": reading.text + " [truncated]" * reading.truncated}
+        captions = dict(first or {"Edits": str(verdicts[index].edits), "Confidence": f"{reading.confidence:.2f}"})
         line = dataclasses.replace(source.geometry, mirror=False).resize(source.lines.image(row))
-        return Picture(line, captions | {"Image": os.path.basename(source.lines.names[row])})
+        return Picture(line, captions | {"Image": os.path.basename(source.lines.names[row])}, texts)
 
     def draw_confusion(confusion: tuple[tuple[str, str], list[int]]) -> Picture:
         (wanted, read), indices = confusion
