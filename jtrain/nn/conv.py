@@ -4,6 +4,7 @@ XLA's CPU weight gradient runs at a small share of the matmul rate, so here it i
 enough channels use Winograd's method in all three directions.
 """
 
+import functools
 from collections.abc import Callable
 
 import flax.linen as nn
@@ -21,55 +22,78 @@ _MIN_WINOGRAD_CHANNELS = 64
 
 
 class Conv(nn.Module):
-    """A convolution of odd size at stride 1, zero-padded to keep the image's size."""
+    """A convolution of odd size, with half its size in zeros on both sides. At a stride, that is not XLA's SAME."""
 
     features: int
     size: tuple[int, int] = (3, 3)
     use_bias: bool = True
     dtype: DTypeLike = jnp.float32
+    stride: int = 1
 
     @nn.compact
-    def __call__(self, x: Float[Array, "b h w in"]) -> Float[Array, "b h w out"]:
+    def __call__(self, x: Float[Array, "b h w in"]) -> Float[Array, "b rows columns out"]:
         initialise = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
-        kernel = self.param("kernel", initialise, (*self.size, x.shape[-1], self.features))
-        # An exported program has no known sizes by which to choose a method, and may run on any device.
-        method = _xla_convolve if any(map(jax.export.is_symbolic_dim, x.shape)) else convolve
-        y = method(x.astype(self.dtype), kernel.astype(self.dtype))
+        kernel = self.param("kernel", initialise, (*self.size, x.shape[-1], self.features)).astype(self.dtype)
+        if self.size == (1, 1):
+            y = every(x.astype(self.dtype), self.stride) @ kernel[0, 0]
+        else:
+            # An exported program has no known sizes by which to choose a method, and may run on any device.
+            method = _xla_convolve if any(map(jax.export.is_symbolic_dim, x.shape)) else convolve
+            y = method(x.astype(self.dtype), kernel, self.stride)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
         return y
 
 
-@jax.custom_vjp
-def convolve(x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"]) -> Float[Array, "b h w out"]:
-    """Cross-correlate with a kernel of odd size, at stride 1 and with zero padding."""
-    return _forward(x, kernel)
+def every(x: Float[Array, "b h w c"], stride: int) -> Float[Array, "b rows columns c"]:
+    """Take every `stride`-th row and column. Python's slices with a step would become a gather."""
+    return x if stride == 1 else lax.slice(x, (0,) * 4, x.shape, (1, stride, stride, 1))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def convolve(
+    x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"], stride: int = 1
+) -> Float[Array, "b rows columns out"]:
+    """Cross-correlate with a kernel of odd size, with zero padding."""
+    return _forward(x, kernel, stride)
 
 
 # Jitted, so that layers of one shape are traced once.
-@jax.jit
-def _forward(x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"]) -> Float[Array, "b h w out"]:
-    return lax.platform_dependent(x, kernel, cpu=_in_float32(_cpu_convolve), default=_xla_convolve)
+@functools.partial(jax.jit, static_argnums=2)
+def _forward(
+    x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"], stride: int
+) -> Float[Array, "b rows columns out"]:
+    xla = functools.partial(_xla_convolve, stride=stride)
+    return lax.platform_dependent(x, kernel, cpu=_in_float32(_cpu_convolve if stride == 1 else xla), default=xla)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=0)
 def _backward(
-    inputs: tuple[Float[Array, "b h w in"], Float[Array, "kh kw in out"]], cotangent: Float[Array, "b h w out"]
+    stride: int,
+    inputs: tuple[Float[Array, "b h w in"], Float[Array, "kh kw in out"]],
+    cotangent: Float[Array, "b rows columns out"],
 ) -> tuple[Float[Array, "b h w in"], Float[Array, "kh kw in out"]]:
-    return lax.platform_dependent(*inputs, cotangent, cpu=_in_float32(_cpu_gradients), default=_xla_gradients)
+    cpu, xla = (functools.partial(gradients, stride=stride) for gradients in (_cpu_gradients, _xla_gradients))
+    return lax.platform_dependent(*inputs, cotangent, cpu=_in_float32(cpu), default=xla)
 
 
-convolve.defvjp(lambda x, kernel: (_forward(x, kernel), (x, kernel)), _backward)
+convolve.defvjp(lambda x, kernel, stride: (_forward(x, kernel, stride), (x, kernel)), _backward)
 
 
-def _xla_convolve(x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"]) -> Float[Array, "b h w out"]:
-    return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+def _xla_convolve(
+    x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"], stride: int = 1
+) -> Float[Array, "b rows columns out"]:
+    padding = [(size // 2, size // 2) for size in kernel.shape[:2]]
+    return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
 def _xla_gradients(
-    x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"], cotangent: Float[Array, "b h w out"]
+    x: Float[Array, "b h w in"],
+    kernel: Float[Array, "kh kw in out"],
+    cotangent: Float[Array, "b rows columns out"],
+    stride: int,
 ) -> tuple[Float[Array, "b h w in"], Float[Array, "kh kw in out"]]:
-    return jax.vjp(_xla_convolve, x, kernel)[1](cotangent)
+    return jax.vjp(functools.partial(_xla_convolve, stride=stride), x, kernel)[1](cotangent)
 
 
 def _cpu_convolve(x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"]) -> Float[Array, "b h w out"]:
@@ -84,24 +108,35 @@ def _cpu_convolve(x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in ou
 
 
 def _cpu_gradients(
-    x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"], cotangent: Float[Array, "b h w out"]
+    x: Float[Array, "b h w in"],
+    kernel: Float[Array, "kh kw in out"],
+    cotangent: Float[Array, "b rows columns out"],
+    stride: int,
 ) -> tuple[Float[Array, "b h w in"], Float[Array, "kh kw in out"]]:
-    x_gradient = _cpu_convolve(cotangent, kernel[::-1, ::-1].swapaxes(2, 3))
-    if _suits_winograd(x, kernel):
+    patches = functools.partial(_patches, down=kernel.shape[0], across=kernel.shape[1], stride=stride)
+    if stride == 1:
+        x_gradient = _cpu_convolve(cotangent, kernel[::-1, ::-1].swapaxes(2, 3))
+    else:
+        # XLA would convolve over a cotangent that is mostly inserted zeros.
+        channels = kernel.shape[-1]
+        (x_gradient,) = jax.linear_transpose(patches, x)(
+            cotangent.reshape(-1, channels) @ kernel.reshape(-1, channels).T
+        )
+    if stride == 1 and _suits_winograd(x, kernel):
         transformed = _sum_over_chunks(winograd.kernel_gradient, x, cotangent, _winograd_chunks(x, kernel))
         return x_gradient, winograd.restore_kernel_gradient(transformed, x.shape[1])
 
     def patch_product(images: Float[Array, "n h w in"], part: Float[Array, "n h w out"]) -> Float[Array, "taps out"]:
-        return _patches(images, kernel.shape[0], kernel.shape[1]).T @ part.reshape(-1, part.shape[-1])
+        return patches(images).T @ part.reshape(-1, part.shape[-1])
 
-    chunks = _count_chunks(len(x), x.nbytes * kernel.shape[0] * kernel.shape[1])
+    chunks = _count_chunks(len(x), x.nbytes * kernel.shape[0] * kernel.shape[1] / stride**2)
     return x_gradient, _sum_over_chunks(patch_product, x, cotangent, chunks).reshape(kernel.shape)
 
 
-def _patches(x: Float[Array, "b h w in"], down: int, across: int) -> Float[Array, "pixels taps"]:
+def _patches(x: Float[Array, "b h w in"], down: int, across: int, stride: int) -> Float[Array, "pixels taps"]:
     _, height, width, channels = x.shape
     padded = jnp.pad(x, ((0, 0), (down // 2,) * 2, (across // 2,) * 2, (0, 0)))
-    shifted = [padded[:, i : i + height, j : j + width] for i in range(down) for j in range(across)]
+    shifted = [every(padded[:, i : i + height, j : j + width], stride) for i in range(down) for j in range(across)]
     return jnp.concatenate(shifted, axis=-1).reshape(-1, down * across * channels)
 
 

@@ -44,6 +44,23 @@ def test_convolution_and_its_gradients_equal_xlas(image, size, features):
         np.testing.assert_allclose(actual, expected, atol=2e-5 * np.abs(expected).max())
 
 
+@pytest.mark.parametrize(("image", "size"), [((2, 9, 8, 3), 7), ((2, 8, 7, 64), 3), ((2, 5, 6, 4), 1)])
+def test_strided_convolution_and_its_gradients_equal_pytorchs(image, size):
+    x, kernel = normal(*image), normal(size, size, image[-1], 64, seed=1)
+    their_x, their_kernel = (torch.tensor(array, requires_grad=True) for array in (x, kernel))
+    y = torch.conv2d(their_x.permute(0, 3, 1, 2), their_kernel.permute(3, 2, 0, 1), None, 2, size // 2).permute(
+        0, 2, 3, 1
+    )
+    y.backward(torch.tensor(cotangent := normal(*y.shape, seed=2)))
+
+    def layer(x, kernel):
+        return conv.Conv(64, (size, size), use_bias=False, stride=2).apply({"params": {"kernel": kernel}}, x)
+
+    ours = jax.jit(value_and_gradients, static_argnums=0)(layer, x, kernel, cotangent)
+    for actual, expected in zip(ours, (y.detach(), their_x.grad, their_kernel.grad), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=2e-5 * expected.abs().max().item())
+
+
 @pytest.mark.parametrize(("platform", "convolutions"), [("cpu", 0), ("cuda", 3), ("tpu", 3)])
 def test_accelerators_keep_xlas_convolution(platform, convolutions):
     x = normal(2, 8, 8, 64)
