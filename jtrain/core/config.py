@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 from jtrain.core.defaults import DEFAULTS, LAUNCH_KEYS, PATH_KEYS, RULES, Rule, is_under
 from jtrain.core.recipe import find_recipe
 from jtrain.core.yaml_configs import translate_yaml
-from jtrain.data import records
+from jtrain.data import hub, records
 from jtrain.errors import InputError, nearest
 
 ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
@@ -58,13 +58,15 @@ def get_config(config: ConfigLike, overrides: Mapping[str, Any] | None = None) -
             values[key] = [] if values[key] in (None, "") else [values[key]]
     values = {key: checked_value(key, value, schema[key]) for key, value in values.items()}
     check_rules(values, RULES)
-    for key in (*path_keys(recipe), "init_from"):
+    is_on_hub = find_recipe(recipe).starts_from_backbones and hub.is_name(values["init_from"])
+    for key in (*path_keys(recipe), *["init_from"] * (not is_on_hub)):
         values[key] = _absolute(values[key])
     return _nest(values)
 
 
 def path_keys(recipe: str) -> tuple[str, ...]:
-    return (*PATH_KEYS, *find_recipe(recipe).path_keys)
+    found = find_recipe(recipe)
+    return (*PATH_KEYS, *found.path_keys, *found.validation_path_keys)
 
 
 def training_paths(config: ConfigDict) -> list[str]:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jtrain.core.devices import Devices
-from jtrain.core.recipe import Recipe, Variables
+from jtrain.core.recipe import TUNED, Recipe, Variables
 from jtrain.core.steps import eval_step
 from jtrain.core.terms import Tally
 from jtrain.data.batches import BatchReader, prefetch, stack
@@ -22,6 +22,7 @@ class Evaluation(NamedTuple):
     metrics: dict[str, float]
     galleries: list[Gallery]
     results: list[dict[str, Any]]
+    tuned: Example
 
 
 class Evaluator:
@@ -29,6 +30,7 @@ class Evaluator:
         self._recipe, self._devices = recipe, devices
         self._eval_step = devices.jit(functools.partial(eval_step, recipe=recipe))
         self._infer = devices.jit(recipe.infer)
+        self._read_tuned = devices.jit(lambda variables: variables.get(TUNED, {}))
 
     def evaluate(
         self,
@@ -37,14 +39,19 @@ class Evaluator:
         limit: int | None = None,
         draw: bool = False,
         itemise: bool = False,
+        tune: bool = False,
     ) -> Evaluation:
         """Score each example of each source once, or `limit` of them. Every host gets the same result."""
-        result = Evaluation({}, [], [])
+        result = Evaluation({}, [], [], self._tuned(variables))
         for position, (name, source) in enumerate(sources.items()):
             tally, outputs = self._pass_over(variables, source, limit)
+            if tune and not position:
+                result.tuned.update(self._recipe.tune(source, outputs))
+            outputs = {index: output | result.tuned for index, output in outputs.items()}
             metrics = tally.means(with_loss_parts=False) | self._recipe.score(source, outputs) | {"count": len(outputs)}
             prefix = f"{name}/" if position else ""
-            result.metrics.update({prefix + key: np.asarray(value).item() for key, value in metrics.items()})
+            for key, value in metrics.items():
+                result.metrics[prefix * (key in result.metrics) + key] = np.asarray(value).item()
             if itemise:
                 label = {"set": name} if len(sources) > 1 else {}
                 result.results.extend(label | row for row in self._recipe.results(source, outputs))
@@ -71,7 +78,11 @@ class Evaluator:
                 outputs |= _by_index(*under_way.pop(0))
         for answers, indices in under_way:
             outputs |= _by_index(answers, indices)
-        return [outputs[index] for index in range(len(examples))]
+        tuned = self._tuned(variables)
+        return [outputs[index] | tuned for index in range(len(examples))]
+
+    def _tuned(self, variables: Variables) -> Example:
+        return jax.device_get(self._read_tuned(variables)) if TUNED in variables else {}
 
     def _pass_over(self, variables: Variables, source: Source, limit: int | None) -> tuple[Tally, dict[int, Example]]:
         batch_size = self._recipe.config.batch_size

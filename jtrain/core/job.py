@@ -16,6 +16,7 @@ from jtrain.core.optimizers import build_optimizer
 from jtrain.core.ranking import Criterion
 from jtrain.core.recipe import Assets, Variables, find_recipe
 from jtrain.core.state import TrainState, create_state
+from jtrain.data import hub
 from jtrain.data.batches import BatchReader
 from jtrain.data.plan import TrainingPlan
 from jtrain.errors import InputError
@@ -30,7 +31,8 @@ class Job:
     def __init__(self, config: ConfigDict, assets: Assets | None = None) -> None:
         self.config = config
         self.devices = Devices(config)
-        starts_from_folder = assets is None and config.init_from and not os.path.isfile(config.init_from)
+        start = config.init_from
+        starts_from_folder = assets is None and start and not (os.path.isfile(start) or hub.is_name(start))
         self._inherited = RunFolder(config.init_from).read_record().assets if starts_from_folder else None
         self.recipe = find_recipe(config.recipe)(config, assets, self._inherited)
         self.criteria = {
@@ -46,7 +48,8 @@ class Job:
         self.rounds = self.recipe.rounds()
         self._shapes = weights.variable_shapes(self.recipe)
         schedule_steps = self.rounds.steps if self.rounds and self.rounds.reset_optimizer else self.steps
-        self.optimizer = build_optimizer(config.optimizer, self._shapes["params"], schedule_steps)
+        held = self.recipe.frozen(weights.by_path(self._shapes["params"]))
+        self.optimizer = build_optimizer(config.optimizer, self._shapes["params"], schedule_steps, held)
         self.evaluator = Evaluator(self.recipe, self.devices)
         self._create_state = functools.partial(create_state, recipe=self.recipe, optimizer=self.optimizer)
         self.templates: TrainState = self.devices.templates(
@@ -86,20 +89,23 @@ class Job:
     def first_state(self) -> TrainState:
         """Return the state at step 0: fresh, with whatever fits from `init_from` laid over it."""
         seed = np.uint32(self.config.seed)
-        shardings = None if self.config.init_from else self.devices.shardings(self._shapes)
+        source = self.config.init_from or self.recipe.pretrained()
+        shardings = None if source else self.devices.shardings(self._shapes)
         variables = self.devices.jit(lambda seed: self.recipe.init(weights.init_key(seed)), shardings)(seed)
-        if self.config.init_from:
-            variables = self._warm_start(variables, self.config.init_from)
+        if source:
+            variables = self._warm_start(variables, source)
         return self.devices.jit(self._create_state, self.devices.shardings(self.templates), donate=True)(
             variables, seed
         )
 
     def _warm_start(self, variables: Variables, source: str) -> Variables:
         fresh = jax.device_get(weights.by_path(variables))
-        if self._inherited is None:
-            given = run.read_original(self.recipe, source)
-        else:
+        if self._inherited is not None:
             given = self.recipe.adapt_weights(run.load(source).weights(), self._inherited, fresh)
+        elif self.recipe.starts_from_backbones:
+            given = self.recipe.import_weights(weights.read_pytorch(hub.weights_file(source)))
+        else:
+            given = run.read_original(self.recipe, source)
         return self.devices.place(weights.as_variables(weights.warm_start(fresh, given, source)))
 
     def _check_data(self) -> None:

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 class Journal:
     def __init__(self, job: Job, folder: RunFolder, logs: RunLogs | None) -> None:
         self._job, self._folder, self._logs = job, folder, logs
-        self._pictured = Evaluation({}, [], [])
+        self._pictured = Evaluation({}, [], [], {})
         self.pictured_step: int | None = None
 
     @property

@@ -17,6 +17,7 @@ from jtrain.core.job import Job
 from jtrain.core.journal import Journal
 from jtrain.core.meter import Meter
 from jtrain.core.ranking import SUSPECT
+from jtrain.core.recipe import TUNED
 from jtrain.core.signals import catch_stop_signals
 from jtrain.core.state import TrainState
 from jtrain.core.terms import Tally
@@ -140,7 +141,10 @@ class Loop:
             return {}
         runtime.release_freed_memory()
         limit = self._config.eval_examples
-        evaluation = job.evaluator.evaluate(self._state.variables, job.validation, limit, draw=True)
+        evaluation = job.evaluator.evaluate(self._state.variables, job.validation, limit, draw=True, tune=True)
+        if evaluation.tuned:
+            tuned = {TUNED: job.devices.place(evaluation.tuned)}
+            self._state = self._state.replace(collections=self._state.collections | tuned)
         runtime.release_freed_memory()
         self._journal.add_evaluation(self.step, evaluation)
         costs = {name: np.float32(criterion.cost(evaluation.metrics)) for name, criterion in job.criteria.items()}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
@@ -42,13 +42,16 @@ class Optimizer:
         return traverse_util.unflatten_dict(traverse_util.flatten_dict(params) | traverse_util.flatten_dict(trainable))
 
 
-def build_optimizer(config: ConfigDict, params: Params, steps: int) -> Optimizer:
-    """Build from `config.optimizer`, for weights shaped like `params` and schedules of `steps` updates."""
+def build_optimizer(config: ConfigDict, params: Params, steps: int, held: Collection[str] = ()) -> Optimizer:
+    """Build from `config.optimizer`, for weights shaped like `params` and schedules of `steps` updates.
+
+    The weights at the paths `held` are frozen, whatever their group.
+    """
     base = config.to_dict() | {"frozen": False}
     own = {f"group_{index}": _checked_group(group) for index, group in enumerate(config.groups)}
     groups = _assign(traverse_util.flatten_dict(params, sep="/"), own)
     settings = {name: base | own.get(name, {}) for name in (_REST, *own)}
-    frozen = frozenset(path for path, name in groups.items() if settings[name]["frozen"])
+    frozen = frozenset(path for path, name in groups.items() if settings[name]["frozen"] or path in held)
     groups = {path: name for path, name in groups.items() if path not in frozen}
     if not groups:
         raise InputError("optimizer.groups freezes every weight, so there is nothing to train.")

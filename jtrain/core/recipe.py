@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import flax.linen as nn
@@ -36,6 +36,9 @@ Assets = dict[str, Any]
 
 Infer = Callable[[Sequence[Example]], list[Example]]
 """Runs `Recipe.infer` on examples of any shapes, and returns each one's outputs, in order."""
+
+TUNED = "tuned"
+"""The collection that holds the results of `Recipe.tune`."""
 
 _BUILT_IN = "jtrain.recipes"
 
@@ -75,6 +78,12 @@ class Recipe(abc.ABC):
     path_keys: ClassVar[Sequence[str]] = ()
     """Keys besides `data.train` that name what to train on, as a path or a list of them. They may move, as it may."""
 
+    validation_path_keys: ClassVar[Sequence[str]] = ()
+    """The same, for further validation sets."""
+
+    starts_from_backbones: ClassVar[bool] = False
+    """Whether `init_from` may be a Hugging Face name, or a weight file that fills only part of the model."""
+
     @classmethod
     def translate_config(cls, file: str, content: Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigDict | None:
         """Return the config that a YAML file of the original's amounts to, or None if it is not one of those.
@@ -102,7 +111,7 @@ class Recipe(abc.ABC):
 
     @abc.abstractmethod
     def validation_data(self) -> dict[str, Source]:
-        """Return the validation sets by name. The first one's metrics are plain; the others' are `NAME/metric`."""
+        """Return the validation sets by name. A metric that an earlier set has too becomes `NAME/metric`."""
 
     @functools.cached_property
     def model(self) -> nn.Module:
@@ -115,6 +124,14 @@ class Recipe(abc.ABC):
     def init(self, key: PRNGKeyArray) -> Variables:
         """Return fresh variables, from the config and the assets alone."""
 
+    def pretrained(self) -> str | None:
+        """Name the weights to start from where `init_from` does not."""
+        return None
+
+    def frozen(self, paths: Collection[str]) -> Collection[str]:
+        """Return those of the weights' paths, below `params/`, that the recipe's own keys keep from training."""
+        return ()
+
     @abc.abstractmethod
     def loss(self, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
         """Return the terms, with padded rows left out, and the collections other than `params` that have changed."""
@@ -123,8 +140,19 @@ class Recipe(abc.ABC):
     def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
         """Return the model's answers, one row for each example, without reading its labels."""
 
+    def tune(self, source: Source, outputs: Mapping[int, Example]) -> Example:
+        """Fit values such as thresholds to the first validation set. Only training calls this, at each evaluation.
+
+        They are saved with the weights in the collection `tuned`, which `init` must have, and from then on are
+        added to each example's outputs. They must not affect the loss.
+        """
+        return {}
+
     def score(self, source: Source, outputs: Mapping[int, Example]) -> dict[str, float]:
-        """Compute the metrics that are not sums, from `infer`'s outputs by example index."""
+        """Compute the metrics that are not sums, from `infer`'s outputs by example index.
+
+        One named `metric:PART` is a detail: it is recorded, and left out of the console and the report's curves.
+        """
         return {}
 
     @abc.abstractmethod

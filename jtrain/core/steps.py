@@ -112,7 +112,7 @@ def _gradients(
         terms, changed = _forward(state, trainable, collections, batch, key)
         divisors = lax.stop_gradient(sum_over_devices(counts or _counts(terms)))
         shares = [
-            term.weight * term.total / jnp.where(divisors[name] > 0, divisors[name], 1)
+            term.weight * term.total / (1 if term.summed else jnp.where(divisors[name] > 0, divisors[name], 1))
             for name, term in terms.items()
             if term.weight
         ]

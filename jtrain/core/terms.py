@@ -20,11 +20,15 @@ class Term:
     total: Float[Array, ""]
     count: Float[Array, ""] | float
     weight: float = flax.struct.field(pytree_node=False, default=1.0)
+    summed: bool = flax.struct.field(pytree_node=False, default=False)
+    """Whether the gradient is that of the total, undivided. The mean is logged all the same."""
 
     @classmethod
-    def of(cls, values: Float[Array, "*shape"], mask: Bool[Array, "*shape"], weight: float = 1.0) -> "Term":
+    def of(
+        cls, values: Float[Array, "*shape"], mask: Bool[Array, "*shape"], weight: float = 1.0, summed: bool = False
+    ) -> "Term":
         """Sum `values` where `mask` holds."""
-        return cls(jnp.where(mask, values, 0).sum(dtype=jnp.float32), mask.sum(dtype=jnp.float32), weight)
+        return cls(jnp.where(mask, values, 0).sum(dtype=jnp.float32), mask.sum(dtype=jnp.float32), weight, summed)
 
 
 Terms = dict[str, Term]

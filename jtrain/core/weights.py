@@ -79,7 +79,7 @@ def _load_with_torch(path: str) -> Weights:
             f"{path} cannot be read as PyTorch weights ({type(error).__name__}): it is damaged, or holds objects "
             "other than tensors, which jtrain never unpickles. Save model.state_dict() alone."
         ) from error
-    state = content.get("state_dict", content) if isinstance(content, dict) else None
+    state = content.get("state_dict", content.get("model_state", content)) if isinstance(content, dict) else None
     if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
         raise InputError(f"{path} holds no state dict. Save model.state_dict(), bare or under the key 'state_dict'.")
     return {name: tensor.detach().float().numpy() for name, tensor in state.items()}

@@ -29,8 +29,11 @@ class Problem(NamedTuple):
         return f"{self.place}: {self.cause}"
 
 
-def report_problems(problems: Sequence[Problem], skip: bool) -> None:
-    """Raise one error that lists the problems or, with `skip`, warn of how many rows were left out."""
+def report_problems(problems: Sequence[Problem], skip: bool | None) -> None:
+    """Raise one error that lists the problems or, with `skip`, warn of how many rows were left out.
+
+    `skip` is None for data whose rows cannot be left out.
+    """
     if not problems:
         return
     problems = sorted(set(problems))
@@ -39,10 +42,8 @@ def report_problems(problems: Sequence[Problem], skip: bool) -> None:
     if skip:
         logger.warning("Skipped %s:\n%s", count, _listing(problems, _MOST_IN_A_WARNING))
         return
-    raise InputError(
-        f"{count}:\n{_listing(problems, _MOST_IN_AN_ERROR)}\n"
-        "Mend them, or leave them out with --config.data.skip_bad_rows=True."
-    )
+    remedy = "Mend them." if skip is None else "Mend them, or leave them out with --config.data.skip_bad_rows=True."
+    raise InputError(f"{count}:\n{_listing(problems, _MOST_IN_AN_ERROR)}\n{remedy}")
 
 
 def _listing(problems: Sequence[Problem], most: int) -> str:

@@ -50,8 +50,8 @@ class Split:
     def __len__(self) -> int:
         return len(self._source)
 
-    def __getitem__(self, index: int) -> dict[str, bytes]:
-        """Return a record's text and file features as they are stored. Images stay encoded."""
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """Return a record's single whole numbers, and its text and files as bytes. Images stay encoded."""
         from tensorflow_datasets.proto import tf_example_pb2
 
         source = self._source
@@ -59,7 +59,13 @@ class Split:
             features = tf_example_pb2.Example.FromString(source[index]).features.feature
         except Exception as error:  # ArrayRecord and protobuf each have errors of their own for damage.
             raise InputError(f"{self._address}: record {index + 1} cannot be read ({error}). Pack it again.") from error
-        return {name: x.bytes_list.value[0] for name, x in features.items() if len(x.bytes_list.value) == 1}
+        values = {name: x.bytes_list.value or x.int64_list.value for name, x in features.items()}
+        return {name: value[0] for name, value in values.items() if len(value) == 1}
+
+    def class_names(self, feature: str) -> list[str]:
+        """Return the names of a `ClassLabel` feature's numbers, or none if there is no such feature."""
+        features = self._source.dataset_info.features
+        return list(getattr(features[feature], "names", ())) if feature in features else []
 
     def stamp(self) -> str:
         """Return a text that changes when any file of the data set does."""

@@ -11,8 +11,12 @@ from jtrain.data import text
 from jtrain.data.problems import Problem
 from jtrain.errors import InputError
 
+PATH_NAMES = ("path", "image", "img", "file", "filename", "filepath", "imagepath", "imgpath", "imagename")
+"""The usual names of a column of image files."""
+
 _DELIMITERS = "\t,;"
 _MOST_ROWS_ABOVE_HEADER = 10
+_LONGEST_HEADER = 100_000
 
 
 class Row(NamedTuple):
@@ -26,6 +30,7 @@ class Header(NamedTuple):
     delimiter: str
     names: list[str]
     """As `column_name` gives them."""
+    written: Sequence[str] = ()
 
 
 def column_name(written: str) -> str:
@@ -38,9 +43,10 @@ def find_header(lines: Sequence[str], is_header: Callable[[list[str]], bool]) ->
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip(_DELIMITERS + " "))
     for number, line in itertools.islice(filled, _MOST_ROWS_ABOVE_HEADER):
         for delimiter in _DELIMITERS:
-            names = [column_name(text.unquote(cell.strip())) for cell in line.split(delimiter)]
-            if is_header(names):
-                return Header(number, delimiter, names)
+            cells = next(csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True))
+            written = [" ".join(text.normalise(cell).split()) for cell in cells]
+            if is_header(names := [*map(column_name, written)]):
+                return Header(number, delimiter, names, written)
         if "\t" in line.strip():
             return None  # A row of data, not a title.
     return None

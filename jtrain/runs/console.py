@@ -1,6 +1,7 @@
 """Messages and progress, on stderr."""
 
 import logging
+import math
 import sys
 from collections.abc import Mapping
 
@@ -26,12 +27,18 @@ def show_messages(everything: bool = True) -> None:
         root.setLevel(logging.INFO if everything else logging.ERROR)
 
 
+def is_detail(metric: str) -> bool:
+    return ":" in metric
+
+
 def format_metrics(metrics: Mapping[str, float]) -> str:
-    return "  ".join(f"{name} {format_number(value)}" for name, value in metrics.items())
+    return "  ".join(f"{name} {format_number(value)}" for name, value in metrics.items() if not is_detail(name))
 
 
 def format_number(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+    if value is None or math.isnan(value):
+        return "undefined"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
 
 class Progress:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from PIL import Image
 
-from jtrain.runs.console import format_number
+from jtrain.runs.console import format_number, is_detail
 from jtrain.runs.folder import RunFolder, write_whole
 from jtrain.runs.logs import Row
 from jtrain.runs.pictures import Gallery
@@ -46,7 +46,7 @@ def write_report(
 
 
 def _names(rows: Sequence[Row], left_out: set[str]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row if name not in left_out))
+    return list(dict.fromkeys(name for row in rows for name in row if name not in left_out and not is_detail(name)))
 
 
 def _plot(rows: Sequence[Row], name: str) -> str:

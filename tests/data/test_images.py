@@ -45,6 +45,7 @@ FORMS = {
     "rgba": lambda: ink_on_nothing("RGBA"),
     "grey with alpha": lambda: ink_on_nothing("LA"),
     "16-bit png": lambda: saved(Image.fromarray(GREY.astype(np.uint16) * 257)),
+    "12 bits in a 16-bit png": lambda: saved(Image.fromarray(np.rint(GREY / 255 * 4095).astype(np.uint16))),
     "16-bit big-endian tiff": lambda: saved(Image.fromarray((GREY.astype(int) * 257).astype(">u2")), "TIFF"),
     "float tiff": lambda: saved(Image.fromarray(GREY / np.float32(255)), "TIFF"),
     "cmyk": lambda: saved(LINE.convert("CMYK"), "TIFF"),

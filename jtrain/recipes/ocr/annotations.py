@@ -12,7 +12,7 @@ from jtrain.errors import InputError
 from jtrain.recipes.ocr.lines import Lines, clean_label
 
 _USUAL_NAMES = {
-    "path_column": ("path", "image", "img", "file", "file_name", "file_path", "image_path", "img_path", "image_name"),
+    "path_column": tables.PATH_NAMES,
     "text_column": ("text", "label", "transcription", "transcript", "words", "ground_truth", "gt", "caption"),
 }
 

@@ -35,7 +35,7 @@ class PackedLines(Lines):
 
         def read(row: int) -> bytes:
             record = self._store[row]
-            if not {"image", "text"} <= record.keys():
+            if not all(isinstance(record.get(name), bytes) for name in ("image", "text")):
                 raise InputError(
                     f"{self.origin} needs the features image and text; it has {', '.join(sorted(record))}."
                 )

@@ -3,19 +3,16 @@
 import dataclasses
 import itertools
 import logging
-import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from jtrain.core.recipe import Infer
-from jtrain.data import images
+from jtrain.data import image_inputs, images
 from jtrain.data.image_scan import Crop
 from jtrain.data.source import Example
 from jtrain.data.vocabulary import RESERVED, Vocabulary
-from jtrain.errors import InputError
 from jtrain.recipes.ocr import ink
 from jtrain.recipes.ocr.geometry import Geometry, as_example, prediction_width
 
@@ -50,7 +47,7 @@ class Reader:
     vocabulary: Vocabulary
 
     def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[dict[str, Any]]:
-        named, warned = _expand(inputs), False
+        named, warned = image_inputs.expand(inputs), False
         # Each input is shrunk as it is taken, so that a stream of large images is never held.
         while chunk := [self._prepare(*pair) for pair in itertools.islice(named, _LINES_AT_A_TIME)]:
             outputs = iter(infer([example for _, example in chunk if example is not None]))
@@ -63,7 +60,7 @@ class Reader:
     def _prepare(self, name: str | int, item: Any) -> tuple[dict[str, Any], Example | None]:
         row: dict[str, Any] = {"input": name}
         try:
-            image = _open(item)
+            image = image_inputs.open_image(item)
         except images.ImageError as error:
             return row | {"error": str(error)}, None
         if ink.looks_like_page(image):
@@ -75,29 +72,3 @@ class Reader:
             logger.warning("%s is squeezed: it %s.", name, self.geometry.too_wide(width))
         line = self.geometry.resize(image)
         return row, as_example(line, prediction_width(line.width))
-
-
-def _expand(inputs: Iterable[Any]) -> Iterator[tuple[str | int, Any]]:
-    """Name each input by its path or its position, and put each folder's images in its place."""
-    for position, item in enumerate(inputs):
-        if not isinstance(item, str | os.PathLike):
-            yield position, item
-            continue
-        paths = images.find_images(os.fspath(item)) if os.path.isdir(item) else iter(())
-        yield from ((path, path) for path in itertools.chain([next(paths, os.fspath(item))], paths))
-
-
-def _open(item: Any) -> Image.Image:
-    if isinstance(item, str | os.PathLike):
-        if os.path.isdir(item) and os.access(item, os.R_OK):
-            raise images.ImageError("is a folder with no images in it")
-        return images.decode(images.read_file(item))
-    if isinstance(item, np.ndarray):
-        if item.dtype != np.uint8 or not (item.ndim == 2 or (item.ndim == 3 and item.shape[2] in (3, 4))):
-            raise InputError(f"An array must be uint8 [h, w], [h, w, 3] or [h, w, 4], not {item.dtype} {item.shape}.")
-        item = Image.fromarray(item)
-    if not isinstance(item, Image.Image):
-        raise InputError(f"An input must be a path, a Pillow image or a NumPy array, not {type(item).__name__}.")
-    if not item.width * item.height:
-        raise images.ImageError("has no pixels")
-    return images.as_seen(item)
