@@ -1,0 +1,1 @@
+"""A multilayer perceptron on rows of numbers."""
