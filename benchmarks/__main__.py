@@ -5,11 +5,12 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks import ocr_tesseract, ocr_train
+from benchmarks import classify_train, ocr_tesseract, ocr_train
 
 BENCHMARKS: dict[str, Callable[[argparse.Namespace], dict[str, Any]]] = {
     "ocr_train": lambda _: ocr_train.run(),
     "ocr_tesseract": lambda options: ocr_tesseract.run(options.run),
+    "classify_train": lambda _: classify_train.run(),
 }
 
 

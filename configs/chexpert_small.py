@@ -1,0 +1,32 @@
+"""ResNet-18 from ImageNet, on CheXpert's five competition findings at 128 px. Takes minutes on a small data set.
+
+jtrain train --config=chexpert_small --config.data.train=xrays/train.csv --config.data.valid=xrays/valid.csv
+"""
+
+from ml_collections import ConfigDict
+
+import jtrain
+
+
+def get_config() -> ConfigDict:
+    config = jtrain.default_config("classify")
+    config.steps = 550
+    config.batch_size = 16
+    config.log_every = 25
+    config.eval_every = 110
+
+    config.data.tasks = ["Atelectasis", "Cardiomegaly", "Consolidation", "Edema", "Pleural Effusion"]
+    config.data.size = 128
+    config.augment.zoom = 0.15
+    config.augment.rotation = 7.0
+    config.augment.brightness = 0.1
+    config.augment.contrast = 0.1
+    config.model.backbone = "resnet18"
+    config.model.pretrained = "timm/resnet18.a1_in1k"
+
+    config.optimizer.name = "adamw"
+    config.optimizer.learning_rate = 1e-3
+    config.optimizer.weight_decay = 0.05
+    config.optimizer.schedule = "cosine"
+    config.optimizer.warmup_steps = 30
+    return config

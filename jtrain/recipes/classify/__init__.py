@@ -1,0 +1,1 @@
+"""Image classification: findings, classes, or several raters' votes."""

@@ -1,0 +1,151 @@
+import pickle
+import re
+import zipfile
+
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+from PIL import Image
+
+import jtrain
+from jtrain.recipes.classify.data import Framing
+from tests.recipes.classify.support import LABELS, draw, recipe_for, write_chexpert
+
+FORMS = {
+    "clean": str,
+    "excel": lambda text: "\ufeff" + text.replace(".0", "").replace("\n", ",\r\n") + ",,,,\r\n",
+    "semicolons and decimal commas": lambda text: text.replace(",", ";").replace(".0", ",0"),
+    "tabs": lambda text: text.replace(",", "\t"),
+    "quoted": lambda text: re.sub(r"[^,\n]+", r'"\g<0>"', text),
+    "title and backslashes": lambda text: "Labels,,\n\n" + re.sub(r"/(?=train|patient|study|view)", r"\\", text),
+    "relative to the file": lambda text: text.replace("xrays/", ""),
+    "a renamed folder": lambda text: text.replace("xrays/", "CheXpert-v1.0-small/"),
+    "pandas' index": lambda text: "".join(f"{n - 1 if n else ''},{row}\n" for n, row in enumerate(text.splitlines())),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_chexpert_file_as_people_save_it(tmp_path, form):
+    file = write_chexpert(tmp_path)
+    file.write_bytes(FORMS[form](file.read_text()).encode())
+    recipe = recipe_for(file)
+    assert recipe.tasks.names == ["Edema", "Lung Opacity", "Fracture"]
+    assert recipe.training_data().labels.tolist() == list(map(list, LABELS))
+    assert len(set(recipe.training_data().images.studies)) == 7
+
+
+def test_tasks_and_rows_can_be_chosen(tmp_path):
+    file = write_chexpert(tmp_path).rename(tmp_path / "xrays/train/moved.csv")
+    keys = {"data__tasks": ["Airspace Opacity", "edema"], "data__train_where": "Frontal/Lateral=Frontal"}
+    source = recipe_for(file, data__root=tmp_path, **keys).training_data()
+    assert source.labels.tolist() == [[b, a] for index, (a, b, _) in enumerate(LABELS) if index != 1]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "keys", "message"),
+    [
+        ("AP,1.0,,\n", "AP,yes,,\n", {}, ":2: Edema is 'yes'"),
+        ("view3", "gone", {}, ":4: .*gone.png cannot be read"),
+        (",Male,", ",Male,,", {}, ":3: more than 8 columns"),
+        ("Path", "Pfad", {}, "no header with a column Path"),
+        ("Fracture", "Edema", {}, "2 columns named 'Edema'"),
+        ("", "", {"data__tasks": ["Oedema"]}, "no columns named 'Oedema'. The nearest is 'Edema'"),
+        ("", "", {"data__train_where": "Sex=X"}, "no row in which Sex=X"),
+    ],
+)
+def test_a_fault_is_named_with_its_line(tmp_path, old, new, keys, message):
+    file = write_chexpert(tmp_path)
+    file.write_text(file.read_text().replace(old, new, 1))
+    with pytest.raises(jtrain.InputError, match=message):
+        recipe_for(file, **keys).training_data()
+
+
+def test_patients_stay_on_one_side_or_are_reported(tmp_path, messages):
+    recipe = recipe_for(write_chexpert(tmp_path), data__valid_share=0.4)
+    sides = [
+        {source.images.patients[row] for row in source.rows}
+        for source in (recipe.training_data(), recipe.validation_data()["valid"])
+    ]
+    assert list(map(len, sides)) == [4, 3] and not set.intersection(*sides) and "training data too" not in messages.text
+    recipe = recipe_for(tmp_path / "xrays/train.csv", data__valid=write_chexpert(tmp_path, "valid", first_patient=6))
+    recipe.training_data(), recipe.validation_data()
+    assert re.search(
+        "2 patients of .*valid.csv are in the training data too.*patient00006, patient00007", messages.text
+    )
+    assert "only one class in validation" in messages.text
+
+
+def write_votes(tmp_path, votes):
+    for index in range(len(votes)):
+        draw(tmp_path / f"{index}.png", index)
+    (tmp_path / "votes.csv").write_text(
+        "path,model,labels\n" + "".join(f"{i}.png,gan,{v}\n" for i, v in enumerate(votes))
+    )
+    return tmp_path / "votes.csv"
+
+
+@pytest.mark.parametrize(
+    ("written", "per_image"),
+    [(["0001", "0000", "1101"], None), (["'0001", '"=""0000"""', '"[1, 1, 0, 1]"'], None), (["1", "0", "1101"], 4)],
+)
+def test_votes_keep_their_leading_zeros_and_one_is_drawn_at_each_visit(tmp_path, written, per_image):
+    source = recipe_for(write_votes(tmp_path, written), "raters", data__votes_per_image=per_image).training_data()
+    assert source.counts()[:, 0].tolist() == [[3, 1], [4, 0], [1, 3]]
+    drawn = [source.example(0, np.random.default_rng(seed))["labels"][0] for seed in range(300)]
+    assert set(drawn) == {0, 1} and np.mean(drawn) == pytest.approx(0.25, abs=0.07)
+    assert (source.example(2, None)["labels"][0], source.example(2, None)["weight"]) == (0.75, 4)
+
+
+@pytest.mark.parametrize(
+    ("written", "message"),
+    [(["1101", "1"], ":3: .*dropped the leading zeros"), (["0101", "1.01E+04"], ":3: .*as text")],
+)
+def test_votes_that_a_spreadsheet_took_for_numbers_are_refused(tmp_path, written, message):
+    with pytest.raises(jtrain.InputError, match=message):
+        recipe_for(write_votes(tmp_path, written), "raters").training_data()
+
+
+def test_classes_come_alike_from_folders_a_csv_and_tfds(tmp_path):
+    files = [tmp_path / "pets" / name for name in ("cat/a.png", "cat/more/b.png", "dog/c.png")]
+    for seed, file in enumerate(files):
+        draw(file, seed)
+    (tmp_path / "pets.csv").write_text("image,Label\npets/cat/a.png,cat\npets/cat/more/b.png,cat\npets/dog/c.png,dog\n")
+    (tmp_path / "records").mkdir()
+    identity = tfds.core.DatasetIdentity("pets", tfds.core.Version("1.0.0"), str(tmp_path / "records"), __name__)
+    features = tfds.features.FeaturesDict(
+        {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(names=["cat", "dog"])}
+    )
+    writer = tfds.core.SequentialWriter(
+        tfds.core.DatasetInfo(builder=identity, features=features), 10, file_format="array_record"
+    )
+    writer.initialize_splits(["train"])
+    writer.add_examples({"train": [{"image": str(file), "label": int("dog" in file.parts)} for file in files]})
+    writer.close_all()
+    recipes = [
+        recipe_for(address) for address in (tmp_path / "pets", tmp_path / "pets.csv", f"tfds:{tmp_path}/records:train")
+    ]
+    assert [recipe.assets["tasks"] for recipe in recipes] == [{"names": ["cat", "dog"], "exclusive": True}] * 3
+    sources = [pickle.loads(pickle.dumps(recipe.training_data())) for recipe in recipes]
+    assert len({source.fingerprint() for source in sources}) == 1
+    assert [source.example(2, None)["labels"].tolist() for source in sources] == [[0, 1]] * 3
+
+    draw(tmp_path / "others/eel/d.png", 9)
+    with pytest.raises(jtrain.InputError, match=r"d\.png: it is of the unknown class 'eel'"):
+        recipe_for(tmp_path / "pets", data__valid=tmp_path / "others").validation_data()
+
+
+@pytest.mark.parametrize(("size", "scaled", "corner"), [((90, 70), (51, 40), (10, 4)), ((33, 100), (40, 121), (4, 44))])
+def test_framing_is_a_resize_of_the_short_side_and_a_central_crop(size, scaled, corner):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8))
+    expected = image.resize(scaled, Image.Resampling.BILINEAR).crop((*corner, corner[0] + 32, corner[1] + 32))
+    framing = Framing.of(jtrain.get_config("chexpert", {"data.size": 40, "data.crop": 32}))
+    np.testing.assert_allclose(framing(image).astype(int), expected, atol=1)
+    assert len({framing(image, np.random.default_rng(seed)).tobytes() for seed in range(9)}) > 5
+
+
+def test_real_x_rays_have_their_published_counts(real_data, tmp_path, messages):
+    zipfile.ZipFile(real_data / "classify/nih128.zip").extractall(tmp_path)
+    recipe = recipe_for(tmp_path / "nih128/train.csv", "chexpert_small", data__valid=tmp_path / "nih128/valid.csv")
+    assert recipe.training_data().labels.sum(0).tolist() == [294, 163, 105, 39, 278]
+    assert recipe.validation_data()["valid"].labels.sum(0).tolist() == [47, 42, 18, 13, 51]
+    assert "Warning" not in messages.text and "training data too" not in messages.text
