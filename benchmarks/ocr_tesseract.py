@@ -18,7 +18,7 @@ from jtrain.data.cache import cache_folder
 from jtrain.data.text import read_lines
 from jtrain.recipes.ocr.metrics import score_lines
 
-_BY_CTC = {"decode.method": "ctc", "decode.beam": 1}
+_BY_CTC = {"decode.method": "ctc"}
 
 
 def run(folder: str | None = None) -> dict[str, Any]:

@@ -150,7 +150,6 @@ def check_config(config: ConfigDict) -> None:
         "This model has no trained CTC head. Use decode.method=attention.": method != "attention"
         and not has_ctc(config),
         "model.guided needs the compact model, with loss.ctc_weight above 0.": model.guided and not has_ctc(config),
-        "decode.beam above 1 needs decode.method=attention or joint.": method == "ctc" and config.decode.beam > 1,
     }
     for message, is_fault in faults.items():
         if is_fault:

@@ -156,7 +156,6 @@ def test_data_may_move_but_not_change_under_a_run(ocr_run, tmp_path, messages):
         ("ocr", {"model.heads": 3}, "multiple of model.heads"),
         ("ocr", {"model.depths": [1]}, "one entry for each stage"),
         ("ocr", {"data.buckets": 9}, "from 1 to 8"),
-        ("ocr", {"decode.method": "ctc", "decode.beam": 2}, "needs decode.method=attention or joint"),
         ("ocr_vietocr", {"decode.method": "joint"}, "no trained CTC head"),
         ("ocr_vietocr", {"model.guided": True}, "needs the compact model"),
         ("ocr", {"model.head": "seq2seq"}, "need model.architecture=vietocr"),
