@@ -66,7 +66,7 @@ RESUME_KEYS = (
     "eval_every",
     "checkpoint",
 )
-INFERENCE_KEYS = (*DEVICE_KEYS, "data", "decode", "predict", "batch_size")
+INFERENCE_KEYS = (*DEVICE_KEYS, "data", "decode", "predict", "metrics", "batch_size")
 
 
 def is_under(key: str, names: tuple[str, ...]) -> bool:

@@ -73,7 +73,8 @@ def _load_with_torch(path: str) -> Weights:
     except ImportError:
         raise InputError(f"Reading {path} needs PyTorch. In jtrain's checkout, run: pip install '.[torch]'") from None
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(_numpy_numbers()):
+            content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # The unpickler fails in as many ways as a file can be wrong.
         raise InputError(
             f"{path} cannot be read as PyTorch weights ({type(error).__name__}): it is damaged, or holds objects "
@@ -83,6 +84,13 @@ def _load_with_torch(path: str) -> Weights:
     if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
         raise InputError(f"{path} holds no state dict. Save model.state_dict(), bare or under the key 'state_dict'.")
     return {name: tensor.detach().float().numpy() for name, tensor in state.items()}
+
+
+def _numpy_numbers() -> list[Any]:
+    """What unpickles a plain NumPy number, such as the metric in a checkpoint. NumPy 1 had another name for it."""
+    rebuild = np.float64(0).__reduce__()[0]
+    kinds = [type(np.dtype(name)) for name in ("float64", "float32", "int64", "int32", "bool")]
+    return [rebuild, (rebuild, "numpy.core.multiarray.scalar"), np.dtype, *kinds]
 
 
 def check_fit(found: Mapping[str, Any], expected: Mapping[str, Any], source: object, remedy: str) -> None:

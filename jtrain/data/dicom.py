@@ -9,7 +9,12 @@ from pydicom import pixels
 
 
 def read(content: bytes) -> pydicom.Dataset:
-    return pydicom.dcmread(io.BytesIO(content))
+    dataset = pydicom.dcmread(io.BytesIO(content))
+    # Devices write these tags empty, or the width as 0, to say that there is none.
+    for tag in ("RescaleSlope", "VOILUTFunction", "WindowWidth"):
+        if tag in dataset and not dataset.get(tag):
+            delattr(dataset, tag)
+    return dataset
 
 
 def as_displayed(dataset: pydicom.Dataset) -> UInt8[np.ndarray, "h w *rgb"]:

@@ -17,7 +17,7 @@ def is_name(source: str | None) -> bool:
 def weights_file(source: str) -> str:
     """Return a path as it is. A name's weights are downloaded once, into Hugging Face's own cache."""
     if not is_name(source):
-        return source
+        return os.path.expanduser(source)
     import huggingface_hub
 
     try:

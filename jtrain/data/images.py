@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 MAX_PIXELS = 64_000_000
 SUFFIXES = (
@@ -70,12 +70,14 @@ def _decode_dicom(content: bytes, too_large: ImageError) -> Image.Image:
 
 def as_seen(image: Image.Image) -> Image.Image:
     """Apply the EXIF rotation, scale deep pixels to 8 bits, and lay anything transparent on white."""
+    zero_is_white = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips these at 255, which turns a 16-bit scan white.
         pixels = np.asarray(image)
         white = _white_level(pixels)
         grey = np.rint(np.clip(pixels / white, 0, 1) * 255).astype(np.uint8)
+        grey = 255 - grey if zero_is_white else grey  # Pillow inverts such a TIFF only up to 8 bits.
         return Image.fromarray(np.where(pixels == image.info.get("transparency"), np.uint8(255), grey))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -84,7 +86,7 @@ def as_seen(image: Image.Image) -> Image.Image:
 
 def _white_level(pixels: np.ndarray) -> int:
     """Scanners and X-ray detectors put 10 to 15 bits in a 16-bit file, which would be all but black at face value."""
-    if pixels.dtype.kind == "f":
+    if pixels.dtype.kind == "f" and pixels.max() <= 255:
         return 1 if pixels.max() <= 1 else 255
     was_widened_from_8_bits = not (pixels % 257).any()
     return 2 ** (16 if was_widened_from_8_bits else min(max(int(pixels.max()).bit_length(), 8), 16)) - 1

@@ -64,7 +64,7 @@ class NumericTable:
         return [cell if math.isnan(value := self._number(cell)) else f"{value:.15g}" for cell in cells]
 
     def _columns(self, names: Sequence[str]) -> list[int]:
-        if not self.has_header and len(self.names) == len(names):
+        if not self.has_header and len(self.names) == len(names) and set(names) != set(self.names):
             return list(range(len(names)))
         return [self.names.index(self.name(name)) for name in names]
 
@@ -85,22 +85,43 @@ class NumericTable:
         report_problems([Problem(self.file, line, f"it {cause}") for line, cause in faults], skip=None)
 
 
-def read_numeric(file: str) -> NumericTable:
-    """The first row with no number in it, just above the rows of numbers, is the header."""
+def read_numeric(file: str, header: bool | None) -> NumericTable:
+    """Unless `header` says, there is one if a full row without numbers comes first."""
     lines = text.read_lines(file)
     last = next((line for line in reversed(lines) if line.strip(",;\t ")), "")
     delimiter = next((delimiter for delimiter in "\t;" if delimiter in last), ",")
     rows = list(tables.read_rows(file, lines, delimiter, 0, quoted=True))
-    first = next((index for index, row in enumerate(rows) if any(map(_NUMBER.fullmatch, row.cells))), None)
-    if first is None:
+    numeric = next((row for row in rows if _has_number(row)), None)
+    if numeric is None:
         raise InputError(f"{file} has no row of numbers, separated by commas, semicolons or tabs.")
-    body = rows[first:]
-    width = max(index for index, cell in enumerate(body[0].cells, 1) if cell)
-    names = [str(number) for number in range(1, width + 1)]
-    has_header = first > 0 and sum(map(bool, rows[first - 1].cells)) >= min(width, 2)
-    if has_header:
-        names = [text.normalise(name) for name in rows[first - 1].cells]
-        while not names[-1]:
-            names.pop()
-        body = [row for row in body if row.cells != rows[first - 1].cells]  # Joined files repeat the header.
+    width = _width(numeric)
+    # Shorter rows at the top are titles.
+    first, *rest = itertools.dropwhile(lambda row: row != numeric and _width(row) < width, rows)
+    if header is None and first == numeric and _may_be_header(first, rest):
+        raise InputError(
+            f"{file}:{first.number}: this row may be a header or data. Say which with --config.data.header."
+        )
+    if header is False or (header is None and first == numeric):
+        names, body = [str(number) for number in range(1, width + 1)], [first, *rest]
+    else:
+        names = [text.normalise(name) for name in first.cells[: _width(first)]]
+        body = [row for row in rest if first == numeric or row.cells != first.cells]  # Joined files repeat the header.
+    if not body:
+        raise InputError(f"{file} has no row below its header.")
+    has_header = body[0] != first
     return NumericTable(file, names, [row.number for row in body], [row.cells for row in body], delimiter, has_header)
+
+
+def _has_number(row: tables.Row) -> bool:
+    return any(map(_NUMBER.fullmatch, row.cells))
+
+
+def _width(row: tables.Row) -> int:
+    return max(index for index, cell in enumerate(row.cells, 1) if cell)
+
+
+def _may_be_header(first: tables.Row, rest: Sequence[tables.Row]) -> bool:
+    """pandas names columns 0, 1, 2, and a spectrum's are numbers too. A word that no other row has gives those away."""
+    words = {cell for cell in first.cells if cell and not _NUMBER.fullmatch(cell)}
+    is_counting = first.cells[:3] == ["0", "1", "2"]
+    return len(rest) > 3 and (is_counting or bool(words.difference(*(row.cells for row in rest))))

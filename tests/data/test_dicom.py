@@ -34,7 +34,7 @@ def halving_table():
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
-        ({}, RAMP / RAMP.max()),
+        ({"WindowCenter": 0, "WindowWidth": 0, "RescaleSlope": None, "RescaleIntercept": None}, RAMP / RAMP.max()),
         ({"WindowCenter": [1000, 3000], "WindowWidth": [500, 20]}, window(RAMP, 1000, 500)),
         ({"WindowCenter": 1000, "WindowWidth": 500, "shown_as": "MONOCHROME1"}, 1 - window(RAMP, 1000, 500)),
         (

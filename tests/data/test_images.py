@@ -47,6 +47,9 @@ FORMS = {
     "16-bit png": lambda: saved(Image.fromarray(GREY.astype(np.uint16) * 257)),
     "12 bits in a 16-bit png": lambda: saved(Image.fromarray(np.rint(GREY / 255 * 4095).astype(np.uint16))),
     "16-bit big-endian tiff": lambda: saved(Image.fromarray((GREY.astype(int) * 257).astype(">u2")), "TIFF"),
+    "16-bit tiff whose zero is white": lambda: saved(
+        Image.fromarray((255 - GREY).astype(np.uint16) * 257), "TIFF", tiffinfo={262: 0}
+    ),
     "float tiff": lambda: saved(Image.fromarray(GREY / np.float32(255)), "TIFF"),
     "cmyk": lambda: saved(LINE.convert("CMYK"), "TIFF"),
     "exif rotation": rotated,

@@ -12,6 +12,8 @@ from jtrain.data.records import Split
 from jtrain.errors import InputError
 from jtrain.recipes.classify.labelled import Labelled
 
+_SPLITS = {"train", "training"}, {"val", "valid", "validation", "test", "testing"}
+
 
 class ClassFolders(Labelled):
     def __init__(self, folder: str, known: Sequence[str]) -> None:
@@ -21,7 +23,7 @@ class ClassFolders(Labelled):
             raise InputError(f"{folder} needs a folder of images for each class. For other labels, name a CSV file.")
         classes = [text.normalise(part[0]) if len(part) > 1 else "" for part in parts]
         found = sorted(set(classes) - {""})
-        if "train" in found and set(found) <= {"train", "val", "valid", "validation", "test"}:
+        if all({name.lower() for name in found} & side for side in _SPLITS):
             raise InputError(
                 f"{folder} holds splits, not classes. Give each of its folders to data.train or data.valid."
             )

@@ -9,11 +9,13 @@ from jtrain.core.defaults import FRACTION, Rule, at_least, between, one_of
 from jtrain.errors import InputError
 from jtrain.nn import backbones
 
+DENSE_METRICS = ("auroc_dense", "auprc_dense", "pearson", "spearman")
+
 DEFAULTS: dict[str, Any] = {
     "data": {
         "tasks": [],
         "votes": str,
-        "votes_per_image": int,
+        "restore_zeros": bool,
         "dense": str,
         "train_where": str,
         "valid_where": str,
@@ -49,7 +51,6 @@ def _channels(holds: Any, expectation: str) -> Rule:
 
 _RULES = {
     "data.tasks": _NAMES,
-    "data.votes_per_image": between(0, 1000),
     "data.train_where": _FILTER,
     "data.valid_where": _FILTER,
     "data.valid_share": FRACTION,
@@ -75,5 +76,6 @@ def check_config(config: ConfigDict) -> None:
         raise InputError("data.crop is larger than data.size. Lower it, or set it to None.")
     if config.data.votes and (config.loss.uncertain != "ignore" or config.data.tasks):
         raise InputError("Votes are of one task and are never uncertain. Unset data.tasks and loss.uncertain.")
-    if not config.data.votes and (config.data.dense or config.checkpoint.metric.endswith("_dense")):
+    watched = {config[section].metric for section in ("checkpoint", "plateau", "early_stopping")}
+    if not config.data.votes and (config.data.dense or watched.intersection(DENSE_METRICS)):
         raise InputError("data.dense and its metrics need votes. Name their column in data.votes.")

@@ -22,7 +22,7 @@ from jtrain.errors import InputError
 from jtrain.nn.backbones import build_backbone
 from jtrain.recipes.classify import figures, metrics, prediction, pytorch
 from jtrain.recipes.classify.data import Framing, ImageSource
-from jtrain.recipes.classify.defaults import DEFAULTS, check_config
+from jtrain.recipes.classify.defaults import DEFAULTS, DENSE_METRICS, check_config
 from jtrain.recipes.classify.labelled import Tasks, task_key
 from jtrain.recipes.classify.metrics import Cases
 from jtrain.recipes.classify.model import Classifier, classification_loss, log_odds
@@ -33,16 +33,16 @@ from jtrain.runs.pictures import Gallery, Picture
 logger = logging.getLogger(__name__)
 
 _MOST_TASKS_DRAWN = 20
-_HIGHER_IS_BETTER = ("auroc", "auprc", "f1", "precision", "recall", "accuracy", "auroc_dense", "auprc_dense")
+_HIGHER_IS_BETTER = ("auroc", "auprc", "f1", "precision", "recall", "accuracy", *DENSE_METRICS)
 
 
 class ClassifyRecipe(Recipe):
     defaults = DEFAULTS
     metrics: ClassVar[Mapping[str, Literal["min", "max"]]] = {
-        **dict.fromkeys((*_HIGHER_IS_BETTER, "pearson", "spearman"), "max"),
+        **dict.fromkeys(_HIGHER_IS_BETTER, "max"),
         "log_loss": "min",
     }
-    fixed_keys = ("data.tasks", "data.votes", "data.mean", "data.deviation")
+    fixed_keys = ("data.tasks", "data.votes", "data.mean", "data.deviation", "metrics.threshold")
     validation_path_keys = ("data.dense",)
     starts_from_backbones = True
 
@@ -72,7 +72,14 @@ class ClassifyRecipe(Recipe):
         return self.tasks.find(wanted or self.tasks.names, "For metrics.tasks, the model")
 
     def training_data(self) -> ImageSource:
-        return ImageSource("train", self._sets.training(), self._framing)
+        source = ImageSource("train", self._sets.training(), self._framing)
+        totals = dict(zip(self.tasks.names, source.counts().sum(0), strict=True))
+        logger.info("Positives in training: %s.", ", ".join(f"{name} {both[1]:,}" for name, both in totals.items()))
+        if lacking := [name for name, both in totals.items() if not both.all()]:
+            logger.warning("These lack positives or negatives in training (-1 is uncertain): %s.", ", ".join(lacking))
+        if len(set(map(task_key, totals))) < len(totals):
+            logger.warning("Some of these classes differ only in case or spacing. They are kept apart.")
+        return source
 
     def validation_data(self) -> dict[str, Source]:
         sources = {name: ImageSource(name, rows, self._framing) for name, rows in self._sets.validation().items()}

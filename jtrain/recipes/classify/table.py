@@ -1,5 +1,6 @@
 """Images listed in a CSV file, with a column for each finding, a column of classes, or a column of votes."""
 
+import collections
 import logging
 import os
 import re
@@ -12,7 +13,7 @@ from jtrain.data import images, tables, text
 from jtrain.data.image_scan import scan_files
 from jtrain.data.problems import Problem
 from jtrain.errors import InputError
-from jtrain.recipes.classify.labelled import NEGATIVE, Labelled, Tasks
+from jtrain.recipes.classify.labelled import NEGATIVE, Labelled, Tasks, task_key
 from jtrain.recipes.classify.votes import count_votes
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,8 @@ _NOT_TASKS = (
 )
 _LABEL = re.compile(r"(\+?1|-?0|-1|-2)([.,]0*)?")
 _WORDS = {"": NEGATIVE, "true": 1, "false": 0}
-_MOST_CLASSES = 1000
+_MISSING = ("na", "n/a", "#n/a", "nan", "null", "?", "-")
+_MOST_CLASSES, _MOST_VIEWS = 1000, 5
 
 
 class Table(Labelled):
@@ -64,7 +66,8 @@ class Table(Labelled):
         self.names = _resolve(written, file, data.root)
         self._read_labels(data, known, exclusive)
         self._read_groups(written)
-        _, self.checksums, errors = scan_files(self.names, f"{file} in {data.root} where {where}")
+        scanned = file + f" in {data.root}" * bool(data.root) + f" where {where}" * bool(where)
+        _, self.checksums, errors = scan_files(self.names, scanned)
         faults = self._faults | {row: f"{self.names[row]} {cause}" for row, cause in errors.items()}
         self.problems = problems + [Problem(file, rows[row].number, cause, row) for row, cause in faults.items()]
         del self._rows
@@ -87,15 +90,23 @@ class Table(Labelled):
         if data.votes:
             column = self._column(data.votes)
             cells, lines = [row.cells[column] for row in self._rows], [row.number for row in self._rows]
-            self.set_votes(votes := count_votes(cells, data.votes_per_image, self.origin, lines), data.votes)
+            self.set_votes(votes := count_votes(cells, data.restore_zeros, self.origin, lines), data.votes)
             for row in np.flatnonzero(~votes.any(1)).tolist():
                 self._faults[row] = f"the votes are {cells[row]!r}, not zeros and ones; format that column as text"
             return
         classes = self._cells(*_CLASS)
-        if exclusive or (exclusive is None and classes and not all(map(_is_label, classes))):
+        if exclusive is None:
+            names_columns = bool(known) and {*map(task_key, known)} <= {*map(task_key, self._header.written)}
+            exclusive = not names_columns and _are_classes(classes or ())
+            if exclusive and not known and (findings := set(self._label_columns()) - self._class_columns):
+                raise InputError(
+                    f"{self.origin} has both a column of classes and findings such as "
+                    f"{self._header.written[min(findings)]}. List the classes or the findings in data.tasks."
+                )
+        if exclusive:
             if classes is None or len(set(classes)) > _MOST_CLASSES:
                 raise InputError(f"{self.origin} needs a column Label, with at most {_MOST_CLASSES:,} classes.")
-            classes = [text.normalise(name) for name in classes]
+            classes = [_plain(text.normalise(name)) for name in classes]
             for row in self.set_classes(classes, known, sorted(set(classes) - {""})):
                 self._faults[row] = f"the class {classes[row]!r} is unknown" if classes[row] else "it has no class"
             return
@@ -111,17 +122,25 @@ class Table(Labelled):
                 else:
                     self.labels[index, task] = values[cell]
 
-    def _find_tasks(self) -> list[int]:
+    @property
+    def _class_columns(self) -> set[int]:
+        return {column for column, name in enumerate(self._header.names) if name in _CLASS}
+
+    def _label_columns(self) -> list[int]:
         """Most of a column decides, so that a slip in one cell is reported and does not cost the whole task."""
         columns = []
         for column, name in enumerate(self._header.names):
             if name not in (*_NOT_TASKS, *_PATIENT, *_STUDY, *tables.PATH_NAMES):
                 filled = [_is_label(row.cells[column]) for row in self._rows if row.cells[column]]
                 columns += [column] * (2 * sum(filled) > len(filled))
-        if not columns:
+        return columns
+
+    def _find_tasks(self) -> list[int]:
+        names = [self._header.written[column] for column in self._label_columns()]
+        if not names:
             raise InputError(f"{self.origin} has no column of 1, 0, -1 or blank, nor a column Label of classes.")
-        names = [self._header.written[column] for column in columns]
-        logger.info("data.tasks is not set, so the tasks are these columns: %s.", ", ".join(names))
+        others = ", ".join(name for name in self._header.written if name and name not in names)
+        logger.info("data.tasks is not set, so the tasks are the columns of labels. These are not: %s.", others)
         return self._columns.find(names, self.origin, "columns")
 
     def _read_groups(self, written: Sequence[str]) -> None:
@@ -129,9 +148,25 @@ class Table(Labelled):
         matches = [re.search(r"(patient\d+)[/\\](study\d+)[/\\][^/\\]+$", path) for path in written]
         patients, studies = ([match[part] if match else "" for match in matches] for part in (1, 2))
         patients, studies = self._cells(*_PATIENT) or patients, self._cells(*_STUDY) or studies
+        # One patient may be patient00109 in a path, 109 after a spreadsheet, and 109.0 after pandas.
+        patients = [re.sub(r"^(?:patient)?0*(?=\d+$)", "", _plain(patient)) for patient in patients]
         self.patients = patients if any(patients) else None
         if any(studies):
             self.studies = [f"{p}/{s}" if s else path for p, s, path in zip(patients, studies, written, strict=True)]
+            if (most := max(collections.Counter(self.studies).values())) > _MOST_VIEWS:
+                logger.warning(
+                    "%s has a study of %d images, scored as one. Is its Study column that?", self.origin, most
+                )
+
+
+def _plain(cell: str) -> str:
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", cell)
+
+
+def _are_classes(cells: Sequence[str]) -> bool:
+    """A slip or a missing value among zeros and ones does not make classes of them."""
+    others = collections.Counter(cell for cell in cells if not _is_label(cell) and cell.lower() not in _MISSING)
+    return 2 * others.total() > len(cells) or any(count > 1 for count in others.values())
 
 
 def _label(cell: str) -> int | None:

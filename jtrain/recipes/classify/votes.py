@@ -8,20 +8,24 @@ from jaxtyping import Int
 
 from jtrain.errors import InputError
 
-# Lists, and the ways in which a spreadsheet is told that digits are text: '0101 and ="0101".
-_WRAPPING = re.compile(r"""[\s,;\[\]'"=]""")
+# The ways in which a spreadsheet is told that digits are text: '0101 and ="0101".
+_DIGITS = re.compile(r"""(?:'|=")?([01 ]+)"?""")
+_LIST = re.compile(r"\[([01,\s]+)\]")
 
 
-def count_votes(cells: Sequence[str], per_image: int | None, file: str, lines: Sequence[int]) -> Int[np.ndarray, "n 2"]:
+def count_votes(cells: Sequence[str], restore: bool | None, file: str, lines: Sequence[int]) -> Int[np.ndarray, "n 2"]:
     """Return each row's negative and positive votes, or zeros for a row that is not votes."""
-    votes = [digits if re.fullmatch("[01]+", digits := _WRAPPING.sub("", cell)) else "" for cell in cells]
-    if per_image is None and (row := _first_stripped(cells)) is not None:
-        raise InputError(
-            f"{file}:{lines[row]}: the votes {cells[row]} are fewer than other rows', and no row's begin with 0, so a "
-            "spreadsheet may have dropped the leading zeros. Pass --config.data.votes_per_image=N to put them back, "
-            "or 0 if the votes are right as they are."
-        )
-    votes = [digits and digits.zfill(per_image or 0) for digits in votes]
+    matches = (_DIGITS.fullmatch(cell) or _LIST.fullmatch(cell) for cell in cells)
+    votes = [re.sub("[^01]", "", match[1]) if match else "" for match in matches]
+    if restore is not False and (row := _first_stripped(cells)) is not None:
+        most = max(map(len, votes))
+        if restore is None:
+            raise InputError(
+                f"{file}:{lines[row]}: the votes {cells[row]} are fewer than other rows', and no row's begin with 0, "
+                "so a spreadsheet may have dropped the leading zeros. Pass --config.data.restore_zeros=True if every "
+                f"image of this file has {most} votes, or False if the votes are right as they are."
+            )
+        votes = [digits and digits.zfill(most) for digits in votes]
     return np.array([(digits.count("0"), digits.count("1")) for digits in votes], int).reshape(-1, 2)
 
 

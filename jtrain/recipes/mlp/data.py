@@ -20,7 +20,7 @@ from jtrain.recipes.mlp import demo
 
 logger = logging.getLogger(__name__)
 
-DEFAULTS = {"demo": "xor", "target": str, "regression": False, "ignore": []}
+DEFAULTS = {"demo": "xor", "header": bool, "target": str, "regression": False, "ignore": []}
 _RULES = {"data.demo": one_of("xor", "fizzbuzz"), "model.hidden": whole_numbers(1)}
 _MOST_CLASSES = 100
 _SET_ASIDE = 0.1
@@ -80,6 +80,9 @@ def fit_columns(config: ConfigDict) -> dict[str, Any]:
             f"{table.file}: the target {target} has {len(classes):,} different values, too many for classes. "
             "Name another with --config.data.target, or predict it as a number with --config.data.regression=True."
         )
+    if len(classes) == 1:
+        raise InputError(f"{table.file}: the target {target} has one value. Name another with --config.data.target.")
+    logger.info("The target is column %s: %s.", target, ", ".join(classes) or "a number")
     # Tanh saturates on raw measurements. The built-in bits stay as the original has them.
     mean, scale = (values.mean(0), values.std(0)) if config.data.train else np.zeros((2, values.shape[1]))
     return dataclasses.asdict(Columns(inputs, target, classes, mean.tolist(), np.where(scale > 0, scale, 1).tolist()))
@@ -104,8 +107,8 @@ def _table(config: ConfigDict, split: str) -> NumericTable:
     if config.data.train is None and config.data[split] is None:
         return demo.table(config.data.demo, split)
     if config.data.valid is not None:
-        return read_numeric(config.data[split])
-    table = read_numeric(config.data.train)
+        return read_numeric(config.data[split], config.data.header)
+    table = read_numeric(config.data.train, config.data.header)
     # A fixed draw, so that the seed does not change which rows are set aside. A few rows cannot spare any.
     count = len(table.rows)
     if not (held := np.random.default_rng(0).permutation(count) < int(_SET_ASIDE * count)).any():
@@ -122,7 +125,7 @@ def read_inputs(inputs: Iterable[Any], config: ConfigDict, columns: Columns) -> 
     for position, item in enumerate(inputs):
         name = os.fspath(item) if isinstance(item, str | os.PathLike) else position
         if isinstance(name, str) and os.path.isfile(name):
-            table = read_numeric(name)
+            table = read_numeric(name, config.data.header)
             for line, row in zip(table.lines, table.each_row(columns.inputs), strict=True):
                 yield f"{name}:{line}", row if isinstance(row, str) else columns.standardise(row)
             continue

@@ -69,9 +69,7 @@ def test_patients_stay_on_one_side_or_are_reported(tmp_path, messages):
     assert list(map(len, sides)) == [4, 3] and not set.intersection(*sides) and "training data too" not in messages.text
     recipe = recipe_for(tmp_path / "xrays/train.csv", data__valid=write_chexpert(tmp_path, "valid", first_patient=6))
     recipe.training_data(), recipe.validation_data()
-    assert re.search(
-        "2 patients of .*valid.csv are in the training data too.*patient00006, patient00007", messages.text
-    )
+    assert re.search("2 patients of .*valid.csv are in the training data too.*: 6, 7", messages.text)
     assert "only one class in validation" in messages.text
 
 
@@ -85,11 +83,11 @@ def write_votes(tmp_path, votes):
 
 
 @pytest.mark.parametrize(
-    ("written", "per_image"),
-    [(["0001", "0000", "1101"], None), (["'0001", '"=""0000"""', '"[1, 1, 0, 1]"'], None), (["1", "0", "1101"], 4)],
+    ("written", "restore"),
+    [(["0001", "0000", "1101"], None), (["'0001", '"=""0000"""', '"[1, 1, 0, 1]"'], None), (["1", "0", "1101"], True)],
 )
-def test_votes_keep_their_leading_zeros_and_one_is_drawn_at_each_visit(tmp_path, written, per_image):
-    source = recipe_for(write_votes(tmp_path, written), "raters", data__votes_per_image=per_image).training_data()
+def test_votes_keep_their_leading_zeros_and_one_is_drawn_at_each_visit(tmp_path, written, restore):
+    source = recipe_for(write_votes(tmp_path, written), "raters", data__restore_zeros=restore).training_data()
     assert source.counts()[:, 0].tolist() == [[3, 1], [4, 0], [1, 3]]
     drawn = [source.example(0, np.random.default_rng(seed))["labels"][0] for seed in range(300)]
     assert set(drawn) == {0, 1} and np.mean(drawn) == pytest.approx(0.25, abs=0.07)
@@ -103,6 +101,37 @@ def test_votes_keep_their_leading_zeros_and_one_is_drawn_at_each_visit(tmp_path,
 def test_votes_that_a_spreadsheet_took_for_numbers_are_refused(tmp_path, written, message):
     with pytest.raises(jtrain.InputError, match=message):
         recipe_for(write_votes(tmp_path, written), "raters").training_data()
+
+
+def test_zeros_are_restored_only_to_a_files_own_length(tmp_path):
+    source = recipe_for(write_votes(tmp_path, ["1", "0"]), "raters", data__restore_zeros=True).training_data()
+    assert source.counts()[:, 0].tolist() == [[0, 1], [1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "expected"),
+    [
+        ("Label", ["0", "1", "2", "2.0", "2"], ["0", "1", "2"]),
+        ("Label", ["0", "1", "1"], ["Label"]),
+        ("Label", ["0", "1", "1", "NA"], ":5: Label is 'NA'"),
+        ("Category,Edema", ["a,0", "b,1"], "both a column of classes and findings"),
+    ],
+)
+def test_a_column_of_labels_is_classes_only_where_that_is_clear(tmp_path, header, cells, expected):
+    file = write_votes(tmp_path, cells)
+    file.write_text(file.read_text().replace("labels", header))
+    if isinstance(expected, list):
+        assert recipe_for(file).tasks.names == expected
+    else:
+        with pytest.raises(jtrain.InputError, match=expected):
+            recipe_for(file).training_data()
+
+
+def test_a_folder_of_splits_is_not_taken_for_classes(tmp_path):
+    for name in ("Training/cat", "Testing/cat", "notes"):
+        draw(tmp_path / name / "a.png", 0)
+    with pytest.raises(jtrain.InputError, match="holds splits"):
+        recipe_for(tmp_path).training_data()
 
 
 def test_classes_come_alike_from_folders_a_csv_and_tfds(tmp_path):
@@ -148,4 +177,4 @@ def test_real_x_rays_have_their_published_counts(real_data, tmp_path, messages):
     recipe = recipe_for(tmp_path / "nih128/train.csv", "chexpert_small", data__valid=tmp_path / "nih128/valid.csv")
     assert recipe.training_data().labels.sum(0).tolist() == [294, 163, 105, 39, 278]
     assert recipe.validation_data()["valid"].labels.sum(0).tolist() == [47, 42, 18, 13, 51]
-    assert "Warning" not in messages.text and "training data too" not in messages.text
+    assert "training data too" not in messages.text

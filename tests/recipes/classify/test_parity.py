@@ -35,7 +35,9 @@ def test_features_logits_loss_and_gradient_norms(name, tmp_path):
     }
     if name == "resnet18":
         tensors |= {"module.model.fc.weight": torch.zeros(1000, 512), "module.model.fc.bias": torch.zeros(1000)}
-    torch.save({"model_state": tensors, "model_name": name}, tmp_path / "best.pth.tar")
+    torch.save(
+        {"model_state": tensors, "model_name": name, "ckpt_info": {"auroc": np.float64(0.9)}}, tmp_path / "best.pth.tar"
+    )
     tasks = [f"task {number}" for number in range(manifest["num_outputs"])]
     keys = flags({"model.backbone": manifest["model"], "data.tasks": tasks, "metrics.tasks": []})
     assert main(["import", "--config=chexpert", f"{tmp_path}/best.pth.tar", f"--workdir={tmp_path}/run", *keys]) == 0

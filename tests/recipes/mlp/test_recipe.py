@@ -64,6 +64,11 @@ def test_regression_answers_in_the_targets_own_units(tmp_path):
     assert run.predict("-2.8")[0]["value"] == pytest.approx(4720, abs=10)
 
 
+def test_a_target_is_found_by_its_number_in_a_table_without_a_header(tmp_path):
+    config = config_for(tmp_path / "table.csv", "1000,1,5\n1020,3,7\n", **{"data.target": "1", "data.regression": True})
+    assert MlpRecipe(config).columns.mean == [2, 6, 1010]
+
+
 FORMS = {
     "no header": lambda text: text.partition("\n")[2],
     "excel": lambda text: "\ufeff" + text.replace("\n", ",\r\n") + ",,,\r\n",
@@ -92,6 +97,8 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(tmp_path, form):
         ("a,b\n1,0\n1,5,1\n", ":3: it has 3 cells"),
         ("a,b\n1,0\n2,\n", ":3: it has no b"),
         ("a,b\n" + "".join(f"1,{n}.5\n" for n in range(30)), "data.regression=True"),
+        ("0,1,kind\n" + "3,4,x\n5,6,y\n" * 3, ":1: this row may be a header"),
+        ("a,b,kind\nNA,?,x\n1,2,y\n", ":2: it has 'NA'"),
         ("a,b\n", "no row of numbers"),
     ],
 )
