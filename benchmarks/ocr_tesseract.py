@@ -11,14 +11,17 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from PIL import Image, ImageOps
 
 import jtrain
 from benchmarks import peer
 from jtrain.data.cache import cache_folder
 from jtrain.data.text import read_lines
+from jtrain.recipes.ocr.ink import paper_colour
 from jtrain.recipes.ocr.metrics import score_lines
 
 _BY_CTC = {"decode.method": "ctc"}
+_BORDER = 16
 
 
 def run(folder: str | None = None) -> dict[str, Any]:
@@ -35,13 +38,14 @@ def run(folder: str | None = None) -> dict[str, Any]:
     paths, model = [os.fspath(data / name) for name in names], jtrain.load(folder, overrides=_BY_CTC)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     texts: dict[str, list[str]] = {}
+    bordered = [_with_border(path) for path in paths]
 
     def ours() -> None:
         texts["ours"] = [row["text"] for row in model.predict(paths)]
 
     def theirs() -> None:
         with ThreadPoolExecutor(cores) as pool:
-            shares = list(pool.map(lambda core: _read(tesseract, paths[core::cores]), range(cores)))
+            shares = list(pool.map(lambda core: _read(tesseract, bordered[core::cores]), range(cores)))
         # The labels are in capitals whatever the print, which Tesseract cannot know.
         texts["peer"] = [shares[index % cores][index // cores].strip().upper() for index in range(len(paths))]
 
@@ -65,6 +69,13 @@ def _unpack(archive: Path) -> Path:
             members.extractall(scratch, filter="data")
             Path(scratch, data.name).rename(data)
     return data
+
+
+def _with_border(path: str) -> str:
+    """Tesseract is faster on a line with paper around it, and makes half the errors. Adding that is not timed."""
+    line, copy = Image.open(path), f"{path}.bordered.png"
+    ImageOps.expand(line, _BORDER, paper_colour(line)).save(copy)
+    return copy
 
 
 def _read(tesseract: list[str], paths: list[str]) -> list[str]:

@@ -10,22 +10,23 @@ import jtrain
 
 def get_config() -> ConfigDict:
     config = jtrain.default_config("classify")
-    config.steps = 550
+    config.steps = 880
     config.batch_size = 16
     config.log_every = 25
     config.eval_every = 110
 
     config.data.tasks = ["Atelectasis", "Cardiomegaly", "Consolidation", "Edema", "Pleural Effusion"]
     config.data.size = 128
-    config.augment.zoom = 0.15
-    config.augment.rotation = 7.0
+    config.augment.zoom = 0.1
+    config.augment.rotation = 5.0
     config.augment.brightness = 0.1
     config.augment.contrast = 0.1
     config.model.backbone = "resnet18"
     config.model.pretrained = "timm/resnet18.a1_in1k"
+    config.model.fine_tune = "layer2,layer3,layer4,head"  # The first layers are the slowest, and need it least.
 
     config.optimizer.name = "adamw"
-    config.optimizer.learning_rate = 1e-3
+    config.optimizer.learning_rate = 2e-3
     config.optimizer.weight_decay = 0.05
     config.optimizer.schedule = "cosine"
     config.optimizer.warmup_steps = 30

@@ -13,7 +13,7 @@ from jtrain.core.recipe import TUNED, Recipe, Variables
 from jtrain.core.steps import eval_step
 from jtrain.core.terms import Tally
 from jtrain.data.batches import BatchReader, prefetch, stack
-from jtrain.data.plan import plan_single_pass
+from jtrain.data.plan import plan_prediction, plan_single_pass
 from jtrain.data.source import Example, Source
 from jtrain.runs.pictures import Gallery
 
@@ -63,12 +63,9 @@ class Evaluator:
     def infer(self, variables: Variables, examples: Sequence[Example]) -> list[Example]:
         shapes: dict[tuple, int] = collections.defaultdict(lambda: len(shapes))
         buckets = np.array([shapes[tuple(x.shape for x in example.values())] for example in examples], int)
-        sizes, batch_size = np.bincount(buckets), self._recipe.config.batch_size
         outputs: dict[int, Example] = {}
         under_way = []
-        for indices in plan_single_pass(buckets, batch_size):
-            # One example should not cost a whole batch, nor should every count cost a compilation.
-            rows = min(size for size in (1, 8, batch_size) if size >= min(sizes[buckets[indices[0]]], batch_size))
+        for indices, rows in plan_prediction(buckets, self._recipe.config.batch_size):
             share = self._devices.share(rows)
             own = [examples[index] for index in indices[share.start : share.stop]]
             batch = stack(own or [examples[indices[0]]], len(share), real=len(own))

@@ -1,9 +1,15 @@
 """Which examples make up each batch."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from jaxtyping import Int
 
+from jtrain.data.buckets import round_up
+
 Indices = Int[np.ndarray, " rows"]
+
+_FEW_ROWS = 8
 
 
 class TrainingPlan:
@@ -44,6 +50,20 @@ def plan_single_pass(buckets: Int[np.ndarray, " n"], batch_size: int, limit: int
         for members in _members(buckets[chosen])
         for start in range(0, len(members), batch_size)
     ]
+
+
+def plan_prediction(buckets: Int[np.ndarray, " n"], batch_size: int) -> Iterator[tuple[Indices, int]]:
+    """Yield every example once, in batches, each with the rows to pad it to.
+
+    A few examples should not cost a whole batch, nor should every count cost a compilation, so there are three sizes.
+    """
+    for indices in plan_single_pass(buckets, batch_size):
+        if len(indices) == 1:
+            yield indices, 1
+        elif round_up(len(indices), _FEW_ROWS) >= batch_size or len(indices) > 2 * _FEW_ROWS:
+            yield indices, batch_size
+        else:
+            yield from ((indices[start : start + _FEW_ROWS], _FEW_ROWS) for start in range(0, len(indices), _FEW_ROWS))
 
 
 def _members(buckets: Int[np.ndarray, " n"]) -> list[Indices]:

@@ -5,7 +5,7 @@ import pytest
 
 from jtrain.data.batches import BatchReader, prefetch
 from jtrain.data.buckets import choose_boundaries
-from jtrain.data.plan import TrainingPlan, plan_single_pass
+from jtrain.data.plan import TrainingPlan, plan_prediction, plan_single_pass
 from tests.support import toy
 from tests.toy import Sequences
 
@@ -68,3 +68,12 @@ def test_prefetching_gives_the_planned_batches_in_order(workers):
     reader = BatchReader(source, TrainingPlan(source.buckets(), 4, seed=0), range(4), seed=0)
     with prefetch(reader, range(3, 12), workers) as batches:
         assert [batch["x"].tobytes() for batch in batches] == [reader(step)["x"].tobytes() for step in range(3, 12)]
+
+
+@pytest.mark.parametrize("batch_size", [3, 8, 24])
+def test_prediction_takes_each_example_once_in_three_sizes_of_batch(batch_size):
+    buckets = np.repeat(np.arange(50), np.arange(1, 51))
+    plan = list(plan_prediction(buckets, batch_size))
+    assert sorted(np.concatenate([indices for indices, _ in plan])) == list(range(len(buckets)))
+    assert all(len(indices) <= rows <= batch_size and len(set(buckets[indices])) == 1 for indices, rows in plan)
+    assert all(rows - len(indices) < 8 for indices, rows in plan) and len({rows for _, rows in plan}) <= 3

@@ -19,7 +19,7 @@ from jtrain.recipes.ocr.geometry import Geometry, as_example, prediction_width
 logger = logging.getLogger(__name__)
 
 # Enough lines to fill batches of like width, and few enough to bound memory.
-_LINES_AT_A_TIME = 512
+_LINES_AT_A_TIME = 1000
 
 
 class Reading(NamedTuple):
