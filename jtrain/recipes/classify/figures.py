@@ -67,9 +67,10 @@ def draw_example(example: Example, tasks: Sequence[str]) -> Picture:
 
 
 def draw_map(pixels: UInt8[np.ndarray, "h w 3"], activations: Float[np.ndarray, "rows columns"]) -> Image.Image:
-    """Lay a map of log-odds over the image, from its own lowest value to its highest."""
+    """Colour the places whose log-odds favour the task. Scaled from its lowest value, a map would glow regardless."""
     size = (max(len(pixels), _SMALLEST_MAP),) * 2
-    heat = (activations - activations.min()) / (np.ptp(activations) or 1)
-    heat = np.asarray(Image.fromarray(heat.astype(np.float32)).resize(size, Image.Resampling.BILINEAR))
-    colours = Image.fromarray(matplotlib.colormaps["inferno"](heat, bytes=True)[..., :3])
-    return Image.blend(Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC), colours, 0.45)
+    heat = Image.fromarray((activations / max(activations.max(), 1)).astype(np.float32))
+    shares = np.asarray(heat.resize(size, Image.Resampling.BILINEAR)).clip(0, 1)
+    colours = Image.fromarray(matplotlib.colormaps["autumn"](shares, bytes=True)[..., :3])
+    opacity = Image.fromarray((150 * np.sqrt(shares)).astype(np.uint8))
+    return Image.composite(colours, Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC), opacity)

@@ -13,6 +13,7 @@ from sklearn import metrics
 import jtrain
 from jtrain.core.job import Job
 from jtrain.core.weights import by_path
+from jtrain.recipes.classify.figures import draw_map
 from jtrain.recipes.classify.model import classification_loss, log_odds
 from jtrain.recipes.classify.pytorch import left_out_of
 from tests.recipes.classify.support import TINY, write_chexpert
@@ -210,3 +211,10 @@ def test_raters_are_ranked_by_the_dense_set(tmp_path):
     )
     assert scores["auprc_dense"] == pytest.approx(expected)
     assert {"auroc", "f1", "pearson", "spearman", "auroc_dense", "dense/count"} <= scores.keys()
+
+
+def test_a_map_colours_only_the_places_that_favour_the_task():
+    grey = np.full((32, 32, 3), 90, np.uint8)
+    assert (np.asarray(draw_map(grey, np.array([[-9.0, -1], [-5, -2]]))) == 90).all()
+    coloured = (np.asarray(draw_map(grey, np.array([[-9.0, 4], [-5, -2]]))) != 90).any(-1)
+    assert coloured[:64, 192:].all() and not coloured[:, :128].any()
