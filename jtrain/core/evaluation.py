@@ -30,7 +30,7 @@ class Evaluator:
         self._recipe, self._devices = recipe, devices
         self._eval_step = devices.jit(functools.partial(eval_step, recipe=recipe))
         self._infer = devices.jit(recipe.infer)
-        self._read_tuned = devices.jit(lambda variables: variables.get(TUNED, {}))
+        self._read_tuned = devices.jit(lambda variables: variables[TUNED])
 
     def evaluate(
         self,

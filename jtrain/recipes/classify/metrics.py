@@ -30,6 +30,10 @@ class Cases(NamedTuple):
         return 0 < self.truth.sum() < len(self.truth) and bool(np.isfinite(self.logits).all())
 
 
+def cases_by_task(counts: Int[np.ndarray, "n tasks 2"], logits: Float[np.ndarray, "n tasks"]) -> list[Cases]:
+    return [Cases.of(counts[:, task], logits[:, task]) for task in range(logits.shape[1])]
+
+
 def by_study(
     studies: Sequence[str], counts: Int[np.ndarray, "n tasks 2"], logits: Float[np.ndarray, "n tasks"]
 ) -> tuple[Int[np.ndarray, "studies tasks 2"], Float[np.ndarray, "studies tasks"]]:

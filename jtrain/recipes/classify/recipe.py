@@ -139,25 +139,20 @@ class ClassifyRecipe(Recipe):
             return counts, logits
         return metrics.by_study([studies[row] for row in images.rows[indices]], counts, logits)
 
-    def _cases(self, source: Source, outputs: Mapping[int, Example]) -> list[Cases]:
-        counts, logits = self._judged(source, outputs)
-        return [Cases.of(counts[:, task], logits[:, task]) for task in range(len(self.tasks.names))]
-
     def _score_tasks(self, cases: Iterable[Cases], outputs: Mapping[int, Example]) -> list[dict[str, float]]:
         pairs = zip(cases, next(iter(outputs.values()))["thresholds"], strict=False)
         return [metrics.score_task(task, threshold, self.config.metrics.resamples) for task, threshold in pairs]
 
     def tune(self, source: Source, outputs: Mapping[int, Example]) -> Example:
-        thresholds = [
-            metrics.tune_threshold(task, self.config.metrics.threshold) for task in self._cases(source, outputs)
-        ]
+        cases = metrics.cases_by_task(*self._judged(source, outputs))
+        thresholds = [metrics.tune_threshold(task, self.config.metrics.threshold) for task in cases]
         return {"thresholds": np.array(thresholds, np.float32)}
 
     def score(self, source: Source, outputs: Mapping[int, Example]) -> dict[str, float]:
         counts, logits = self._judged(source, outputs)
         if cast(ImageSource, source).name == "dense":
             return metrics.score_dense(counts[:, 0], logits[:, 0])
-        by_task = self._score_tasks(self._cases(source, outputs), outputs)
+        by_task = self._score_tasks(metrics.cases_by_task(counts, logits), outputs)
         scores = metrics.means(by_task[task] for task in self._chosen)
         if self.tasks.exclusive:
             scores["accuracy"] = np.mean(logits.argmax(1) == counts[..., 1].argmax(1))
@@ -179,7 +174,7 @@ class ClassifyRecipe(Recipe):
     def figures(self, source: Source, outputs: Mapping[int, Example]) -> list[Gallery]:
         if cast(ImageSource, source).name == "dense":
             return []
-        cases = self._cases(source, outputs)[:_MOST_TASKS_DRAWN]
+        cases = metrics.cases_by_task(*self._judged(source, outputs))[:_MOST_TASKS_DRAWN]
         return [
             Gallery("Tasks", list(map(figures.draw_task, self.tasks.names, cases, self._score_tasks(cases, outputs))))
         ]
