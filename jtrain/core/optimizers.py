@@ -33,6 +33,7 @@ class Optimizer:
     """The rate that is logged: that of the weights in no group or, if there are none, of the first group."""
     depends_on_length: bool
     accumulate: int
+    steps: int
 
     def trainable(self, params: Params) -> Params:
         flat = traverse_util.flatten_dict(params, sep="/")
@@ -67,7 +68,7 @@ def build_optimizer(config: ConfigDict, params: Params, steps: int, held: Collec
         ("update", optax.partition(rules, traverse_util.unflatten_dict(groups, sep="/"))),
     )
     depends_on_length = any(keys["schedule"] in STRETCHED_TO_RUN for keys in settings.values())
-    return Optimizer(tx, frozen, next(iter(schedules.values())), depends_on_length, config.accumulate)
+    return Optimizer(tx, frozen, next(iter(schedules.values())), depends_on_length, config.accumulate, steps)
 
 
 def _checked_group(group: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Int, PRNGKeyArray
+from jaxtyping import Float, Int, PRNGKeyArray
 from ml_collections import ConfigDict
 
 from jtrain.core.terms import Terms
@@ -51,6 +51,8 @@ class Step:
     key: PRNGKeyArray
     number: Int[Array, ""] | int = 0
     """How many steps came before this one; 0 in evaluation."""
+    progress: Float[Array, ""] | float = 1.0
+    """The share of the optimiser's schedule that is done once this update is."""
 
 
 class Rounds(NamedTuple):

@@ -94,7 +94,8 @@ def _forward(
     state: TrainState, trainable: Params, collections: Variables, batch: Batch, key: PRNGKeyArray
 ) -> tuple[Terms, Variables]:
     variables = {"params": state.optimizer.merge(state.params, trainable), **collections}
-    terms, changed = state.recipe.loss(variables, batch, Step(training=True, key=key, number=state.step))
+    progress = (state.updates + 1) / max(state.optimizer.steps, 1)
+    terms, changed = state.recipe.loss(variables, batch, Step(True, key, state.step, progress))
     return terms, collections | changed
 
 

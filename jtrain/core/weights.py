@@ -14,9 +14,12 @@ from etils import epath
 from flax import traverse_util
 
 from jtrain.core.recipe import Recipe, Variables, Weights
+from jtrain.data.vocabulary import RESERVED, Vocabulary
 from jtrain.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+_STATE_KEYS = ("state_dict", "model_state", "model")
 
 
 def by_path(variables: Variables) -> dict[str, Any]:
@@ -80,7 +83,9 @@ def _load_with_torch(path: str) -> Weights:
             f"{path} cannot be read as PyTorch weights ({type(error).__name__}): it is damaged, or holds objects "
             "other than tensors, which jtrain never unpickles. Save model.state_dict() alone."
         ) from error
-    state = content.get("state_dict", content.get("model_state", content)) if isinstance(content, dict) else None
+    state = (
+        next((content[key] for key in _STATE_KEYS if key in content), content) if isinstance(content, dict) else None
+    )
     if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
         raise InputError(f"{path} holds no state dict. Save model.state_dict(), bare or under the key 'state_dict'.")
     return {name: tensor.detach().float().numpy() for name, tensor in state.items()}
@@ -123,6 +128,23 @@ def warm_start(fresh: Weights, given: Weights, source: str) -> Weights:
     if unused := [path for path in given if path not in fresh]:
         logger.warning("These are not in this model, and were left out: %s", _first_few(unused))
     return fresh | taken
+
+
+def move_token_rows(
+    weights: Weights, fresh: Weights, axes: Mapping[str, int], old: Vocabulary, new: Vocabulary
+) -> Weights:
+    """Move each token's rows, along the given axis of each path, to its new id. New tokens keep those of `fresh`."""
+    shared = sorted(set(old.tokens) & set(new.tokens))
+    old_ids, new_ids = ([*range(RESERVED), *vocabulary.encode(shared)] for vocabulary in (old, new))
+    moved = dict(weights)
+    for path, axis in axes.items():
+        if path not in weights or path not in fresh:
+            continue
+        given, rows = np.moveaxis(weights[path], axis, 0), np.moveaxis(fresh[path], axis, 0).copy()
+        if given.shape[1:] == rows.shape[1:]:
+            rows[new_ids] = given[old_ids]
+            moved[path] = np.moveaxis(rows, 0, axis)
+    return moved
 
 
 def _first_few(items: Iterable[str], most: int = 5, separator: str = ", ") -> str:

@@ -8,6 +8,12 @@ def round_up(length: int, multiple: int) -> int:
     return -(-length // multiple) * multiple
 
 
+def round_up_coarsely(length: int, multiple: int) -> int:
+    """Round up to 1, 2, 3, 4, 6, 8, 12, ... times `multiple`, so that any inputs come in a few sizes."""
+    units = -(-length // multiple)
+    return round_up(units, 1 << max(units.bit_length() - 2, 0)) * multiple
+
+
 def choose_boundaries(lengths: Int[np.ndarray, " n"], most: int, multiple: int) -> Int[np.ndarray, " buckets"]:
     """Return at most `most` ascending multiples of `multiple` that hold all `lengths` with the least padding."""
     sizes, counts = np.unique(-(-lengths // multiple) * multiple, return_counts=True)

@@ -1,4 +1,4 @@
-"""Where jtrain keeps what it can make again: compiled programs and scans of data."""
+"""Where jtrain keeps what it can make again: compiled programs, features and scans of data."""
 
 import hashlib
 import io
@@ -16,6 +16,16 @@ logger = logging.getLogger(__name__)
 
 def cache_folder() -> Path:
     return Path(os.environ.get("JTRAIN_CACHE") or platformdirs.user_cache_dir("jtrain"))
+
+
+def file_stamp(path: str) -> int:
+    """Return 64 bits that change when the file does, without opening it. They are 0 for a missing one."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return 0
+    identity = os.fsencode(f"{path}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}")
+    return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
 
 
 def read_scan(key: str) -> dict[str, np.ndarray] | None:

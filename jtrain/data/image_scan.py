@@ -1,8 +1,6 @@
 """Checks that images decode, and remembers their sizes, so that later runs open none of them."""
 
-import hashlib
 import logging
-import os
 import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -58,7 +56,7 @@ def scan_images(
 def scan_files(paths: Sequence[str], name: str, crop: Crop = UNCROPPED) -> ImageScan:
     """Scan image files, opening only those that are new or changed since the last scan under this `name`."""
     key = f"image files 1{crop.name}: {name}"
-    stamps = np.fromiter(map(_stamp, paths), np.uint64, len(paths))
+    stamps = np.fromiter(map(cache.file_stamp, paths), np.uint64, len(paths))
     cached = cache.read_scan(key)
     known = np.zeros(len(paths), bool) if cached is None else np.isin(stamps, cached["stamps"])
     scan = scan_images(
@@ -72,12 +70,3 @@ def scan_files(paths: Sequence[str], name: str, crop: Crop = UNCROPPED) -> Image
         good = good[stamps[good].argsort()]
         cache.write_scan(key, {"stamps": stamps[good], "sizes": scan.sizes[good], "checksums": scan.checksums[good]})
     return scan
-
-
-def _stamp(path: str) -> int:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return 0
-    identity = os.fsencode(f"{path}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}")
-    return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())

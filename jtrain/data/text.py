@@ -1,10 +1,12 @@
 """Text files, as people and spreadsheets save them."""
 
+import json
 import os
 import re
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from jtrain.errors import InputError
 
@@ -24,6 +26,17 @@ def read_lines(path: str) -> list[str]:
     if "\0" in text:
         raise InputError(f"{path}: holds zero bytes, as UTF-16 and binary files do. {remedy}")
     return text.split("\n")
+
+
+def read_json(path: str) -> Any:
+    try:
+        return json.loads("\n".join(read_lines(path)))
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}:{error.lineno}: this is not valid JSON ({error.msg}, at column {error.colno})."
+        ) from None
+    except RecursionError:
+        raise InputError(f"{path}: this JSON is nested too deeply.") from None
 
 
 def normalise(text: str) -> str:

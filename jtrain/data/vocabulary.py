@@ -1,30 +1,38 @@
-"""Characters to ids and back."""
+"""Characters or words to ids, and back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 PAD, START, END, UNKNOWN = range(4)
 RESERVED = 4
 
 
 class Vocabulary:
-    """Numbers the characters, in their given order, after the four reserved ids."""
+    """Numbers the tokens, in their given order, after the four reserved ids. A text's tokens are its characters."""
 
-    def __init__(self, characters: str) -> None:
-        self.characters = characters
-        self._ids = {character: index for index, character in enumerate(characters, RESERVED)}
+    def __init__(self, tokens: Sequence[str]) -> None:
+        self.tokens = tokens
+        self._ids = {token: index for index, token in enumerate(tokens, RESERVED)}
 
     def __len__(self) -> int:
-        return RESERVED + len(self.characters)
+        return RESERVED + len(self.tokens)
 
-    def missing_from(self, text: Iterable[str]) -> list[str]:
-        return sorted(set(text) - self._ids.keys())
+    def missing_from(self, tokens: Iterable[str]) -> list[str]:
+        return sorted(set(tokens) - self._ids.keys())
 
-    def encode(self, text: str) -> list[int]:
-        return [self._ids.get(character, UNKNOWN) for character in text]
+    def extended(self, tokens: Iterable[str]) -> "Vocabulary":
+        """Add the tokens that are new, in the order of their first appearance. The others keep their ids."""
+        return Vocabulary(list(dict.fromkeys([*self.tokens, *tokens])))
+
+    def encode(self, tokens: Iterable[str]) -> list[int]:
+        return [self._ids.get(token, UNKNOWN) for token in tokens]
 
     def decode(self, ids: Iterable[int]) -> str:
         """Return the characters of `ids`, leaving out the reserved ones."""
-        return "".join(self.characters[index - RESERVED] for index in ids if index >= RESERVED)
+        return "".join(self.tokens[index - RESERVED] for index in ids if index >= RESERVED)
+
+    def spell(self, ids: Iterable[int], reserved: Sequence[str]) -> list[str]:
+        """Return a token for each id, with these names for the reserved ones."""
+        return [reserved[index] if index < RESERVED else self.tokens[index - RESERVED] for index in ids]
 
 
 def describe_characters(characters: list[str], most: int = 12) -> str:

@@ -1,4 +1,4 @@
-"""Compiled stepwise decoders. Each is one `while_loop`, which ends as soon as every row has."""
+"""Compiled stepwise decoders. Each search is one `while_loop`, which ends as soon as every row has."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 Cache = Any
 """A pytree of arrays with one row for each hypothesis."""
@@ -23,6 +23,15 @@ class Decoded(NamedTuple):
 
     tokens: Int[Array, "b t"]
     probabilities: Float[Array, "b t"]
+    lengths: Int[Array, " b"]
+    truncated: Bool[Array, " b"]
+
+
+class Sampled(NamedTuple):
+    """As `Decoded`, with the log-probability of each whole sequence."""
+
+    tokens: Int[Array, "b t"]
+    log_probability: Float[Array, " b"]
     lengths: Int[Array, " b"]
     truncated: Bool[Array, " b"]
 
@@ -85,6 +94,24 @@ def beam_search(
     carry = _begin(cache, limits, max_length, start_id), first_scores
     search, _ = lax.while_loop(lambda carry: carry[0].running[leaders].any(), advance, carry)
     return jax.tree.map(lambda x: x[leaders], search.result)
+
+
+def sample(
+    next_scores: NextScores, cache: Cache, key: PRNGKeyArray, rows: int, length: int, start_id: int, end_id: int
+) -> Sampled:
+    """Draw a sequence for each row. This one is a scan of all `length` steps, so that it has a gradient."""
+
+    def advance(carry: tuple[Array, Array, Cache], position: Int[Array, ""]) -> tuple[tuple, tuple[Array, ...]]:
+        previous, running, cache = carry
+        scores, cache = next_scores(previous, position, cache)
+        tokens = jax.random.categorical(jax.random.fold_in(key, position), lax.stop_gradient(scores))
+        chosen = jnp.take_along_axis(jax.nn.log_softmax(scores), tokens[:, None], 1)[:, 0]
+        emitted = jnp.where(running, tokens, 0), jnp.where(running, chosen, 0), running
+        return (tokens, running & (tokens != end_id), cache), emitted
+
+    start = jnp.full(rows, start_id, jnp.int32), jnp.ones(rows, bool), cache
+    (_, truncated, _), (tokens, chosen, running) = lax.scan(advance, start, jnp.arange(length))
+    return Sampled(tokens.T, chosen.sum(0), running.sum(0), truncated)
 
 
 def _begin(cache: Cache, limits: Int[Array, " rows"], max_length: int, start_id: int) -> _Search:

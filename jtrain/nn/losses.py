@@ -7,10 +7,12 @@ from jaxtyping import Float, Int
 
 
 def smoothed_cross_entropy(
-    logits: Float[Array, "*shape v"], targets: Int[Array, "*shape"], smoothing: float, padding_id: int
+    logits: Float[Array, "*shape v"], targets: Int[Array, "*shape"], smoothing: float, padding_id: int | None = None
 ) -> Float[Array, "*shape"]:
-    """Cross-entropy against `1 - smoothing` on the target, 0 on the padding id, and equal shares on the others."""
+    """Cross-entropy against `1 - smoothing` on the target, 0 on any `padding_id`, and equal shares on the others."""
     size = logits.shape[-1]
-    others = jnp.where(jnp.arange(size) == padding_id, 0, smoothing / (size - 2))
+    others = jnp.full(size, smoothing / (size - 1))
+    if padding_id is not None:
+        others = jnp.where(jnp.arange(size) == padding_id, 0, smoothing / (size - 2))
     weights = jnp.where(jnp.arange(size) == targets[..., None], 1 - smoothing, others)
     return -(weights * jax.nn.log_softmax(logits.astype(jnp.float32))).sum(-1)

@@ -75,7 +75,8 @@ class AdditiveAttention(nn.Module):
         keys: Float[Array, "b s d"],
         memory: Float[Array, "b s m"],
         mask: Bool[Array, "b s"],
-    ) -> Float[Array, "b m"]:
+    ) -> tuple[Float[Array, "b m"], Float[Array, "b s"]]:
+        """Return the weighted mean of the memory, and the weights."""
         scores = self.score(jnp.tanh(self.query(state)[:, None] + keys))[..., 0].astype(jnp.float32)
         weights = jax.nn.softmax(jnp.where(mask, scores, -1e30)).astype(memory.dtype)
-        return jnp.einsum("bs,bsm->bm", weights, memory)
+        return jnp.einsum("bs,bsm->bm", weights, memory), weights

@@ -78,6 +78,7 @@ class Attention(nn.Module):
             scores -= distances * 0.5 ** jnp.arange(self.spec.heads)[:, None, None]
         # A finite floor keeps a row with nothing to see (a padded example) free of NaN.
         weights = jax.nn.softmax(jnp.where(visible[:, None], scores.astype(jnp.float32), -1e30)).astype(x.dtype)
+        self.sow("intermediates", "weights", weights)
         mixed = jnp.einsum("bhts,bhsd->bhtd", self.dropout(weights, training=training), source.values)
         return self.output(mixed.swapaxes(1, 2).reshape(x.shape))
 
@@ -179,6 +180,7 @@ class DecoderLayer(nn.Module):
 class Decoder(nn.Module):
     spec: TransformerSpec
     depth: int
+    final_norm: bool = True
 
     def setup(self) -> None:
         self.layers = [DecoderLayer(self.spec) for _ in range(self.depth)]
@@ -210,4 +212,4 @@ class Decoder(nn.Module):
         for index, (layer, source) in enumerate(zip(self.layers, memory.layers, strict=True)):
             x, seen = apply(layer, x, positions, source, memory.mask, cache[index] if cache else None, centres)
             new_cache.append(seen)
-        return self.norm(x), tuple(new_cache)
+        return self.norm(x) if self.final_norm else x, tuple(new_cache)

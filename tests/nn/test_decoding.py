@@ -95,3 +95,15 @@ def test_cached_steps_equal_one_pass_over_the_whole_sequence(norm_first, centres
     decoder = Decoder(TransformerSpec(8, 2, 16, 0.0, norm_first), depth=2)
     (whole, stepped), _ = decoder.init_with_output(jax.random.key(0), method=both_ways)
     np.testing.assert_allclose(stepped, whole, atol=1e-5)
+
+
+def test_samples_follow_the_models_distribution():
+    # A Markov chain over (end, a, b), started from b.
+    chain = jnp.log(jnp.array([[1, 1e-9, 1e-9], [0.5, 0.1, 0.4], [0.2, 0.7, 0.1]]))
+    drawn = decoding.sample(lambda tokens, _, cache: (chain[tokens], cache), None, jax.random.key(0), 20_000, 2, 2, 0)
+    expected = {(0, 0): 0.2, (1, 0): 0.35, (1, 1): 0.07, (1, 2): 0.28, (2, 0): 0.02, (2, 1): 0.07, (2, 2): 0.01}
+    for tokens, chance in expected.items():
+        rows = (np.asarray(drawn.tokens) == tokens).all(1)
+        assert rows.mean() == pytest.approx(chance, abs=0.01)
+        np.testing.assert_allclose(np.exp(drawn.log_probability[rows]), chance, rtol=1e-5)
+        assert (drawn.lengths[rows] == 1 + bool(tokens[0])).all() and (drawn.truncated[rows] == all(tokens)).all()

@@ -107,7 +107,7 @@ class GruRecogniser(Recogniser):
         self, state: Float[Array, "b d"], embedded: Float[Array, "b e"], keys: Float[Array, "b s d"], frames: Frames
     ) -> tuple[Float[Array, "b d"], Float[Array, "b d+m+e"]]:
         """Return the new state, and what the output layer reads."""
-        context = self.attention(state, keys, frames.memory, frames.mask)
+        context, _ = self.attention(state, keys, frames.memory, frames.mask)
         state = self.decoder.step(jnp.concatenate([embedded, context], axis=-1), state)
         return state, jnp.concatenate([state, context, embedded], axis=-1)
 

@@ -17,6 +17,7 @@ from ml_collections import ConfigDict
 
 from jtrain.core.recipe import Assets, Batch, Infer, Recipe, Step, Variables, Weights
 from jtrain.core.terms import Term, Terms
+from jtrain.core.weights import move_token_rows
 from jtrain.data.images import encode_png
 from jtrain.data.records import Record
 from jtrain.data.source import Example, Source
@@ -77,7 +78,7 @@ class OcrRecipe(Recipe):
 
     def fit_assets(self, inherited: Assets) -> Assets:
         if self._given is not None:
-            characters = list(self._given.characters)
+            characters = list(self._given.tokens)
         else:
             known = inherited.get("vocabulary", [])
             characters = known + Vocabulary("".join(known)).missing_from("".join(self._corpus.labels()))
@@ -216,19 +217,7 @@ class OcrRecipe(Recipe):
         return convert_vietocr(tensors, self.config, len(self._given))
 
     def adapt_weights(self, weights: Weights, assets: Assets, fresh: Weights) -> Weights:
-        """Move each character's rows to its new id."""
-        old = Vocabulary("".join(assets.get("vocabulary", [])))
-        shared = "".join(sorted(set(old.characters) & set(self.vocabulary.characters)))
-        old_ids, new_ids = ([*range(RESERVED), *vocabulary.encode(shared)] for vocabulary in (old, self.vocabulary))
-        adapted = dict(weights)
-        for path, axis in TOKEN_AXES.items():
-            if path not in weights or path not in fresh:
-                continue
-            given, rows = np.moveaxis(weights[path], axis, 0), np.moveaxis(fresh[path], axis, 0).copy()
-            if given.shape[1:] == rows.shape[1:]:
-                rows[new_ids] = given[old_ids]
-                adapted[path] = np.moveaxis(rows, 0, axis)
-        return adapted
+        return move_token_rows(weights, fresh, TOKEN_AXES, Vocabulary(assets.get("vocabulary", [])), self.vocabulary)
 
 
 def _given_vocabulary(characters: str) -> Vocabulary:

@@ -119,8 +119,8 @@ def test_bad_rows_can_be_skipped_and_are_counted(faulty, messages):
 
 @pytest.mark.parametrize("written", ["".join(map(chr, range(0xE01, 0xE3B))), "az\u0301\u0300\u0323"])
 def test_a_vocabulary_that_lists_marks_keeps_its_order(written):
-    assert recipe_for(None, vocabulary=written)._given.characters == written
-    assert recipe_for(None, vocabulary=unicodedata.normalize("NFD", "aàá"))._given.characters == "aàá"
+    assert recipe_for(None, vocabulary=written)._given.tokens == written
+    assert recipe_for(None, vocabulary=unicodedata.normalize("NFD", "aàá"))._given.tokens == "aàá"
 
 
 def test_empty_labels_and_lines_in_both_sets_get_a_warning(tmp_path, messages):

@@ -73,7 +73,7 @@ def test_rendered_lines_mix_with_real_ones_but_never_use_validation_labels(tmp_p
 
 def test_corpus_characters_join_the_vocabulary_unless_it_is_given(corpus, messages):
     file = write_lines(corpus.parent)
-    assert "w" in recipe_for(file, corpus=corpus, rendered_lines=300).vocabulary.characters
+    assert "w" in recipe_for(file, corpus=corpus, rendered_lines=300).vocabulary.tokens
     given = "".join(set("".join(LABELS) + "Nm"))
     assert set(recipe_for(file, corpus=corpus, rendered_lines=300, vocabulary=given).training_data().texts[8:]) == {
         "Việt Nam"
