@@ -5,12 +5,14 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks import classify_train, ocr_tesseract, ocr_train
+from benchmarks import caption_train, classify_train, ocr_tesseract, ocr_train
 
 BENCHMARKS: dict[str, Callable[[argparse.Namespace], dict[str, Any]]] = {
     "ocr_train": lambda _: ocr_train.run(),
     "ocr_tesseract": lambda options: ocr_tesseract.run(options.run),
     "classify_train": lambda _: classify_train.run(),
+    "caption_train": lambda _: caption_train.run("caption_clotho"),
+    "caption_scst": lambda _: caption_train.run("caption_clotho_scst"),
 }
 
 

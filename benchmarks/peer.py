@@ -18,6 +18,9 @@ from jtrain.data.cache import cache_folder
 # The allocator settings that jtrain makes for itself, so that the peer has them too.
 _ALLOCATOR = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
+PLAIN_TORCH = ("torch", [["torch==2.13.0", "numpy", "pycocoevalcap==1.2"]])
+"""The environment of the peers that are written here, for want of an original that still runs."""
+
 
 def environment(name: str, installs: Sequence[Sequence[str]]) -> Path:
     """Return the Python of an environment in which each of `installs` has been passed to `pip install`."""

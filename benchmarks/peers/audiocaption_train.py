@@ -1,0 +1,121 @@
+"""Runs in the peer's environment: one update of CNN10 with an attention GRU for each line on stdin.
+
+The weights have AudioCaption's names, so that its parity case checks this model too.
+"""
+
+import itertools
+import json
+import random
+import sys
+
+import torch
+from pycocoevalcap.cider.cider import Cider
+from torch import Tensor, nn
+
+START, END = 1, 2
+
+
+class Encoder(nn.Module):
+    def __init__(self, mels: int) -> None:
+        super().__init__()
+        self.init_bn, self.features, self.embedding = nn.BatchNorm2d(mels), nn.Sequential(), nn.Linear(512, 512)
+        for inputs, outputs in itertools.pairwise((1, 64, 128, 256, 512)):
+            stage = nn.Sequential()
+            for width in (inputs, outputs):
+                stage.extend(
+                    [nn.Conv2d(width, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)]
+                )
+            self.features.extend([stage, nn.AvgPool2d(2), nn.Dropout(0.2)])
+
+    def forward(self, frames: Tensor) -> Tensor:
+        x = self.init_bn(frames[:, None].transpose(1, 3)).transpose(1, 3)
+        return self.features(x).mean(3).transpose(1, 2)
+
+
+class Attention(nn.Module):
+    def __init__(self, hidden: int) -> None:
+        super().__init__()
+        self.h2attn, self.v = nn.Linear(hidden + 512, hidden), nn.Parameter(torch.randn(hidden))
+
+    def forward(self, state: Tensor, steps: Tensor, mask: Tensor) -> Tensor:
+        both = torch.cat([state[:, None].expand(-1, steps.shape[1], -1), steps], -1)
+        weights = (self.h2attn(both).tanh() @ self.v).masked_fill(~mask, -1e10).softmax(-1)
+        return (weights[:, None] @ steps)[:, 0]
+
+
+class Decoder(nn.Module):
+    def __init__(self, tokens: int, embedding: int, hidden: int) -> None:
+        super().__init__()
+        self.word_embeddings, self.dropout = nn.Embedding(tokens, embedding), nn.Dropout(0.5)
+        self.model, self.attn = nn.GRU(embedding + 512, hidden), Attention(hidden)
+        self.classifier = nn.Linear(hidden, tokens)
+
+    def forward(self, words: Tensor, state: Tensor, steps: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        inputs = torch.cat([self.dropout(self.word_embeddings(words)), self.attn(state, steps, mask)], -1)
+        state = self.model(inputs[None], state[None])[1][0]
+        return self.classifier(state), state
+
+
+class Captioner(nn.Module):
+    def __init__(self, mels: int, tokens: int, embedding: int = 512, hidden: int = 512) -> None:
+        super().__init__()
+        self.encoder, self.decoder, self.hidden = Encoder(mels), Decoder(tokens, embedding, hidden), hidden
+
+    def forward(
+        self, frames: Tensor, lengths: Tensor, targets: Tensor, forcing: float, sample: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Return the logits and the chosen words. `forcing` is the chance that a step is given the true word."""
+        steps = self.encoder(frames)
+        mask = torch.arange(steps.shape[1], device=steps.device) < (lengths // 16)[:, None]
+        words, state = torch.full_like(targets[:, 0], START), steps.new_zeros(len(steps), self.hidden)
+        all_logits, chosen = [], []
+        for target in targets.T:
+            logits, state = self.decoder(words, state, steps, mask)
+            all_logits.append(logits)
+            chosen.append(torch.multinomial(logits.softmax(-1), 1)[:, 0] if sample else logits.argmax(-1))
+            words = target if random.random() < forcing else chosen[-1]
+        return torch.stack(all_logits, 1), torch.stack(chosen, 1)
+
+
+def spell(ids: list[int]) -> str:
+    return " ".join(f"w{word}" for word in itertools.takewhile(lambda word: word != END, ids))
+
+
+def self_critical(model: Captioner, batch: list[Tensor], references: dict[int, list[str]]) -> Tensor:
+    with torch.no_grad():
+        _, greedy = model.eval()(*batch, forcing=0)
+    logits, sampled = model.train()(*batch, forcing=0, sample=True)
+    gained, baseline = (
+        Cider().compute_score(references, {row: [spell(ids)] for row, ids in enumerate(words.tolist())})[1]
+        for words in (sampled, greedy)
+    )
+    is_end = (sampled == END).long()
+    chances = logits.log_softmax(-1).gather(2, sampled[..., None])[..., 0] * (is_end.cumsum(1) == is_end)
+    return (chances.new_tensor(baseline - gained) * chances.sum(1)).mean()
+
+
+def main() -> None:
+    settings = json.loads(sys.argv[1])
+    device, (rows, frames, mels) = settings["device"], settings["shape"]
+    host_batch = torch.randn(rows, frames, mels), torch.full([rows], frames), torch.tensor(settings["targets"])
+    references = {row: [*map(spell, texts)] for row, texts in enumerate(settings["references"] or [])}
+    model = Captioner(mels, settings["tokens"]).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), 5e-5)
+    about = {"name": f"torch {torch.__version__} on {device}", "weights": sum(map(torch.numel, model.parameters()))}
+    for _ in sys.stdin:
+        batch = [tensor.to(device) for tensor in host_batch]
+        if references:
+            loss = self_critical(model, batch, references)
+        else:
+            logits, _ = model(*batch, forcing=0.85)
+            loss = nn.functional.cross_entropy(logits.flatten(0, 1), batch[2].flatten(), label_smoothing=0.1)
+        optimizer.zero_grad()
+        loss.backward()
+        if not references:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        print(json.dumps(about | {"loss": loss.item()}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
