@@ -1,16 +1,18 @@
 """The command line. Each command is one call; JAX is imported only once the arguments have been read."""
 
 import argparse
+import importlib.util
 import io
 import logging
 import os
+import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jtrain
+import jtrain.recipes
 from jtrain.errors import InputError, Interrupted, TrainingError
 
 logger = logging.getLogger("jtrain.main")
@@ -27,6 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         rest, overrides = _split_overrides(sys.argv[1:] if arguments is None else arguments)
         if (rest and rest[0].startswith("--") and rest[0] != "--help") or (overrides and not rest):
             rest = ["train", *rest]
+        if rest[:1] == ["predict"]:
+            rest, flags = _split_overrides(rest, "--", but=("--", "--checkpoint", "--help"))
+            overrides |= {f"predict.{name}": value for name, value in flags.items()}
         options = _parser().parse_args(rest)
         options.command(options, overrides)
     except (InputError, TrainingError) as error:
@@ -47,7 +52,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("jtrain", description="Train and use models. The default is train.", epilog=epilog)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def add(name: str, command: Any, summary: str, on_run: bool = False) -> argparse.ArgumentParser:
+    def add(
+        name: str, command: Any, summary: str, on_run: bool = False, config: str | None = None
+    ) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
         sub.set_defaults(command=command)
         if on_run:
@@ -55,7 +62,11 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--checkpoint", choices=("best", "latest"), default="best", help="default: best")
         else:
             sub.add_argument(
-                "--config", required=True, metavar="NAME_OR_PATH", help="such as ocr, configs/ocr.py or FILE.yml"
+                "--config",
+                required=not config,
+                default=config,
+                metavar="NAME_OR_PATH",
+                help=f"default: {config}" if config else "such as ocr, configs/ocr.py or FILE.yml",
             )
         return sub
 
@@ -67,26 +78,35 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--predictions", metavar="FILE", help=f"for each example's result; default: RUN/{_RESULTS}")
     predict = add("predict", _predict, "print a JSON line for each input", on_run=True)
     predict.add_argument("inputs", metavar="INPUT", nargs="+", help="files or folders")
+    predict.epilog = f"--NAME VALUE is short for --config.predict.NAME=VALUE, as in --question TEXT. {epilog}"
     preview = add("preview", _preview, "draw training batches as the model sees them")
     preview.add_argument("--workdir", metavar="RUN", help=workdir)
     importer = add("import", _import, "read the PyTorch original's weights")
-    importer.add_argument("weights", metavar="WEIGHTS", help="a .pth or .safetensors file")
+    importer.add_argument(
+        "weights", metavar="WEIGHTS", nargs="+", help="a .pth or .safetensors file, or one for each network"
+    )
     importer.add_argument("--workdir", metavar="RUN", required=True, help="the folder to write")
     export = add("export", _export, "write the weights, config, vocabulary and standalone programs", on_run=True)
     export.add_argument("folder", metavar="FOLDER")
     pack = add("pack", _pack, "write the data as a sharded TFDS data set")
     pack.add_argument("folder", metavar="FOLDER")
+    for package in pkgutil.iter_modules(jtrain.recipes.__path__):
+        # A recipe's `commands` must be as quick to import as this module.
+        if importlib.util.find_spec(module := f"jtrain.recipes.{package.name}.commands"):
+            importlib.import_module(module).add_commands(add)
     return parser
 
 
-def _split_overrides(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
+def _split_overrides(
+    arguments: Sequence[str], prefix: str = _OVERRIDE, but: Sequence[str] = ()
+) -> tuple[list[str], dict[str, Any]]:
     rest, overrides = [], {}
     remaining = iter(arguments)
     for argument in remaining:
-        if not argument.startswith(_OVERRIDE):
+        if not argument.startswith(prefix) or argument.partition("=")[0] in but:
             rest.append(argument)
             continue
-        key, has_value, value = argument.removeprefix(_OVERRIDE).partition("=")
+        key, has_value, value = argument.removeprefix(prefix).partition("=")
         if not has_value and (value := next(remaining, "--")).startswith("--"):
             raise InputError(f"{argument} has no value. Write {argument}=VALUE.")
         overrides[key] = value

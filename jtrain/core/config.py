@@ -59,7 +59,7 @@ def get_config(config: ConfigLike, overrides: Mapping[str, Any] | None = None) -
     values = {key: checked_value(key, value, schema[key]) for key, value in values.items()}
     check_rules(values, RULES)
     is_on_hub = find_recipe(recipe).starts_from_backbones and hub.is_name(values["init_from"])
-    for key in (*path_keys(recipe), *["init_from"] * (not is_on_hub)):
+    for key in (*path_keys(recipe), *find_recipe(recipe).start_keys, *["init_from"] * (not is_on_hub)):
         values[key] = _absolute(values[key])
     return _nest(values)
 

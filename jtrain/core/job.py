@@ -2,25 +2,22 @@
 
 import functools
 import logging
-import os
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jtrain.core import run, weights
+from jtrain.core import starts, weights
 from jtrain.core.config import training_paths
 from jtrain.core.devices import Devices
 from jtrain.core.evaluation import Evaluator
 from jtrain.core.optimizers import build_optimizer
 from jtrain.core.ranking import Criterion
-from jtrain.core.recipe import Assets, Variables, find_recipe
+from jtrain.core.recipe import Assets, find_recipe
 from jtrain.core.state import TrainState, create_state
-from jtrain.data import hub
 from jtrain.data.batches import BatchReader
 from jtrain.data.plan import TrainingPlan
 from jtrain.errors import InputError
-from jtrain.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +28,8 @@ class Job:
     def __init__(self, config: ConfigDict, assets: Assets | None = None) -> None:
         self.config = config
         self.devices = Devices(config)
-        start = config.init_from
-        starts_from_folder = assets is None and start and not (os.path.isfile(start) or hub.is_name(start))
-        self._inherited = RunFolder(config.init_from).read_record().assets if starts_from_folder else None
-        self.recipe = find_recipe(config.recipe)(config, assets, self._inherited)
+        inherited = starts.inherited_assets(config) if assets is None else None
+        self.recipe = find_recipe(config.recipe)(config, assets, inherited)
         self.criteria = {
             section: Criterion.named_by(self.recipe, section)
             for section in ("checkpoint", "plateau", "early_stopping")
@@ -89,24 +84,17 @@ class Job:
     def first_state(self) -> TrainState:
         """Return the state at step 0: fresh, with whatever fits from `init_from` laid over it."""
         seed = np.uint32(self.config.seed)
-        source = self.config.init_from or self.recipe.pretrained()
-        shardings = None if source else self.devices.shardings(self._shapes)
+        sources = starts.named_starts(self.config)
+        if not sources and (pretrained := self.recipe.pretrained()):
+            sources = {"pretrained": pretrained}
+        shardings = None if sources else self.devices.shardings(self._shapes)
         variables = self.devices.jit(lambda seed: self.recipe.init(weights.init_key(seed)), shardings)(seed)
-        if source:
-            variables = self._warm_start(variables, source)
+        if sources:
+            given = starts.starting_weights(self.recipe, jax.device_get(weights.by_path(variables)), sources)
+            variables = self.devices.place(weights.as_variables(given))
         return self.devices.jit(self._create_state, self.devices.shardings(self.templates), donate=True)(
             variables, seed
         )
-
-    def _warm_start(self, variables: Variables, source: str) -> Variables:
-        fresh = jax.device_get(weights.by_path(variables))
-        if self._inherited is not None:
-            given = self.recipe.adapt_weights(run.load(source).weights(), self._inherited, fresh)
-        elif self.recipe.starts_from_backbones:
-            given = self.recipe.import_weights(weights.read_pytorch(hub.weights_file(source)))
-        else:
-            given = run.read_original(self.recipe, source)
-        return self.devices.place(weights.as_variables(weights.warm_start(fresh, given, source)))
 
     def _check_data(self) -> None:
         if not len(self.training):

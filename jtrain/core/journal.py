@@ -65,7 +65,8 @@ class Journal:
         earlier = [criterion.cost(row) for at, row in scores.items() if at < step]
         if earlier and criterion.cost(scores.get(step, {})) < min(earlier):
             logger.info("%s was still improving at the end. Raise --config.steps to go on.", criterion.metric)
-        arguments = [str(self._folder), self._job.recipe.sample_input(self._folder)]
+        sample = self._job.recipe.sample_input(self._folder)
+        arguments = [str(self._folder), *([sample] if isinstance(sample, str) else sample)]
         logger.info("Predict: %s predict %s", _command(), shlex.join(arguments))
         logger.info("Report:  %s", self._folder.report_file)
 

@@ -19,6 +19,7 @@ from jtrain.core.meter import Meter
 from jtrain.core.ranking import SUSPECT
 from jtrain.core.recipe import TUNED
 from jtrain.core.signals import catch_stop_signals
+from jtrain.core.starts import named_starts
 from jtrain.core.state import TrainState
 from jtrain.core.terms import Tally
 from jtrain.data.batches import BatchReader, HostBatch, prefetch
@@ -51,7 +52,7 @@ class Loop:
 
     def run(self, is_new: bool) -> None:
         with contextlib.closing(self._progress), catch_stop_signals() as stop:
-            if is_new and (self._config.init_from or not self._job.steps):
+            if is_new and (named_starts(self._config) or not self._job.steps):
                 # The start competes with later checkpoints, so that fine-tuning cannot end worse than it began.
                 self._save(self._evaluate())
             if self._has_stopped_early():

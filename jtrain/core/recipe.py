@@ -62,6 +62,13 @@ class Rounds(NamedTuple):
     reset_optimizer: bool = False
 
 
+class Part(NamedTuple):
+    """A top-level module that may start from a run of its own, and the assets that go with its weights."""
+
+    module: str
+    assets: Sequence[str]
+
+
 class Recipe(abc.ABC):
     """Data, a model, a loss, scores and a predictor. The loop, optimiser, checkpoints and logs are the core's.
 
@@ -85,6 +92,14 @@ class Recipe(abc.ABC):
 
     starts_from_backbones: ClassVar[bool] = False
     """Whether `init_from` may be a Hugging Face name, or a weight file that fills only part of the model."""
+
+    start_keys: ClassVar[Mapping[str, Part]] = {}
+    """Keys that name a run for one part to start from. They win over `init_from`, and later ones over earlier."""
+
+    @classmethod
+    def translate_checkpoints(cls, notes: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], Assets]:
+        """Return the config keys and assets that the original's files state, given what each holds besides weights."""
+        return {}, {}
 
     @classmethod
     def translate_config(cls, file: str, content: Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigDict | None:
@@ -173,8 +188,8 @@ class Recipe(abc.ABC):
         """Draw a training example as the model sees it."""
         raise InputError(f"The recipe {self.config.recipe} has no preview.")
 
-    def sample_input(self, folder: RunFolder) -> str:
-        """Name an input to try `predict` on, writing one into the run's folder if need be."""
+    def sample_input(self, folder: RunFolder) -> str | list[str]:
+        """Name an input to try `predict` on, with any flags, writing one into the run's folder if need be."""
         return "INPUT"
 
     def rounds(self) -> Rounds | None:

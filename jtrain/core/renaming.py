@@ -43,7 +43,7 @@ class Renamer:
         self.move(f"{name}.running_mean", f"batch_stats/{path}/mean")
         self.move(f"{name}.running_var", f"batch_stats/{path}/variance")
 
-    def gru(self, name: str, path: str, layer: str = "l0") -> None:
+    def recurrent(self, name: str, path: str, layer: str = "l0") -> None:
         for theirs, ours in (("ih", "input"), ("hh", "state")):
             self.move(f"{name}.weight_{theirs}_{layer}", f"params/{path}/{ours}_kernel", (1, 0))
             self.move(f"{name}.bias_{theirs}_{layer}", f"params/{path}/{ours}_bias")

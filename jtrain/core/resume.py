@@ -9,6 +9,7 @@ from jtrain.core import checkpoints
 from jtrain.core.config import flatten, get_config, path_keys
 from jtrain.core.defaults import RESUME_KEYS, is_under
 from jtrain.core.job import Job
+from jtrain.core.starts import named_starts
 from jtrain.errors import InputError
 from jtrain.runs.folder import RunFolder, RunRecord
 
@@ -58,8 +59,9 @@ def check_continuation(folder: RunFolder, record: RunRecord, job: Job) -> None:
 def _differences(record: RunRecord, config: ConfigDict) -> list[tuple[str, str]]:
     was, now = flatten(get_config(record.config)), flatten(config)
     # A resume never reads `init_from`, which may have moved with the run. Another name suggests another intent.
-    if was["init_from"] and now["init_from"] and Path(was["init_from"]).name == Path(now["init_from"]).name:
-        was["init_from"] = now["init_from"]
+    for key, source in named_starts(config).items():
+        if was.get(key) and Path(was[key]).name == Path(source).name:
+            was[key] = source
     keys = ["recipe"] if was["recipe"] != now["recipe"] else now
     return [(key, f"  {key}: was {was[key]!r}, now {now[key]!r}\n") for key in keys if was[key] != now[key]]
 

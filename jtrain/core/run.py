@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -38,8 +38,10 @@ class Run:
 
     def predict(self, inputs: Any) -> list[dict[str, Any]]:
         """Return the rows that `jtrain predict` prints, for one input or several."""
-        several = isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes | os.PathLike | np.ndarray)
-        return list(self.stream(inputs if several else [inputs]))
+        is_one = isinstance(inputs, str | bytes | os.PathLike | np.ndarray | Mapping) or not isinstance(
+            inputs, Iterable
+        )
+        return list(self.stream([inputs] if is_one else inputs))
 
     def stream(self, inputs: Iterable[Any]) -> Iterator[dict[str, Any]]:
         """Yield the rows of `predict` as they are ready, without holding all inputs in memory."""
@@ -103,16 +105,19 @@ def load(
     return Run(recipe, variables, step, Evaluator(recipe, devices), {} if names_other_data else record.data)
 
 
-def import_weights(config: ConfigLike, file: PathLike, workdir: PathLike) -> None:
-    """Turn a PyTorch original's weights into a folder that `load` and `init_from` take."""
+def import_weights(config: ConfigLike, files: Sequence[str], workdir: PathLike) -> None:
+    """Turn a PyTorch original's weights into a folder that `load` and `init_from` take. Later files win."""
     config = get_config(config)
     runtime.start(config)
-    recipe = find_recipe(config.recipe)(config)
-    _write_weights(RunFolder(workdir), recipe, read_original(recipe, os.fspath(file)))
+    originals, recipe_class = [*map(weights.read_pytorch, files)], find_recipe(config.recipe)
+    keys, assets = recipe_class.translate_checkpoints([original.notes for original in originals])
+    recipe = recipe_class(get_config(config, keys), None, assets)
+    tensors = {name: tensor for original in originals for name, tensor in original.tensors.items()}
+    _write_weights(RunFolder(workdir), recipe, convert_original(recipe, tensors, " with ".join(files)))
 
 
-def read_original(recipe: Recipe, file: str) -> Weights:
-    imported = recipe.import_weights(weights.read_pytorch(file))
+def convert_original(recipe: Recipe, tensors: Weights, file: str) -> Weights:
+    imported = recipe.import_weights(tensors)
     expected = weights.by_path(weights.variable_shapes(recipe))
     weights.check_fit(imported, expected, file, "Set the config's model keys to those that the weights were made with.")
     return {path: imported[path].astype(shape.dtype) for path, shape in expected.items()}

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -62,15 +62,22 @@ def read_safetensors(file: epath.Path) -> Weights:
         raise InputError(f"{file} holds tensors of type {error}, which NumPy lacks. Save them as float32.") from None
 
 
-def read_pytorch(path: str) -> Weights:
+class Original(NamedTuple):
+    tensors: Weights
+    notes: dict[str, Any]
+    """The rest of a checkpoint, such as its vocabulary."""
+
+
+def read_pytorch(path: str) -> Original:
     """Read a state dict, bare or inside a checkpoint, from a .safetensors file or one that `torch.save` wrote."""
     if not Path(path).is_file():
         raise InputError(f"{path}: there is no such file.")
-    tensors = read_safetensors(epath.Path(path)) if path.endswith(".safetensors") else _load_with_torch(path)
-    return {name.removeprefix("module."): tensor for name, tensor in tensors.items()}
+    is_safetensors = path.endswith(".safetensors")
+    tensors, notes = (read_safetensors(epath.Path(path)), {}) if is_safetensors else _load_with_torch(path)
+    return Original({name.removeprefix("module."): tensor for name, tensor in tensors.items()}, notes)
 
 
-def _load_with_torch(path: str) -> Weights:
+def _load_with_torch(path: str) -> tuple[Weights, dict[str, Any]]:
     try:
         import torch
     except ImportError:
@@ -83,12 +90,17 @@ def _load_with_torch(path: str) -> Weights:
             f"{path} cannot be read as PyTorch weights ({type(error).__name__}): it is damaged, or holds objects "
             "other than tensors, which jtrain never unpickles. Save model.state_dict() alone."
         ) from error
-    state = (
-        next((content[key] for key in _STATE_KEYS if key in content), content) if isinstance(content, dict) else None
-    )
-    if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
+
+    def is_state(entry: Any) -> bool:
+        return isinstance(entry, dict) and bool(entry) and all(map(torch.is_tensor, entry.values()))
+
+    entries = content if isinstance(content, dict) else {}
+    # A checkpoint of several networks has a NAME_state for each.
+    keys = [key for key in _STATE_KEYS if key in entries][:1] or [key for key in entries if str(key).endswith("_state")]
+    if not (states := [entries] if is_state(entries) else [entries[key] for key in keys if is_state(entries[key])]):
         raise InputError(f"{path} holds no state dict. Save model.state_dict(), bare or under the key 'state_dict'.")
-    return {name: tensor.detach().float().numpy() for name, tensor in state.items()}
+    tensors = {name: tensor.detach().float().numpy() for state in states for name, tensor in state.items()}
+    return tensors, {key: entry for key, entry in entries.items() if key not in keys and key not in tensors}
 
 
 def _numpy_numbers() -> list[Any]:

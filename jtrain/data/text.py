@@ -1,11 +1,12 @@
 """Text files, as people and spreadsheets save them."""
 
+import gzip
 import json
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
-from pathlib import Path
+import zlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jtrain.errors import InputError
@@ -13,24 +14,30 @@ from jtrain.errors import InputError
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 
-def read_lines(path: str) -> list[str]:
-    """Return a UTF-8 file's lines, with or without a byte-order mark, under any system's line ends."""
+def read_text(path: str) -> str:
+    """Read a UTF-8 file, with or without a byte-order mark, under any system's line ends. A .gz file is unpacked."""
     remedy = "Save it as UTF-8."
+    opener: Callable = gzip.open if os.fspath(path).endswith(".gz") else open
     try:
-        text = Path(path).read_text(encoding="utf-8-sig")
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            text = file.read()
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise InputError(f"{path}:{line}: this is not UTF-8 text. {remedy}") from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read ({error.strerror}).") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: cannot be read ({getattr(error, 'strerror', None) or error}).") from None
     if "\0" in text:
         raise InputError(f"{path}: holds zero bytes, as UTF-16 and binary files do. {remedy}")
-    return text.split("\n")
+    return text
 
 
-def read_json(path: str) -> Any:
+def read_lines(path: str) -> list[str]:
+    return read_text(path).split("\n")
+
+
+def read_json(path: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
     try:
-        return json.loads("\n".join(read_lines(path)))
+        return json.loads(read_text(path), object_hook=object_hook)
     except json.JSONDecodeError as error:
         raise InputError(
             f"{path}:{error.lineno}: this is not valid JSON ({error.msg}, at column {error.colno})."

@@ -43,6 +43,8 @@ class Backbone(nn.Module):
 
 class Resnet(Backbone):
     kind: str = "resnet18"
+    stages: int = 4
+    """Each one fewer doubles the size of the maps."""
 
     @nn.compact
     def __call__(self, x: Maps, real: Bool[Array, " b"], *, training: bool) -> Maps:
@@ -61,7 +63,7 @@ class Resnet(Backbone):
 
         x = _stem_pool(nn.relu(self.norm(self.conv(x, "conv1", self.width, 7, 2), "bn1", real, training)))
         apply = remat_if(self.remat, block, static=(2, 3, 4))
-        for stage, blocks in enumerate(RESNET_BLOCKS[self.kind]):
+        for stage, blocks in enumerate(RESNET_BLOCKS[self.kind][: self.stages]):
             for index in range(blocks):
                 x = apply(self, x, f"layer{stage + 1}.{index}", self.width << stage, 2 if stage and not index else 1)
         return x

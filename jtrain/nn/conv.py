@@ -113,13 +113,13 @@ def _cpu_gradients(
     cotangent: Float[Array, "b rows columns out"],
     stride: int,
 ) -> tuple[Float[Array, "b h w in"], Float[Array, "kh kw in out"]]:
-    patches = functools.partial(_patches, down=kernel.shape[0], across=kernel.shape[1], stride=stride)
+    unfold = functools.partial(patches, down=kernel.shape[0], across=kernel.shape[1], stride=stride)
     if stride == 1:
         x_gradient = _cpu_convolve(cotangent, kernel[::-1, ::-1].swapaxes(2, 3))
     else:
         # XLA would convolve over a cotangent that is mostly inserted zeros.
         channels = kernel.shape[-1]
-        (x_gradient,) = jax.linear_transpose(patches, x)(
+        (x_gradient,) = jax.linear_transpose(unfold, x)(
             cotangent.reshape(-1, channels) @ kernel.reshape(-1, channels).T
         )
     if stride == 1 and _suits_winograd(x, kernel):
@@ -127,13 +127,13 @@ def _cpu_gradients(
         return x_gradient, winograd.restore_kernel_gradient(transformed, x.shape[1])
 
     def patch_product(images: Float[Array, "n h w in"], part: Float[Array, "n h w out"]) -> Float[Array, "taps out"]:
-        return patches(images).T @ part.reshape(-1, part.shape[-1])
+        return unfold(images).T @ part.reshape(-1, part.shape[-1])
 
     chunks = _count_chunks(len(x), x.nbytes * kernel.shape[0] * kernel.shape[1] / stride**2)
     return x_gradient, _sum_over_chunks(patch_product, x, cotangent, chunks).reshape(kernel.shape)
 
 
-def _patches(x: Float[Array, "b h w in"], down: int, across: int, stride: int) -> Float[Array, "pixels taps"]:
+def patches(x: Float[Array, "b h w in"], down: int, across: int, stride: int) -> Float[Array, "pixels taps"]:
     _, height, width, channels = x.shape
     padded = jnp.pad(x, ((0, 0), (down // 2,) * 2, (across // 2,) * 2, (0, 0)))
     shifted = [every(padded[:, i : i + height, j : j + width], stride) for i in range(down) for j in range(across)]

@@ -1,4 +1,6 @@
-"""Gated recurrent units as PyTorch defines them, and the additive attention that recurrent decoders use."""
+"""GRUs and LSTMs as PyTorch defines them, and the additive attention that recurrent decoders use."""
+
+from typing import ClassVar
 
 import flax.linen as nn
 import jax
@@ -7,10 +9,11 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
+LstmState = tuple[Float[Array, "b d"], Float[Array, "b d"]]
 
-class Gru(nn.Module):
-    """The gates are ordered reset, update, new. Both products have a bias, and the reset acts after the state's."""
 
+class _Gated(nn.Module):
+    gates: ClassVar[int]
     inputs: int
     features: int
     dtype: DTypeLike = jnp.float32
@@ -19,10 +22,25 @@ class Gru(nn.Module):
         def initialise(key: Array, shape: tuple[int, ...]) -> Float[Array, "..."]:
             return jax.random.uniform(key, shape, minval=-1) * self.features**-0.5
 
-        self.input_kernel = self.param("input_kernel", initialise, (self.inputs, 3 * self.features))
-        self.input_bias = self.param("input_bias", initialise, (3 * self.features,))
-        self.state_kernel = self.param("state_kernel", initialise, (self.features, 3 * self.features))
-        self.state_bias = self.param("state_bias", initialise, (3 * self.features,))
+        width = self.gates * self.features
+        self.input_kernel = self.param("input_kernel", initialise, (self.inputs, width))
+        self.input_bias = self.param("input_bias", initialise, (width,))
+        self.state_kernel = self.param("state_kernel", initialise, (self.features, width))
+        self.state_bias = self.param("state_bias", initialise, (width,))
+
+    @nn.nowrap
+    def _project(self, x: Float[Array, "*b in"]) -> Float[Array, "*b gates*d"]:
+        return x.astype(self.dtype) @ self.input_kernel.astype(self.dtype) + self.input_bias.astype(self.dtype)
+
+    @nn.nowrap
+    def _recur(self, state: Float[Array, "b d"]) -> Float[Array, "b gates*d"]:
+        return state @ self.state_kernel.astype(self.dtype) + self.state_bias.astype(self.dtype)
+
+
+class Gru(_Gated):
+    """The gates are ordered reset, update, new. Both products have a bias, and the reset acts after the state's."""
+
+    gates = 3
 
     def step(self, x: Float[Array, "b in"], state: Float[Array, "b d"]) -> Float[Array, "b d"]:
         return self._advance(self._project(x), state)
@@ -42,16 +60,39 @@ class Gru(nn.Module):
         return states.swapaxes(0, 1), last
 
     @nn.nowrap
-    def _project(self, x: Float[Array, "*b in"]) -> Float[Array, "*b 3*d"]:
-        return x.astype(self.dtype) @ self.input_kernel.astype(self.dtype) + self.input_bias.astype(self.dtype)
-
-    @nn.nowrap
     def _advance(self, projected: Float[Array, "b 3*d"], state: Float[Array, "b d"]) -> Float[Array, "b d"]:
-        recurrent = state @ self.state_kernel.astype(self.dtype) + self.state_bias.astype(self.dtype)
+        recurrent = self._recur(state)
         gates = 2 * self.features
         reset, update = jnp.split(jax.nn.sigmoid(projected[:, :gates] + recurrent[:, :gates]), 2, axis=1)
         new = jnp.tanh(projected[:, gates:] + reset * recurrent[:, gates:])
         return (1 - update) * new + update * state
+
+
+class Lstm(_Gated):
+    """The gates are ordered input, forget, cell, output. A state is the output and the cell."""
+
+    gates = 4
+
+    def blank(self, rows: int) -> LstmState:
+        return (jnp.zeros((rows, self.features), self.dtype),) * 2
+
+    def step(self, x: Float[Array, "b in"], state: LstmState) -> LstmState:
+        return self._advance(self._project(x), state)
+
+    def __call__(self, x: Float[Array, "s b in"]) -> Float[Array, "s b d"]:
+        """Return the output at each position. Time comes first, which spares a stack of these its transposes."""
+
+        def advance(state: LstmState, projected: Float[Array, "b 4*d"]) -> tuple[LstmState, Float[Array, "b d"]]:
+            state = self._advance(projected, state)
+            return state, state[0]
+
+        return lax.scan(advance, self.blank(x.shape[1]), self._project(x))[1]
+
+    @nn.nowrap
+    def _advance(self, projected: Float[Array, "b 4*d"], state: LstmState) -> LstmState:
+        admit, keep, new, show = jnp.split(projected + self._recur(state[0]), 4, axis=1)
+        cell = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(admit) * jnp.tanh(new)
+        return jax.nn.sigmoid(show) * jnp.tanh(cell), cell
 
 
 class AdditiveAttention(nn.Module):

@@ -19,7 +19,7 @@ def convert_audiocaption(tensors: Weights, config: ConfigDict) -> Weights:
     if model.decoder == "transformer":
         _move_transformer(renamer, model.decoder_layers)
     else:
-        renamer.gru("decoder.model", "decoder/gru")
+        renamer.recurrent("decoder.model", "decoder/gru")
         renamer.dense("decoder.classifier", "output")
     if model.decoder == "attention_gru":
         _move_attention(renamer, model.decoder_hidden)
@@ -34,8 +34,8 @@ def _move_crnn(renamer: Renamer, stages: int) -> None:
             renamer.conv(f"encoder.features.{position}.block.1", f"encoder/conv_{stage}_{index}")
             position += 1
         position += 1  # The pool.
-    renamer.gru("encoder.gru", "encoder/forward")
-    renamer.gru("encoder.gru", "encoder/backward", "l0_reverse")
+    renamer.recurrent("encoder.gru", "encoder/forward")
+    renamer.recurrent("encoder.gru", "encoder/backward", "l0_reverse")
 
 
 def _move_cnn10(renamer: Renamer, stages: int) -> None:

@@ -22,6 +22,7 @@ from jtrain.core.terms import Terms
 from jtrain.core.weights import check_fit, move_token_rows
 from jtrain.data.source import Example, Source
 from jtrain.data.vocabulary import END, Vocabulary
+from jtrain.data.word_vectors import read_word_vectors
 from jtrain.errors import InputError
 from jtrain.recipes.caption import figures, losses, metrics, prediction, spice, words
 from jtrain.recipes.caption.data import ClipSource, Framing, SpecAugment
@@ -82,7 +83,7 @@ class CaptionRecipe(Recipe):
             raise InputError(f"The weights of {config.init_from} know other features. Pass {' '.join(changes)}.")
         vocabulary, vector_size = self._fit_vocabulary(inherited.get("vocabulary", [])), inherited.get("vector_size")
         if config.model.word_vectors:
-            self._word_vectors = words.read_word_vectors(config.model.word_vectors, vocabulary)
+            self._word_vectors = read_word_vectors(config.model.word_vectors, vocabulary)
             vector_size = self._word_vectors.shape[1]
         if config.data.standardise and not scaler:
             scaler = Scaler.fit(self._sets.training().scan)._asdict()

@@ -120,10 +120,10 @@ def _move_transformer(renamer: Renamer) -> None:
 
 
 def _move_seq2seq(renamer: Renamer) -> None:
-    renamer.gru("transformer.encoder.rnn", "encoder/forward")
-    renamer.gru("transformer.encoder.rnn", "encoder/backward", layer="l0_reverse")
+    renamer.recurrent("transformer.encoder.rnn", "encoder/forward")
+    renamer.recurrent("transformer.encoder.rnn", "encoder/backward", layer="l0_reverse")
     renamer.dense("transformer.encoder.fc", "bridge")
-    renamer.gru("transformer.decoder.rnn", "decoder")
+    renamer.recurrent("transformer.decoder.rnn", "decoder")
     renamer.dense("transformer.decoder.fc_out", "output")
     attention = "transformer.decoder.attention"
     # One matrix acts on the state and the memory side by side. The state is as wide as the result.

@@ -1,0 +1,63 @@
+"""One whole update of the program generator or the execution engine, at the original's sizes."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jtrain
+from benchmarks import peer
+from benchmarks.updates import time_updates
+from jtrain.core.recipe import Assets
+from jtrain.data.vocabulary import RESERVED
+from jtrain.recipes.clevr import demo
+from jtrain.recipes.clevr.programs import RESERVED_TOKENS
+from jtrain.recipes.clevr.recipe import ClevrRecipe
+from jtrain.recipes.clevr.stores import ArrayStore, Store
+
+# As in CLEVR's release, whose files pad every question and program to the longest.
+WORDS, ANSWERS, QUESTION, PROGRAM, FEATURES = 93, 32, 46, 27, (14, 14, 1024)
+SCENES = 100
+
+
+class OnRandomFeatures(ClevrRecipe):
+    """The built-in questions, with the sizes of CLEVR's vocabularies and of ResNet's features."""
+
+    def fit_assets(self, inherited: Assets) -> Assets:
+        assets = super().fit_assets(inherited) | {"from_pixels": False, "image_shape": FEATURES}
+        for name, size in (("words", WORDS), ("answers", ANSWERS)):
+            assets[name] += [f"unused {number}" for number in range(size - RESERVED - len(assets[name]))]
+        return assets
+
+    def _store(self, name: str) -> Store:
+        return ArrayStore(np.zeros((1, *FEATURES), np.uint8))
+
+
+def run(kind: str) -> dict[str, Any]:
+    config = jtrain.get_config(f"clevr_{kind}_full", {"data.demo_scenes": SCENES})
+    config.recipe = f"{__name__}:{OnRandomFeatures.__name__}"
+    rows, rng, functions = (
+        config.batch_size,
+        np.random.default_rng(0),
+        demo.demo_questions("train", SCENES).tokens["functions"],
+    )
+    # The longer built-in programs are favoured, since CLEVR's are longer.
+    lengths = (functions.ids != 0).sum(1) - 2
+    chosen = rng.choice(len(lengths), rows, p=lengths**2.5 / (lengths**2.5).sum())
+    programs = np.pad(functions.ids[chosen], ((0, 0), (0, PROGRAM - functions.ids.shape[1])))
+    batch = {"program": programs, "mask": np.ones(rows, bool)}
+    settings: dict[str, Any] = {
+        "tokens": [*RESERVED_TOKENS, *functions.vocabulary.tokens],
+        "programs": programs.tolist(),
+    }
+    if kind == "generator":
+        batch["question"] = rng.integers(RESERVED, WORDS, (rows, QUESTION), np.int32)
+        settings |= {"words": WORDS, "questions": batch["question"].tolist()}
+        shape = f"{rows} questions of {QUESTION} and programs of {PROGRAM}"
+    else:
+        batch |= {"image": rng.random((rows, *FEATURES), np.float32), "answer": np.full(rows, RESERVED, np.int32)}
+        settings |= {"answers": ANSWERS, "shape": [FEATURES[-1], *FEATURES[:2]]}
+        shape = f"{rows} x {' x '.join(map(str, FEATURES))}, {lengths[chosen].mean():.1f} functions a program"
+    script = Path(__file__).parent / "peers" / "clevr_train.py"
+    timing = time_updates(config, batch, peer.environment(*peer.PLAIN_TORCH), script, settings, 9)
+    return timing | {"shape": f"{shape}, {config.precision}"}

@@ -1,0 +1,1 @@
+"""Questions about pictures, answered by module networks or by baselines."""

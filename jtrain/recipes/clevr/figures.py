@@ -1,0 +1,85 @@
+"""Images with their questions, program trees and answers."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from jtrain.data.source import Example
+from jtrain.recipes.clevr import metrics, programs
+from jtrain.recipes.clevr.data import QuestionSource
+from jtrain.recipes.clevr.model import Vocabularies
+from jtrain.recipes.clevr.tokens import spell
+from jtrain.runs.pictures import FONT_FOLDER, Gallery, Picture
+
+_SHOWN = 6
+_PHOTO_HEIGHT, _COLUMN, _ROW = 192, 150, 24
+
+
+def draw_results(source: QuestionSource, outputs: Mapping[int, Example], vocabularies: Vocabularies) -> list[Gallery]:
+    pictures: dict[bool, list[Picture]] = {True: [], False: []}
+    # Neighbours are about the same image.
+    for index in np.random.default_rng(0).permutation(list(outputs)).tolist():
+        row = metrics.judge(source.questions, index, outputs[index], vocabularies)
+        if len(own := pictures[row["correct"]]) < _SHOWN:
+            photo = source.store.photo(int(source.questions.images[index])) if source.store else None
+            captions = {"Question": row["question"]}
+            if "answer" in row:
+                captions |= {"Answer": f"{row['answer']} ({row['probability']:.0%})", "Truth": row["label"]}
+            program, true_program = row.get("program"), row.get("true_program")
+            below = {"True program": true_program} if program and true_program and program != true_program else {}
+            own.append(
+                Picture(_compose(photo, None if program is None else programs.read_program(program)), captions, below)
+            )
+    return [Gallery("Right", pictures[True]), Gallery("Wrong", pictures[False])]
+
+
+def draw_example(example: Example, vocabularies: Vocabularies) -> Picture:
+    image = example.get("image")
+    if image is not None and image.dtype != np.uint8:
+        strength = np.linalg.norm(image, axis=-1)
+        image = (255 * strength / max(strength.max(), 1e-9)).astype(np.uint8)
+    captions = {
+        name.title(): " ".join(spell(np.atleast_1d(example[name]), vocabulary))
+        for name, vocabulary in (("question", vocabularies.words), ("answer", vocabularies.answers))
+        if name in example
+    }
+    tokens = spell(example["program"], vocabularies.functions) if "program" in example else None
+    return Picture(_compose(None if image is None else Image.fromarray(image), tokens), captions)
+
+
+def _compose(photo: Image.Image | None, tokens: Sequence[str] | None) -> Image.Image:
+    parts = [] if tokens is None else [_draw_tree(programs.parse(tokens))]
+    if photo:
+        parts.insert(0, photo.resize((max(photo.width * _PHOTO_HEIGHT // photo.height, 1), _PHOTO_HEIGHT)))
+    sheet, left = (
+        Image.new("RGB", (sum(x.width for x in parts) or 1, max((x.height for x in parts), default=1)), "white"),
+        0,
+    )
+    for part in parts:
+        sheet.paste(part, (left, 0))
+        left += part.width
+    return sheet
+
+
+def _draw_tree(root: programs.Tree) -> Image.Image:
+    """The outermost function is at the top, and each leaf has a column."""
+    nodes: list[tuple[str, float, int, list[float]]] = []
+
+    def place(tree: programs.Tree, depth: int) -> float:
+        below = [place(branch, depth + 1) for branch in tree.inputs]
+        x = sum(below) / len(below) if below else (sum(not node[3] for node in nodes) + 0.5) * _COLUMN
+        nodes.append((tree.token, x, depth * _ROW + _ROW // 2, below))
+        return x
+
+    place(root, 0)
+    size = int(max(node[1] for node in nodes)) + _COLUMN // 2, max(node[2] for node in nodes) + _ROW // 2
+    image, font = Image.new("RGB", size, "white"), ImageFont.truetype(FONT_FOLDER / "DejaVuSans.ttf", 11)
+    draw = ImageDraw.Draw(image)
+    for token, x, y, below in nodes:
+        for other in below:
+            draw.line((x, y + 8, other, y + _ROW - 8), "#5a6b80")
+        half = font.getlength(token) / 2 + 4
+        draw.rounded_rectangle((x - half, y - 8, x + half, y + 8), 4, "#e4ecf6")
+        draw.text((x, y), token, "#10305a", font, anchor="mm")
+    return image

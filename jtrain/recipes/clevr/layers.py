@@ -1,0 +1,141 @@
+"""What the module network and the baselines share."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Bool, Float, Int, UInt8
+
+from jtrain.data.vocabulary import PAD
+from jtrain.errors import InputError
+from jtrain.nn.conv import Conv
+from jtrain.nn.dropout import Dropout
+from jtrain.nn.norm import BatchNorm
+from jtrain.nn.recurrent import Lstm, LstmState
+from jtrain.nn.vgg import pool
+
+Maps = Float[Array, "b h w c"]
+Rows = Bool[Array, " b"]
+"""False on a batch's padding."""
+
+_PATCH = 4
+
+
+class TextSpec(NamedTuple):
+    embedding: int
+    hidden: int
+    layers: int
+    dropout: float
+
+
+class ClassifierSpec(NamedTuple):
+    projection: int
+    pool: int
+    hidden: Sequence[int]
+    norm: bool
+    dropout: float
+
+
+class Reader(nn.Module):
+    """Embeds tokens and runs a stack of LSTMs over them, optionally with a `code` beside every token."""
+
+    tokens: int
+    spec: TextSpec
+    code_size: int = 0
+    dtype: DTypeLike = jnp.float32
+
+    def setup(self) -> None:
+        spec = self.spec
+        self.embed = nn.Embed(self.tokens, spec.embedding, self.dtype, embedding_init=nn.initializers.normal(1))
+        inputs = [self.code_size + spec.embedding, *[spec.hidden] * (spec.layers - 1)]
+        self.lstm = [Lstm(size, spec.hidden, self.dtype) for size in inputs]
+        self.dropout = Dropout(spec.dropout)
+
+    def __call__(
+        self, ids: Int[Array, "b t"], code: Float[Array, "b c"] | None, training: bool
+    ) -> Float[Array, "t b d"]:
+        x = self._inputs(ids.T, code)
+        for depth, lstm in enumerate(self.lstm):
+            x = lstm(self.dropout(x, training=training and depth > 0))
+        return x
+
+    def summarise(self, ids: Int[Array, "b t"], training: bool) -> Float[Array, "b d"]:
+        """Return the output at each row's last token."""
+        return self(ids, None, training)[(ids != PAD).sum(1) - 1, jnp.arange(len(ids))]
+
+    def blank(self, rows: int) -> list[LstmState]:
+        return [lstm.blank(rows) for lstm in self.lstm]
+
+    def step(
+        self, ids: Int[Array, " b"], code: Float[Array, "b c"], states: list[LstmState], training: bool
+    ) -> list[LstmState]:
+        x, advanced = self._inputs(ids, code), []
+        for depth, (lstm, state) in enumerate(zip(self.lstm, states, strict=True)):
+            advanced.append(lstm.step(self.dropout(x, training=training and depth > 0), state))
+            x = advanced[-1][0]
+        return advanced
+
+    def _inputs(self, ids: Int[Array, "*t b"], code: Float[Array, "b c"] | None) -> Float[Array, "*t b in"]:
+        words = self.embed(ids)
+        return (
+            words
+            if code is None
+            else jnp.concatenate([jnp.broadcast_to(code, (*ids.shape, self.code_size)), words], -1)
+        )
+
+
+class Eye(nn.Module):
+    """Learns features from pixels, in place of a fixed ResNet's. Its first two layers shrink the image to an eighth."""
+
+    channels: Sequence[int]
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, images: UInt8[Array, "b height width 3"], real: Rows, training: bool) -> Maps:
+        rows, height, width, _ = images.shape
+        x = images.reshape(rows, height // _PATCH, _PATCH, width // _PATCH, -1).swapaxes(2, 3)
+        x = x.reshape(*x.shape[:3], -1).astype(self.dtype) / 64 - 2
+        for index, channels in enumerate(self.channels):
+            size, stride = 3 if index else 1, 2 if index == 1 else 1
+            x = Conv(channels, (size, size), False, self.dtype, stride, name=f"conv_{index}")(x)
+            x = nn.relu(BatchNorm(name=f"norm_{index}")(x, real[:, None, None], training=training))
+        return x
+
+
+class Summary(nn.Module):
+    """From maps to one vector."""
+
+    spec: ClassifierSpec
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Maps, real: Rows, training: bool) -> Float[Array, "b d"]:
+        if self.spec.projection:
+            x = nn.Dense(self.spec.projection, dtype=self.dtype, name="projection")(x)
+            x = nn.relu(BatchNorm(name="norm")(x, real[:, None, None], training=training) if self.spec.norm else x)
+        if self.spec.pool > min(x.shape[1:3]):
+            raise InputError(f"model.classifier.pool is larger than the maps, which are {x.shape[1]} x {x.shape[2]}.")
+        return jnp.moveaxis(pool(x, (self.spec.pool,) * 2, "max"), -1, 1).reshape(len(x), -1)
+
+
+class Mlp(nn.Module):
+    answers: int
+    spec: ClassifierSpec
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b d"], real: Rows, training: bool) -> Float[Array, "b answers"]:
+        for index, width in enumerate(self.spec.hidden):
+            x = nn.Dense(width, dtype=self.dtype, name=f"dense_{index}")(x)
+            x = BatchNorm(name=f"norm_{index}")(x, real, training=training) if self.spec.norm else x
+            x = Dropout(self.spec.dropout)(nn.relu(x), training=training)
+        return nn.Dense(self.answers, dtype=self.dtype, name="output")(x).astype(jnp.float32)
+
+
+def uniform(fan_in: int) -> nn.initializers.Initializer:
+    """PyTorch's start for a layer's weight and bias. It makes a residual block nearly the identity."""
+    return lambda key, shape, *_: jax.random.uniform(key, shape, minval=-1) * fan_in**-0.5

@@ -1,0 +1,169 @@
+"""Question files, vocabularies, images and features."""
+
+import gzip
+import json
+import pickle
+
+import h5py
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from PIL import Image
+
+from jtrain.errors import InputError
+from jtrain.main import main
+from jtrain.recipes.clevr import extraction
+from jtrain.recipes.clevr.programs import RESERVED_TOKENS
+from jtrain.recipes.clevr.tokens import VOCABULARY_KEYS
+from tests.recipes.clevr.support import assert_near, recipe_for, save, write_release
+from tests.support import flags
+
+
+@pytest.fixture
+def release(tmp_path):
+    return write_release(tmp_path)
+
+
+def contents(recipe):
+    questions = recipe.training_data().questions
+    return [[column.row(row) for column in questions.tokens.values()] for row in range(len(questions))]
+
+
+def write_hdf5(folder, recipe, images=4):
+    """Write what the original's preprocessing does, with the tokens in another order than ours."""
+    questions, vocabulary = recipe.training_data().questions, {}
+    with h5py.File(folder / "train_questions.h5", "w") as file:
+        for name, theirs in VOCABULARY_KEYS.items():
+            column = questions.tokens[name]
+            backwards = type(column.vocabulary)(column.vocabulary.tokens[::-1])
+            vocabulary[f"{theirs}_token_to_idx"] = {x: i for i, x in enumerate([*RESERVED_TOKENS, *backwards.tokens])}
+            file[f"{theirs}s"] = column.renumber(backwards).squeeze()
+        file["image_idxs"], file["question_families"] = questions.images, questions.families
+    with h5py.File(folder / "train_features.h5", "w") as file:
+        file["features"] = np.arange(images * 60, dtype=np.float32).reshape(images, 5, 3, 4)
+    (folder / "vocab.json").write_text(json.dumps(vocabulary))
+    return folder / "train_questions.h5"
+
+
+def test_both_dialects_gzip_and_hdf5_give_the_same_questions(release, tmp_path):
+    file, records = release
+    expected = contents(recipe_for("engine", file))
+    assert [row[2] for row in expected] == [[record["answer"]] for record in records]
+    for record in records:
+        answer = record["answer"]
+        record["answer"] = int(answer) if answer.isdecimal() else {"yes": True, "no": False}.get(answer, answer)
+        for node in record["program"]:
+            node |= {"type": node.pop("function"), "_output": [0]}
+    packed = file.with_name("other_train.json.gz")
+    packed.write_bytes(gzip.compress(json.dumps({"questions": records}).encode("utf-8-sig")))
+    for other in (file, packed, write_hdf5(tmp_path, recipe_for("engine", file))):
+        assert contents(recipe_for("engine", other)) == expected
+
+
+def test_features_are_read_by_row_from_a_local_copy_and_in_workers(release, tmp_path):
+    file = write_hdf5(tmp_path, recipe_for("engine", release[0]))
+    source = recipe_for("engine", file, data__local_copy=tmp_path / "fast").training_data()
+    (tmp_path / "train_features.h5").unlink()
+    for reader in (source, source, pickle.loads(pickle.dumps(source))):
+        assert reader.example(5, None)["image"][1, 2].tolist() == [120 + 6 + 12 * channel for channel in range(5)]
+
+
+def test_caps_families_and_the_share_set_aside(release, tmp_path):
+    file, records = release
+    families = [records[2]["question_family_index"], records[5]["question_family_index"]]
+    (tmp_path / "families.json").write_text(json.dumps(families))
+    chosen = [row for row, record in enumerate(records) if record["question_family_index"] in families]
+    narrowed = recipe_for("generator", file, data__families=tmp_path / "families.json", data__first=2)
+    assert narrowed.training_data().questions.numbers.tolist() == chosen[:2]
+    split = recipe_for("generator", file, data__valid_share=0.25)
+    assert len(split.training_data()) == 6 and split.validation_data()["valid"].questions.numbers.tolist() == [6, 7]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"question": " ?"}, "question 3: it must have from 1 to 200 words"),
+        ({"question": 7}, "question 3: a field is of the wrong kind"),
+        ({"answer": None}, "question 3: it has no answer, though others do"),
+        ({"program": [{"function": "count", "inputs": [0]}]}, "question 3: count needs 1 earlier nodes"),
+        ({"program": [{"inputs": []}]}, "question 3: a node of its program lacks 'type'"),
+        ({"image_filename": "other.png"}, "need an image_index each"),
+        ({"image_index": 9, "image_filename": "absent.png"}, "lacks 1 of the 5 images .* such as absent.png"),
+        ({"image_index": None, "image_filename": None}, "question 3: it has no image_index"),
+    ],
+)
+def test_a_faulty_question_is_named(release, change, cause):
+    file, records = release
+    records[3] |= change
+    with pytest.raises(InputError, match=cause):
+        recipe_for("engine", save(file, records)).training_data()
+
+
+def test_features_or_a_vocabulary_of_other_questions_are_refused(release, tmp_path):
+    file = write_hdf5(tmp_path, recipe_for("engine", release[0]), images=3)
+    with pytest.raises(InputError, match=r"do not belong together: the first asks about image 3, and the second has 3"):
+        recipe_for("engine", file).training_data()
+    vocabulary = json.loads((tmp_path / "vocab.json").read_text())
+    vocabulary["program_token_to_idx"].popitem()
+    (tmp_path / "vocab.json").write_text(json.dumps(vocabulary))
+    with pytest.raises(InputError, match=r"programs has ids from 0 to \d+, but the vocabulary has only"):
+        recipe_for("generator", file).training_data()
+
+
+def test_real_questions_have_the_released_vocabularys_tokens(real_data, tmp_path):
+    folder = real_data / "clevr"
+    records = json.loads((folder / "release_question_records.json").read_text())["questions"][:2]
+    for file in (save(tmp_path / "two.json", records[:1]), folder / "questions/extended_train_questions.json.gz"):
+        recipe = recipe_for("generator", file, data__vocabulary=folder / "vocab.json")
+        assert [*map(len, recipe.vocabularies)] == [93, 44, 32]
+    first = recipe_for("generator", tmp_path / "two.json", data__vocabulary=folder / "vocab.json").training_data()
+    assert first.example(0, None)["program"].tolist() == [1, 26, 4, 15, 24, 41, 4, 21, 19, 16, 24, 41, 2]
+
+
+@pytest.fixture
+def resnet(tmp_path):
+    """The stem and first stage of a ResNet-10 in PyTorch's layers, and the config keys that name its weights."""
+    torch.manual_seed(0)
+    nn = torch.nn
+    block = nn.ModuleDict({f"conv{i}": nn.Conv2d(64, 64, 3, 1, 1, bias=False) for i in (1, 2)})
+    block.update({f"bn{i}": nn.BatchNorm2d(64) for i in (1, 2)})
+    stem = {"conv1": nn.Conv2d(3, 64, 7, 2, 3, bias=False), "bn1": nn.BatchNorm2d(64)}
+    net = nn.ModuleDict(stem | {"layer1": nn.ModuleList([block]), "fc": nn.Linear(1, 1)}).eval()
+    safetensors.numpy.save_file({name: x.numpy() for name, x in net.state_dict().items()}, tmp_path / "net.safetensors")
+
+    def features(file):
+        pixels = np.asarray(Image.open(file).resize((32, 32), Image.BICUBIC)) / 255
+        x = torch.tensor((pixels - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.224]).float().permute(2, 0, 1)[None]
+        x = nn.functional.max_pool2d(net.bn1(net.conv1(x)).relu(), 3, 2, 1)
+        return (x + block.bn2(block.conv2(block.bn1(block.conv1(x)).relu()))).relu()[0].detach().numpy()
+
+    keys = {"backbone": "resnet10", "stages": 1, "size": 32, "weights": tmp_path / "net.safetensors"}
+    return features, {f"features.{key}": value for key, value in keys.items()}
+
+
+def test_extraction_resumes_and_its_file_knows_its_images(release, resnet, tmp_path, monkeypatch):
+    (file, records), (features, keys), folder, output = release, resnet, tmp_path / "images/train", tmp_path / "out.h5"
+    command, calls, extract = ["features", str(folder), str(output), *flags(keys)], [], extraction.Extractor.__call__
+
+    def stop_once(self, pixels):
+        calls.append(len(pixels))
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return extract(self, pixels)
+
+    monkeypatch.setattr(extraction, "_AT_A_TIME", 3)
+    monkeypatch.setattr(extraction.Extractor, "__call__", stop_once)
+    assert main(command) == 130
+    with pytest.raises(InputError, match="is not finished"):
+        recipe_for("engine", file, data__images=output).training_data()
+    assert main(command) == main(command) == 0 and calls == [3, 3, 3]
+    assert main([*command, "--config.features.size=64"]) == 2
+    with h5py.File(output) as written:
+        assert_near(written["features"][()], [features(path) for path in sorted(folder.iterdir())])
+    # With a folder of images, training extracts the same features by itself.
+    sources = [recipe_for("engine", file, **more).training_data() for more in (keys, {"data.images": output})]
+    assert_near(*(source.example(7, None)["image"] for source in sources))
+    save(file, [record | {"image_filename": record["image_filename"].replace("train", "val")} for record in records])
+    with pytest.raises(InputError, match=r"image 0 is CLEVR_val_000000\.png there, but CLEVR_train_000000\.png here"):
+        recipe_for("engine", file, data__images=output).training_data()

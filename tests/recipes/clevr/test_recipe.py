@@ -1,0 +1,182 @@
+"""The three stages of training, and using what they make."""
+
+import json
+import types
+
+import h5py
+import jax
+import numpy as np
+import pytest
+
+import jtrain
+from jtrain.core.weights import as_variables, by_path, init_key
+from jtrain.data.batches import stack
+from jtrain.errors import InputError
+from jtrain.main import main
+from jtrain.recipes.clevr import losses, programs
+from tests.recipes.clevr.support import TINY, save, tiny, write_release
+from tests.support import assert_close, assert_same_bits, finish, flags, latest_weights, rows, start
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A generator and an engine that have each learnt eight questions by heart."""
+    folder = tmp_path_factory.mktemp("clevr")
+    file, records = write_release(folder)
+    data = {"data.train": file, "data.valid": file}
+    jtrain.train(tiny("generator", steps=150, metrics__training_examples=4, **data), folder / "generator")
+    jtrain.train(tiny("engine", steps=100, **data), folder / "engine")
+    starts = {"start.generator": folder / "generator", "start.engine": folder / "engine"}
+    image = str(folder / "images/train" / records[0]["image_filename"])
+    return types.SimpleNamespace(folder=folder, file=file, records=records, data=data, starts=starts, image=image)
+
+
+def part(weights, name):
+    return {path: weight for path, weight in weights.items() if path.split("/")[1] == name}
+
+
+def predict(capsys, *arguments, code=0):
+    assert main(["predict", *map(str, arguments)]) == code
+    printed = capsys.readouterr()
+    return [json.loads(line) for line in printed.out.splitlines()], printed.err
+
+
+def test_accuracy_by_type_and_on_training_examples(trained):
+    types = {programs.question_type(record["program"][-1]["function"]) for record in trained.records}
+    for run in ("generator", "engine"):
+        scores = jtrain.load(trained.folder / run).evaluate()
+        assert {name: scores[name] for name in scores if "accuracy" in name.split(":")} == dict.fromkeys(
+            ["accuracy", *(f"accuracy:{name}" for name in types)], 1
+        )
+    last = rows(trained.folder / "generator", "valid")[-1]
+    assert (last["training/accuracy"], last["training/count"]) == (1, 4)
+
+
+def test_an_engine_answers_programs_or_borrows_a_generator(trained, capsys):
+    record, engine = trained.records[0], trained.folder / "engine"
+    program = " ".join(programs.from_nodes(record["program"]))
+    (given,), _ = predict(capsys, engine, trained.image, "--program", program)
+    assert (given["answer"], given["program"]) == (record["answer"], program)
+    assert "--generator RUN" in predict(capsys, engine, trained.image, "--question", "Why?", code=2)[1]
+    typed = "  " + record["question"].upper().replace(" ", "  ")
+    (asked,), _ = predict(
+        capsys, engine, trained.image, f"--question={typed}", "--generator", trained.folder / "generator"
+    )
+    assert asked == given | {"question": typed}
+    assert "The nearest is scene" in predict(capsys, engine, trained.image, "--program", "sceen", code=2)[1]
+
+
+def test_unknown_words_are_reported(trained, capsys):
+    (row,), message = predict(capsys, trained.folder / "generator", "Are there any zebras?")
+    assert row["unknown_words"][-1] == "zebras" and "<UNK>" in message
+
+
+@pytest.fixture(scope="module")
+def joint(trained):
+    keys = trained.data | trained.starts | {"optimizer.schedule": "constant", "optimizer.learning_rate": 2e-3}
+    keys |= {"reinforce.temperature": 3.0, "reinforce.decay": 0.5, "log_every": 1, "steps": 8}
+    jtrain.train(tiny("joint", **keys), trained.folder / "joint")
+    return trained.folder / "joint", keys
+
+
+def test_joint_training_starts_from_both_runs_tracks_the_reward_and_resumes_exactly(joint, tmp_path):
+    run, keys = joint
+    first = rows(run, "valid")[0]
+    assert (first["step"], first["accuracy"], first["program_accuracy"]) == (0, 1, 1)
+    rewards = [row["reward"] for row in rows(run, "train")]
+    assert len(set(rewards)) > 1
+    expected = sum(reward * 0.5**age for age, reward in enumerate(reversed(rewards), 1))
+    assert latest_weights(run)["reinforce/reward/baseline"] == pytest.approx(expected)
+    for steps in (3, 8):
+        jtrain.train(tiny("joint", **keys | {"steps": steps}), tmp_path)
+    assert_same_bits(latest_weights(tmp_path), latest_weights(run))
+
+
+def test_padding_is_left_out_of_the_reward():
+    real = np.array([True, True, False])
+    terms, baseline = losses.reinforce(np.float32([-1, -2, -9]), np.array([True, False, True]), real, 0.1, 0.75)
+    assert (baseline, terms["policy_loss"].total) == pytest.approx((0.2, 0.8 - 0.4))
+
+
+def test_a_test_split_gives_the_originals_predictions_file(trained, joint, tmp_path, capsys):
+    bare = [{key: record[key] for key in ("question", "image_index", "image_filename")} for record in trained.records]
+    jtrain.load(joint[0]).export(tmp_path / "export")
+    more = "--images", trained.folder / "images", "--output", tmp_path / "out.h5"
+    printed, _ = predict(capsys, tmp_path / "export", save(tmp_path / "test.json", bare), *more)
+    assert [row["answer"] for row in printed] == [record["answer"] for record in trained.records]
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert file["predicted_programs"].shape == (8, 10) and file["scores"].shape == file["probs"].shape
+        np.testing.assert_allclose(file["probs"][()].max(1), [row["probability"] for row in printed], rtol=1e-6)
+    alone, absent = jtrain.load(joint[0]).predict(
+        [{"image": x, "question": bare[0]["question"]} for x in (trained.image, "no")]
+    )
+    assert alone["probability"] == pytest.approx(printed[0]["probability"], abs=1e-5) and "error" in absent
+    with pytest.raises(InputError, match="has no answers"):
+        jtrain.load(joint[0], overrides={"data.valid": tmp_path / "test.json", "data.valid_images": more[1]}).evaluate()
+
+
+def test_new_words_are_appended_and_a_frozen_engine_stays(trained, joint, tmp_path, messages):
+    humans = [record | {"question": f"Aha {record['question']}", "program": None} for record in trained.records]
+    humans[0]["question"] += " rare"
+    keys = {"data.train": save(tmp_path / "humans.json", humans), "data.images": trained.folder / "images"}
+    config = tiny("joint", steps=2, init_from=joint[0], train__engine=False, data__min_count=2, **keys)
+    jtrain.train(config, tmp_path / "run")
+    before, after = jtrain.load(joint[0]).weights(), latest_weights(tmp_path / "run")
+    assert_same_bits(part(after, "engine"), part(before, "engine"))
+    old, new = (weights["params/generator/encoder/embed/embedding"] for weights in (before, after))
+    assert len(new) == len(old) + 1 and 0 < abs(new[:-1] - old).max() < 0.05 and abs(new[-1]).max() < 0.1
+    assert "become <UNK>: 'rare' (1)" in messages.text
+
+
+def test_an_engine_trains_on_a_frozen_generators_programs(trained, tmp_path):
+    records = [record | {"program": None} for record in trained.records]
+    file, generator = save(trained.file.with_name("bare_train.json"), records), trained.starts["start.generator"]
+    run = jtrain.train(
+        tiny("engine", steps=100, data__train=file, data__valid=file, start__generator=generator), tmp_path
+    )
+    assert run.evaluate()["accuracy"] == 1
+    assert_same_bits(part(run.weights(), "generator"), jtrain.load(generator).weights())
+
+
+def test_more_functions_and_answers_leave_an_engines_answers_as_they_were(trained, tmp_path):
+    vocabulary = json.loads((trained.folder / "engine/config.json").read_text())["assets"]
+    recipe = jtrain.load(trained.folder / "engine")._recipe
+    assets = vocabulary | {
+        "functions": ["equal_text", *vocabulary["functions"][::-1]],
+        "answers": ["a", *vocabulary["answers"]],
+    }
+    wider = type(recipe)(recipe.config, assets)
+    fresh = jax.device_get(by_path(jax.jit(wider.init)(init_key(0))))
+    weights = wider.adapt_weights(jtrain.load(trained.folder / "engine").weights(), vocabulary, fresh)
+    batch = stack([wider.training_data().example(row, None) for row in range(8)], 8, 8)
+    assert (jax.jit(wider.infer)(as_variables(weights), batch)["scores"].argmax(1) == batch["answer"]).all()
+
+
+def test_a_baseline_can_train_its_encoder_alone(trained, tmp_path):
+    assert jtrain.train(tiny("baseline", steps=100, **trained.data), tmp_path / "all").evaluate()["accuracy"] == 1
+    jtrain.train(
+        tiny("baseline", steps=2, init_from=tmp_path / "all", train__encoder_only=True, **trained.data),
+        tmp_path / "one",
+    )
+    before, after = latest_weights(tmp_path / "all"), latest_weights(tmp_path / "one")
+    assert {path for path in before if (before[path] != after[path]).any()} == {x for x in before if "/encoder/" in x}
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "cause"),
+    [
+        ("joint", {"init_from": "engine"}, "needs a trained generator"),
+        ("joint", {"start.generator": "engine"}, "which has no generator"),
+        ("engine", {"start.engine": "engine", "model.engine.width": 8}, "does not fit the model"),
+    ],
+)
+def test_a_start_that_cannot_work_is_refused(trained, tmp_path, name, keys, cause):
+    keys = {key: trained.folder / value if isinstance(value, str) else value for key, value in keys.items()}
+    with pytest.raises(InputError, match=cause):
+        jtrain.train(tiny(name, **trained.data, **keys), tmp_path)
+
+
+def test_two_devices_train_the_engine_as_one_does(tmp_path):
+    keys = TINY | {"steps": 2, "data.demo_scenes": 4, "batch_size": 7, "optimizer.name": "sgd"}
+    finish(start("train", "--config=clevr_engine", f"--workdir={tmp_path}/two", *flags(keys), devices=2))
+    assert_close(latest_weights(tmp_path / "two"), jtrain.train(tiny("engine", **keys), tmp_path / "one").weights())
