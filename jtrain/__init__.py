@@ -10,7 +10,7 @@ from jtrain.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
     from jtrain.core.config import default_config, get_config
-    from jtrain.core.recipe import Recipe, Rounds, Step
+    from jtrain.core.recipe import Part, Recipe, Rounds, Step
     from jtrain.core.run import Run, load
     from jtrain.core.terms import Term
     from jtrain.core.training import train
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Gallery",
     "InputError",
+    "Part",
     "Picture",
     "Recipe",
     "Rounds",
@@ -36,7 +37,7 @@ __all__ = [
 
 _MODULES = {
     "core.config": ("default_config", "get_config"),
-    "core.recipe": ("Recipe", "Rounds", "Step"),
+    "core.recipe": ("Part", "Recipe", "Rounds", "Step"),
     "core.run": ("Run", "load"),
     "core.terms": ("Term",),
     "core.training": ("train",),
