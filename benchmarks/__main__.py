@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks import caption_train, classify_train, clevr_train, ocr_tesseract, ocr_train
+from benchmarks import caption_train, classify_train, clevr_probe, clevr_train, ocr_tesseract, ocr_train
 
 BENCHMARKS: dict[str, Callable[[argparse.Namespace], dict[str, Any]]] = {
     "ocr_train": lambda _: ocr_train.run(),
@@ -15,6 +15,7 @@ BENCHMARKS: dict[str, Callable[[argparse.Namespace], dict[str, Any]]] = {
     "caption_scst": lambda _: caption_train.run("caption_clotho_scst"),
     "clevr_generator": lambda _: clevr_train.run("generator"),
     "clevr_engine": lambda _: clevr_train.run("engine"),
+    "clevr_probe": lambda _: clevr_probe.run(),
 }
 
 

@@ -24,7 +24,7 @@ class OnRandomFeatures(ClevrRecipe):
     """The built-in questions, with the sizes of CLEVR's vocabularies and of ResNet's features."""
 
     def fit_assets(self, inherited: Assets) -> Assets:
-        assets = super().fit_assets(inherited) | {"from_pixels": False, "image_shape": FEATURES}
+        assets: Assets = super().fit_assets(inherited) | {"from_pixels": False, "image_shape": FEATURES}
         for name, size in (("words", WORDS), ("answers", ANSWERS)):
             assets[name] += [f"unused {number}" for number in range(size - RESERVED - len(assets[name]))]
         return assets

@@ -10,7 +10,7 @@ from jtrain.core.recipe import Weights
 from jtrain.core.starts import named_starts
 from jtrain.core.weights import check_fit, move_token_rows
 from jtrain.errors import InputError
-from jtrain.recipes.clevr.defaults import has_engine, has_generator
+from jtrain.recipes.clevr.defaults import has_engine, has_generator, reinforces
 from jtrain.recipes.clevr.model import Vocabularies
 from jtrain.recipes.clevr.programs import arity
 from jtrain.runs.folder import RunFolder
@@ -29,7 +29,7 @@ def check_starts(config: ConfigDict) -> None:
     if config.train.encoder_only and not start:
         raise InputError("train.encoder_only needs a trained baseline. Name its run in init_from.")
     needed = {"generator": has_generator} | ({} if config.train.engine else {"engine": has_engine})
-    for name, is_in in needed.items() if config.model.kind == "joint" else ():
+    for name, is_in in needed.items() if reinforces(config) else ():
         if not (config.start[name] or (start and is_in(start))):
             raise InputError(
                 f"Joint training needs a trained {name}. Train one, as in `jtrain train --config=clevr_{name}`, and "

@@ -1,6 +1,5 @@
 """Networks without programs: LSTM, CNN+LSTM, and CNN+LSTM with stacked attention (Yang et al., 2016)."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -13,7 +12,7 @@ from jaxtyping import Float, Int
 from jtrain.nn.conv import Conv
 from jtrain.nn.dropout import Dropout
 from jtrain.nn.norm import BatchNorm
-from jtrain.recipes.clevr.layers import ClassifierSpec, Eye, Maps, Mlp, Reader, Rows, Summary, TextSpec
+from jtrain.recipes.clevr.layers import ClassifierSpec, Eye, EyeSpec, Maps, Mlp, Reader, Rows, Summary, TextSpec
 
 Code = Float[Array, "b d"]
 
@@ -32,7 +31,7 @@ class Baseline(nn.Module):
     text: TextSpec
     spec: BaselineSpec
     classifier: ClassifierSpec
-    eye_channels: Sequence[int] | None
+    eye_spec: EyeSpec | None
     dtype: DTypeLike = jnp.float32
 
     @nn.compact
@@ -42,7 +41,7 @@ class Baseline(nn.Module):
         """`images` are [b, h, w, c] pixels or features."""
         code = Reader(self.words, self.text, 0, self.dtype, name="encoder").summarise(questions, training)
         if images is not None:
-            x = Eye(self.eye_channels, self.dtype, name="eye")(images, real, training) if self.eye_channels else images
+            x = Eye(self.eye_spec, self.dtype, name="eye")(images, real, training) if self.eye_spec else images
             code = self._attend(code, x) if self.kind == "cnn_lstm_sa" else self._join(code, x, real, training)
         code = Dropout(self.classifier.dropout)(code, training=training)
         code = BatchNorm(name="norm")(code, real, training=training) if self.classifier.norm else code

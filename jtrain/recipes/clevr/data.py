@@ -11,6 +11,8 @@ from jtrain.data.buckets import choose_boundaries
 from jtrain.data.source import Example, Source
 from jtrain.data.vocabulary import PAD
 from jtrain.errors import InputError
+from jtrain.recipes.clevr.letters import Letters
+from jtrain.recipes.clevr.masks import Masks
 from jtrain.recipes.clevr.model import Vocabularies
 from jtrain.recipes.clevr.questions import Questions
 from jtrain.recipes.clevr.stores import Store
@@ -26,7 +28,10 @@ _UNKNOWN_MEANS = {
 
 
 class QuestionSource(Source):
-    """An example has `question`, `program` and `answer`, as far as `needs` names their vocabularies, and `image`."""
+    """An example has `question`, `program` and `answer`, as far as `needs` names their vocabularies, and `image`.
+
+    Masks add `region`, and letters add `letters` and `places`.
+    """
 
     def __init__(
         self,
@@ -35,12 +40,14 @@ class QuestionSource(Source):
         vocabularies: Vocabularies,
         needs: Collection[str],
         buckets: int,
+        masks: Masks | None = None,
+        letters: Letters | None = None,
     ) -> None:
         if lacking := [VOCABULARY_KEYS[name] for name in needs if name not in questions.tokens]:
             raise InputError(
                 f"{questions.origin} has no {lacking[0]}s, which this model needs here." + _REMEDIES[lacking[0]]
             )
-        self.questions, self.store = questions, store
+        self.questions, self.store, self.masks, self.letters = questions, store, masks, letters
         self._ids = {
             VOCABULARY_KEYS[name]: questions.tokens[name].renumber(getattr(vocabularies, name)) for name in needs
         }
@@ -51,6 +58,11 @@ class QuestionSource(Source):
             {name: own[self._buckets == bucket].max() for name, own in lengths.items()}
             for bucket in range(self._buckets.max() + 1)
         ]
+
+    def sample(
+        self, rows: Int[np.ndarray, " rows"], vocabularies: Vocabularies, needs: Collection[str]
+    ) -> "QuestionSource":
+        return QuestionSource(self.questions.select(rows), self.store, vocabularies, needs, 1, self.masks, self.letters)
 
     def __len__(self) -> int:
         return len(self.questions)
@@ -63,12 +75,16 @@ class QuestionSource(Source):
         example = {
             name: ids[index, 0] if name == "answer" else ids[index, : widths[name]] for name, ids in self._ids.items()
         }
-        return example | ({"image": self.store.read(int(self.questions.images[index]))} if self.store else {})
+        image = int(self.questions.images[index])
+        example |= {"region": self.masks.read(self.questions, index)} if self.masks else {}
+        example |= self.letters.example(image) if self.letters else {}
+        return example | ({"image": self.store.read(image)} if self.store else {})
 
     def fingerprint(self) -> str:
         checksum = 0
         # Features that are computed again on another machine differ in their last bits, so only their shape counts.
-        for part in (*self._ids.values(), self.questions.images, self.store.shape if self.store else ()):
+        more = self.store.shape if self.store else (), self.letters.ids if self.letters else ()
+        for part in (*self._ids.values(), self.questions.images, self.questions.targets, *more):
             checksum = zlib.crc32(np.asarray(part, np.int32).tobytes(), checksum)
         return f"{len(self)} questions, checksum {checksum:08x}"
 
@@ -76,7 +92,7 @@ class QuestionSource(Source):
 _REMEDIES = {
     "question": "",
     "program": " Without programs, train model.kind=joint from a trained generator, or a baseline.",
-    "answer": " Use `jtrain predict` on a test split.",
+    "answer": " Use `jtrain predict` on a test split, and model.task=expressions on referring expressions.",
 }
 
 

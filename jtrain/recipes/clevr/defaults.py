@@ -16,6 +16,12 @@ DEFAULTS: dict[str, Any] = {
     "data": {
         "images": str,
         "valid_images": str,
+        "scenes": str,
+        "valid_scenes": str,
+        "scene_size": [320, 480],
+        "tokens": str,
+        "valid_tokens": str,
+        "shuffle_tokens": False,
         "vocabulary": str,
         "families": str,
         "first": int,
@@ -28,12 +34,16 @@ DEFAULTS: dict[str, Any] = {
     },
     "features": {"backbone": str, "weights": "timm/resnet101.tv_in1k", "size": 224, "stages": 3, "shape": list},
     "start": {"generator": str, "engine": str},
-    "train": {"generator": True, "engine": True, "encoder_only": False},
+    "train": {"generator": True, "engine": True, "encoder_only": False, "on_programs": False},
+    "loss": {"answers": 1.0, "reconstruction": 0.0},
     "reinforce": {"decay": 0.9, "temperature": 1.0},
     "model": {
         "kind": "joint",
+        "task": "questions",
         "text": {"embedding": 300, "hidden": 256, "layers": 2, "dropout": 0.0, "word_vectors": str},
-        "pixels": {"size": [64, 80], "channels": [32, 64]},
+        "pixels": {"size": [64, 80], "channels": [32, 64], "tower": False},
+        "mask": {"size": [320, 320], "widths": [128, 128, 32, 4]},
+        "tokens": {"hidden": 98, "channels": 32},
         "engine": {
             "modules": "residual",
             "width": 128,
@@ -47,7 +57,15 @@ DEFAULTS: dict[str, Any] = {
     },
     "decode": {"beam": 1, "max_length": 30},
     "metrics": {"training_examples": 1000},
-    "predict": {"question": str, "program": str, "generator": str, "images": str, "output": str},
+    "predict": {
+        "question": str,
+        "program": str,
+        "generator": str,
+        "images": str,
+        "output": str,
+        "tokens": str,
+        "modules": False,
+    },
     "checkpoint": {"metric": "accuracy"},
 }
 
@@ -79,8 +97,14 @@ _RULES = {
     "features.shape": _sizes(3),
     "reinforce.temperature": POSITIVE,
     "model.kind": one_of("generator", "engine", "joint", *BASELINES),
-    "model.pixels.size": _sizes(2),
-    "model.pixels.channels": Rule(lambda widths: bool(widths) and whole_numbers(1).holds(widths), "a list of widths"),
+    "model.task": one_of("questions", "expressions", "text"),
+    **dict.fromkeys(("model.pixels.size", "model.mask.size", "data.scene_size"), _sizes(2)),
+    **dict.fromkeys(("model.tokens.hidden", "model.tokens.channels"), at_least(1)),
+    **dict.fromkeys(("loss.answers", "loss.reconstruction"), at_least(0)),
+    **dict.fromkeys(
+        ("model.pixels.channels", "model.mask.widths"),
+        Rule(lambda widths: bool(widths) and whole_numbers(1).holds(widths), "a list of widths"),
+    ),
     "model.engine.kernel": Rule(lambda size: size > 0 and size % 2 == 1, "odd"),
     "model.classifier.hidden": whole_numbers(1),
     "decode.beam": between(1, 100),
@@ -100,6 +124,18 @@ def sees_images(config: ConfigDict) -> bool:
     return config.model.kind not in ("generator", "lstm")
 
 
+def draws_masks(config: ConfigDict) -> bool:
+    return has_engine(config) and config.model.task == "expressions"
+
+
+def reads_letters(config: ConfigDict) -> bool:
+    return has_engine(config) and config.model.task == "text"
+
+
+def reinforces(config: ConfigDict) -> bool:
+    return config.model.kind == "joint" and not config.train.on_programs
+
+
 def trains_generator(config: ConfigDict) -> bool:
     return config.model.kind in ("generator", "joint") and config.train.generator
 
@@ -115,5 +151,7 @@ def check_config(config: ConfigDict) -> None:
         raise InputError("train.generator and train.engine leave nothing to train.")
     if (data.images and not (data.train or data.valid)) or (data.valid_images and not data.valid):
         raise InputError("Images are named, but no questions about them. Name those in data.train or data.valid.")
-    if any(side % 4 for side in config.model.pixels.size):
-        raise InputError("Both sides in model.pixels.size must be multiples of 4.")
+    if kind in BASELINES and config.model.task == "expressions":
+        raise InputError("A baseline cannot draw masks. Set model.kind to engine or joint.")
+    if has_engine(config) and not (config.loss.answers or (reads_letters(config) and config.loss.reconstruction)):
+        raise InputError("The keys under loss leave nothing to train. Only model.task=text has a reconstruction.")

@@ -63,6 +63,12 @@ class Extractor:
         normalised = (pixels / 255 - _MEAN) / _DEVIATION
         return jnp.asarray(self._net.apply(variables, normalised, jnp.ones(len(pixels), bool), training=False))
 
+    def traced(self, pixels: UInt8[jax.Array, "b size size 3"]) -> Float[jax.Array, "b h w c"]:
+        """For use inside another compiled program."""
+        with jax.ensure_compile_time_eval():
+            variables = self._variables
+        return self._apply(variables, pixels)
+
     def __call__(self, pixels: Sequence[UInt8[np.ndarray, "size size 3"]]) -> Float[np.ndarray, "b h w c"]:
         return np.asarray(self._compiled(self._variables, np.stack(pixels)))
 

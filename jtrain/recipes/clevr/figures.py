@@ -1,18 +1,19 @@
 """Images with their questions, program trees and answers."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from jtrain.data.source import Example
-from jtrain.recipes.clevr import metrics, programs
+from jtrain.recipes.clevr import metrics, overlays, programs
 from jtrain.recipes.clevr.data import QuestionSource
 from jtrain.recipes.clevr.model import Vocabularies
 from jtrain.recipes.clevr.tokens import spell
 from jtrain.runs.pictures import FONT_FOLDER, Gallery, Picture
 
-_SHOWN = 6
+_SHOWN, _SKETCH_SIDE = 6, 80
 _PHOTO_HEIGHT, _COLUMN, _ROW = 192, 150, 24
 
 
@@ -23,13 +24,19 @@ def draw_results(source: QuestionSource, outputs: Mapping[int, Example], vocabul
         row = metrics.judge(source.questions, index, outputs[index], vocabularies)
         if len(own := pictures[row["correct"]]) < _SHOWN:
             photo = source.store.photo(int(source.questions.images[index])) if source.store else None
-            captions = {"Question": row["question"]}
+            captions, example = {"Question": row["question"]}, source.example(index, None)
+            photos = _marked(photo, example)
+            if "iou" in row:
+                shape = shrink(example["region"]).shape
+                found = np.unpackbits(outputs[index]["sketch"], count=shape[0] * shape[1]).reshape(shape) > 0
+                photos.insert(0, overlays.show_region(_enlarged(photo) if photo else None, found))
+                captions = {"Expression": row["question"], "IoU": f"{row['iou']:.2f} (the truth is on the right)"}
             if "answer" in row:
                 captions |= {"Answer": f"{row['answer']} ({row['probability']:.0%})", "Truth": row["label"]}
             program, true_program = row.get("program"), row.get("true_program")
             below = {"True program": true_program} if program and true_program and program != true_program else {}
             own.append(
-                Picture(_compose(photo, None if program is None else programs.read_program(program)), captions, below)
+                Picture(_compose(photos, None if program is None else programs.read_program(program)), captions, below)
             )
     return [Gallery("Right", pictures[True]), Gallery("Wrong", pictures[False])]
 
@@ -45,13 +52,30 @@ def draw_example(example: Example, vocabularies: Vocabularies) -> Picture:
         if name in example
     }
     tokens = spell(example["program"], vocabularies.functions) if "program" in example else None
-    return Picture(_compose(None if image is None else Image.fromarray(image), tokens), captions)
+    return Picture(_compose(_marked(None if image is None else Image.fromarray(image), example), tokens), captions)
 
 
-def _compose(photo: Image.Image | None, tokens: Sequence[str] | None) -> Image.Image:
-    parts = [] if tokens is None else [_draw_tree(programs.parse(tokens))]
-    if photo:
-        parts.insert(0, photo.resize((max(photo.width * _PHOTO_HEIGHT // photo.height, 1), _PHOTO_HEIGHT)))
+def shrink(region: Any) -> Any:
+    """Keep enough of the last two axes to draw. Every validation example's mask is held until the report is made."""
+    stride = -(-max(region.shape[-2:]) // _SKETCH_SIDE)
+    return region[..., ::stride, ::stride]
+
+
+def _enlarged(photo: Image.Image) -> Image.Image:
+    return photo.resize((max(photo.width * _PHOTO_HEIGHT // photo.height, 1), _PHOTO_HEIGHT))
+
+
+def _marked(photo: Image.Image | None, example: Example) -> list[Image.Image]:
+    photo = _enlarged(photo) if photo else None
+    if "region" in example:
+        return [overlays.show_region(photo, example["region"])]
+    if photo and "letters" in example:
+        return [overlays.show_letters(photo, example["letters"], example["places"])]
+    return [photo] if photo else []
+
+
+def _compose(photos: Sequence[Image.Image], tokens: Sequence[str] | None) -> Image.Image:
+    parts = [*map(_enlarged, photos), *([] if tokens is None else [_draw_tree(programs.parse(tokens))])]
     sheet, left = (
         Image.new("RGB", (sum(x.width for x in parts) or 1, max((x.height for x in parts), default=1)), "white"),
         0,
@@ -66,15 +90,18 @@ def _draw_tree(root: programs.Tree) -> Image.Image:
     """The outermost function is at the top, and each leaf has a column."""
     nodes: list[tuple[str, float, int, list[float]]] = []
 
+    font = ImageFont.truetype(FONT_FOLDER / "DejaVuSans.ttf", 11)
+    column = max(_COLUMN, *(int(font.getlength(token)) + 12 for token in root.prefix()))
+
     def place(tree: programs.Tree, depth: int) -> float:
         below = [place(branch, depth + 1) for branch in tree.inputs]
-        x = sum(below) / len(below) if below else (sum(not node[3] for node in nodes) + 0.5) * _COLUMN
+        x = sum(below) / len(below) if below else (sum(not node[3] for node in nodes) + 0.5) * column
         nodes.append((tree.token, x, depth * _ROW + _ROW // 2, below))
         return x
 
     place(root, 0)
-    size = int(max(node[1] for node in nodes)) + _COLUMN // 2, max(node[2] for node in nodes) + _ROW // 2
-    image, font = Image.new("RGB", size, "white"), ImageFont.truetype(FONT_FOLDER / "DejaVuSans.ttf", 11)
+    size = int(max(node[1] for node in nodes)) + column // 2, max(node[2] for node in nodes) + _ROW // 2
+    image = Image.new("RGB", size, "white")
     draw = ImageDraw.Draw(image)
     for token, x, y, below in nodes:
         for other in below:

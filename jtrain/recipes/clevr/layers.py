@@ -40,6 +40,16 @@ class ClassifierSpec(NamedTuple):
     dropout: float
 
 
+class EyeSpec(NamedTuple):
+    channels: Sequence[int]
+    tower: bool
+
+
+class MaskSpec(NamedTuple):
+    size: Sequence[int]
+    widths: Sequence[int]
+
+
 class Reader(nn.Module):
     """Embeds tokens and runs a stack of LSTMs over them, optionally with a `code` beside every token."""
 
@@ -89,21 +99,58 @@ class Reader(nn.Module):
 
 
 class Eye(nn.Module):
-    """Learns features from pixels, in place of a fixed ResNet's. Its first two layers shrink the image to an eighth."""
+    """Learns features from pixels, in place of a fixed ResNet's."""
 
-    channels: Sequence[int]
+    spec: EyeSpec
     dtype: DTypeLike = jnp.float32
 
     @nn.compact
     def __call__(self, images: UInt8[Array, "b height width 3"], real: Rows, training: bool) -> Maps:
-        rows, height, width, _ = images.shape
-        x = images.reshape(rows, height // _PATCH, _PATCH, width // _PATCH, -1).swapaxes(2, 3)
-        x = x.reshape(*x.shape[:3], -1).astype(self.dtype) / 64 - 2
-        for index, channels in enumerate(self.channels):
-            size, stride = 3 if index else 1, 2 if index == 1 else 1
-            x = Conv(channels, (size, size), False, self.dtype, stride, name=f"conv_{index}")(x)
-            x = nn.relu(BatchNorm(name=f"norm_{index}")(x, real[:, None, None], training=training))
+        def layer(x: Maps, name: str, channels: int, size: int, stride: int = 1) -> Maps:
+            x = Conv(channels, (size, size), False, self.dtype, stride, name=f"conv_{name}")(x)
+            return nn.relu(BatchNorm(name=f"norm_{name}")(x, real[:, None, None], training=training))
+
+        x = _fold(images, _PATCH).astype(self.dtype) / 64 - 2
+        x = layer(x, "0", self.spec.channels[0], 1)
+        for index, channels in enumerate(self.spec.channels[1:], 1):
+            if not self.spec.tower:
+                x = layer(x, str(index), channels, 3, 2 if index == 1 else 1)
+                continue
+            # As in the tower of Eslami et al. (2018), a narrow 3x3 branch runs beside each patchwise layer.
+            side = 2 if index == 1 else 1
+            branch = layer(x, f"{index}_narrow", -(-channels // 4), 3)
+            branch = (
+                layer(_fold(branch, 2), f"{index}_wide", channels, 1)
+                if side > 1
+                else layer(branch, f"{index}_wide", channels, 3)
+            )
+            x = layer(_fold(x, side), str(index), channels, 1) + branch
         return x
+
+
+def _fold(x: Maps, side: int) -> Maps:
+    """Make each square of cells one cell, so that a 1x1 layer is a convolution whose stride is its size."""
+    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % side), (0, -x.shape[2] % side), (0, 0)])
+    rows, height, width, _ = x.shape
+    x = x.reshape(rows, height // side, side, width // side, -1).swapaxes(2, 3)
+    return x.reshape(*x.shape[:3], -1)
+
+
+class MaskHead(nn.Module):
+    """From a module's output to two scores for each pixel. The second is for being referred to."""
+
+    spec: MaskSpec
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Maps) -> Float[Array, "b height width 2"]:
+        first, second = (Conv(x.shape[-1], dtype=self.dtype, name=name) for name in ("first", "second"))
+        x = nn.relu(x + second(nn.relu(first(x))))
+        for index, width in enumerate(self.spec.widths):
+            x = nn.relu(nn.Dense(width, dtype=self.dtype, name=f"dense_{index}")(x))
+            if not index:
+                x = jax.image.resize(x, (len(x), *self.spec.size, width), "bilinear", antialias=False)
+        return nn.Dense(2, dtype=self.dtype, name="output")(x).astype(jnp.float32)
 
 
 class Summary(nn.Module):

@@ -1,10 +1,12 @@
-"""Cross-entropy on programs and on answers, and REINFORCE between the two (Williams, 1992)."""
+"""Cross-entropy on programs and on answers or masks, and REINFORCE between the two (Williams, 1992)."""
+
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jaxtyping import Bool, Float, PRNGKeyArray
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 from ml_collections import ConfigDict
 
 from jtrain.core.recipe import Batch, Step, Variables
@@ -23,7 +25,9 @@ def on_programs(model: Reasoner, variables: Variables, batch: Batch, key: PRNGKe
     targets = batch["program"][:, 1:]
     is_token = (targets != PAD) & batch["mask"][:, None]
     return {
-        "loss": Term.of(optax.softmax_cross_entropy_with_integer_labels(logits, targets), is_token),
+        "program_loss" if model.engine else "loss": Term.of(
+            optax.softmax_cross_entropy_with_integer_labels(logits, targets), is_token
+        ),
         "token_accuracy": Term.of(logits.argmax(-1) == targets, is_token, weight=0),
     }
 
@@ -31,31 +35,67 @@ def on_programs(model: Reasoner, variables: Variables, batch: Batch, key: PRNGKe
 def on_answers(
     model: Reasoner, variables: Variables, batch: Batch, step: Step, config: ConfigDict
 ) -> tuple[Terms, Variables]:
-    """A generator's programs are sampled in training, even a frozen one's, and decoded in evaluation."""
-    real, length, sampled = batch["mask"], config.decode.max_length, None
+    """Unless true programs are used, a generator's are sampled in training, even a frozen one's, and else decoded."""
+    real, length, sampled, terms = batch["mask"], config.decode.max_length, None, Terms()
     answer_key, program_key, sampling_key = jax.random.split(step.key, 3)
-    if model.generator and step.training:
+    if not model.generator:
+        ids = batch["program" if model.engine else "question"]
+    elif not step.training:
+        ids = model.programmer(variables).search(batch["question"], real, length, config.decode.beam).tokens
+    elif config.train.on_programs:
+        ids, terms = (
+            batch["program"],
+            on_programs(model, variables, batch, program_key) if trains_generator(config) else {},
+        )
+    else:
         programmer = model.programmer(variables, program_key if trains_generator(config) else None)
         sampled = programmer.sample(batch["question"], sampling_key, length, config.reinforce.temperature)
         ids = sampled.tokens
-    elif model.generator:
-        ids = model.programmer(variables).search(batch["question"], real, length, config.decode.beam).tokens
-    else:
-        ids = batch["program" if model.engine else "question"]
     # What is frozen keeps its BatchNorm statistics.
     is_learning = step.training and (config.train.engine if model.engine else not config.train.encoder_only)
     logits, changed = model.answer(variables, batch, ids, answer_key if is_learning else None)
-    changed = dict(changed)
-    terms = {"answer_loss": Term.of(optax.softmax_cross_entropy_with_integer_labels(logits, batch["answer"]), real)}
+    entropy, rewards = _judge_masks(logits, batch["region"]) if "region" in batch else _judge(logits, batch["answer"])
+    terms["answer_loss"], changed = Term.of(entropy, real, config.loss.answers), dict(changed)
+    if model.reader and config.loss.reconstruction:
+        terms |= on_letters(model, variables, batch, config.loss.reconstruction)
     if not step.training:
         return terms, changed
-    is_right = logits.argmax(-1) == batch["answer"]
     if not (sampled and trains_generator(config)):
-        return {"loss": terms["answer_loss"], "accuracy": Term.of(is_right, real, weight=0)}, changed
+        return terms | {"mean_iou" if "region" in batch else "accuracy": Term.of(rewards, real, weight=0)}, changed
     policy, baseline = reinforce(
-        sampled.log_probability, is_right, real, variables[REINFORCE]["reward"]["baseline"], config.reinforce.decay
+        sampled.log_probability, rewards, real, variables[REINFORCE]["reward"]["baseline"], config.reinforce.decay
     )
     return terms | policy, changed | {REINFORCE: {"reward": {"baseline": baseline}}}
+
+
+def _judge(
+    logits: Float[Array, "b answers"], answers: Int[Array, " b"]
+) -> tuple[Float[Array, " b"], Bool[Array, " b"]]:
+    return optax.softmax_cross_entropy_with_integer_labels(logits, answers), logits.argmax(-1) == answers
+
+
+def _judge_masks(
+    logits: Float[Array, "b h w 2"], region: Bool[Array, "b h w"]
+) -> tuple[Float[Array, " b"], Float[Array, " b"]]:
+    margin = logits[..., 1] - logits[..., 0]
+    intersection, union = overlap(margin > 0, region)
+    return optax.sigmoid_binary_cross_entropy(margin, region).mean((1, 2)), intersection / jnp.maximum(union, 1)
+
+
+def overlap(found: Bool[Array, "b h w"], region: Bool[Array, "b h w"]) -> tuple[Int[Array, " b"], Int[Array, " b"]]:
+    return (found & region).sum((1, 2)), (found | region).sum((1, 2))
+
+
+def on_letters(model: Reasoner, variables: Variables, batch: Batch, weight: float) -> Terms:
+    logits, places = cast(tuple[Array, Array], model.apply(variables, batch, method="rewrite"))
+    ids = batch["letters"] - 1
+    is_letter, squares = (ids >= 0) & batch["mask"][:, None], ((places - batch["places"]) ** 2).sum(-1)
+    entropy = optax.sigmoid_binary_cross_entropy(logits, jax.nn.one_hot(ids, logits.shape[-1])).mean(-1)
+    return {
+        "reconstruction_loss": Term.of(entropy + squares / 2, is_letter, weight),
+        "letter_accuracy": Term.of(logits.argmax(-1) == ids, is_letter, weight=0),
+        "location_error": Term.of(jnp.sqrt(jax.lax.stop_gradient(squares)), is_letter, weight=0),
+    }
 
 
 def reinforce(

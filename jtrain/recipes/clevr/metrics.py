@@ -10,7 +10,7 @@ import scipy.special
 from jtrain.data.source import Example
 from jtrain.recipes.clevr.model import Vocabularies
 from jtrain.recipes.clevr.programs import RESERVED_TOKENS, question_type
-from jtrain.recipes.clevr.questions import Questions
+from jtrain.recipes.clevr.questions import ABSENT, Questions
 from jtrain.recipes.clevr.tokens import spell
 
 Row = dict[str, Any]
@@ -28,12 +28,21 @@ def describe(output: Example, vocabularies: Vocabularies) -> Row:
 
 
 def judge(questions: Questions, index: int, output: Example, vocabularies: Vocabularies) -> Row:
-    """Return a question's result beside the truth. `correct` is about the answer or, lacking one, the whole program."""
+    """Return a question's result beside the truth. `correct` is about the mask, the answer or else the program."""
     truth = {name: column.row(index) for name, column in questions.tokens.items()}
     row = {"input": int(questions.numbers[index]), "question": " ".join(truth.get("words", []))}
     row |= describe(output, vocabularies)
     if functions := truth.get("functions"):
-        row |= {"type": question_type(functions[0]), "true_program": " ".join(functions)}
+        row |= (
+            {"type": question_type(functions[0])}
+            if questions.targets[index] == ABSENT and "union" not in output
+            else {}
+        )
+        row["true_program"] = " ".join(functions)
+    if "union" in output:
+        intersection, union = int(output["intersection"]), int(output["union"])
+        iou = intersection / max(union, 1)
+        return row | {"intersection": intersection, "union": union, "iou": iou, "correct": iou > 0.5}
     if "answer" in row:
         return row | {"label": "".join(truth["answers"]), "correct": [row["answer"]] == truth["answers"]}
     return row | {"correct": _has_true_program(row)}
@@ -46,9 +55,15 @@ def score(questions: Questions, outputs: Mapping[int, Example], vocabularies: Vo
         marks["accuracy"].append(row["correct"])
         if "type" in row:
             marks[f"accuracy:{row['type']}"].append(row["correct"])
-        if {"answer", "truncated", "true_program"} <= row.keys():
+        if {"truncated", "true_program"} <= row.keys() and row.keys() & {"answer", "iou"}:
             marks["program_accuracy"].append(_has_true_program(row))
-    return {name: float(np.mean(marks[name])) for name in sorted(marks)}
+        if "iou" in row:
+            marks["mean_iou"].append(row["iou"])
+    scores = {name: float(np.mean(marks[name])) for name in sorted(marks)}
+    if "mean_iou" not in scores:
+        return scores
+    intersection, union = (sum(int(output[name]) for output in outputs.values()) for name in ("intersection", "union"))
+    return {"iou": intersection / max(union, 1)} | scores
 
 
 def _has_true_program(row: Row) -> bool:

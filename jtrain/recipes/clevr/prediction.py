@@ -1,38 +1,44 @@
 """Answers to a user's questions: about single images, or a whole file of them."""
 
+import functools
 import io
 import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 import scipy.special
 from etils import epath
 from ml_collections import ConfigDict
+from PIL import Image
 
 import jtrain
 from jtrain.core.recipe import Infer
 from jtrain.data import image_inputs, images
-from jtrain.data.buckets import round_up_coarsely
 from jtrain.data.source import Example
-from jtrain.data.vocabulary import END, START, Vocabulary
 from jtrain.errors import InputError, nearest
-from jtrain.recipes.clevr import programs, questions, stores
+from jtrain.recipes.clevr import letters, programs, questions, stores
 from jtrain.recipes.clevr.data import QuestionSource, report_unknown
-from jtrain.recipes.clevr.defaults import has_generator, sees_images
+from jtrain.recipes.clevr.defaults import draws_masks, has_generator, reads_letters, sees_images
+from jtrain.recipes.clevr.mask_files import MaskWriter
 from jtrain.recipes.clevr.metrics import Row, describe
 from jtrain.recipes.clevr.model import Vocabularies
 from jtrain.recipes.clevr.sets import QuestionSets, usual_address
-from jtrain.recipes.clevr.tokens import split_typed
+from jtrain.recipes.clevr.tokens import padded, split_typed
 from jtrain.runs.folder import write_whole
 
 logger = logging.getLogger(__name__)
 
 _AT_A_TIME = 256
-_FEWEST_TOKENS = 32
+
+
+class _Job(NamedTuple):
+    row: Row
+    example: Example | None
+    photo: Callable[[], Image.Image | None] = lambda: None
 
 
 class Predictor:
@@ -43,20 +49,31 @@ class Predictor:
         self._takes_programs = config.model.kind == "engine" and not has_generator(config)
 
     def __call__(self, inputs: Iterable[Any]) -> Iterator[Row]:
-        output, kept = self._config.predict.output, list[Example]()
-        if output and os.path.exists(output) and not _holds_predictions(output):
-            raise InputError(f"{output} exists, and holds something other than predictions. Name another --output.")
+        settings, kept, write_masks = self._config.predict, list[Example](), None
+        if draws_masks(self._config):
+            write_masks = MaskWriter(
+                settings.output or "masks", settings.modules, self._vocabularies.functions, self._infer
+            )
+        elif settings.modules:
+            raise InputError("--modules shows masks, which only a model of referring expressions draws.")
+        elif settings.output and os.path.exists(settings.output) and not _holds_predictions(settings.output):
+            raise InputError(
+                f"{settings.output} exists, and holds something other than predictions. Name another --output."
+            )
         prepared = self._prepare(inputs)
         while chunk := list(itertools.islice(prepared, _AT_A_TIME)):
-            results = iter(self._infer([example for _, example in chunk if example]))
-            for row, example in chunk:
-                result = next(results) if example else None
-                kept += [result] if output and result else []
-                yield row | describe(result, self._vocabularies) if result else row
+            results = iter(self._infer([job.example for job in chunk if job.example]))
+            for row, example, photo in chunk:
+                if not example:
+                    yield row
+                    continue
+                row |= describe(result := next(results), self._vocabularies)
+                kept += [result] if settings.output and not write_masks else []
+                yield row | write_masks(row, example, result, photo()) if write_masks else row
         if kept:
-            _write_predictions(kept, output)
+            _write_predictions(kept, settings.output)
 
-    def _prepare(self, inputs: Iterable[Any]) -> Iterator[tuple[Row, Example | None]]:
+    def _prepare(self, inputs: Iterable[Any]) -> Iterator[_Job]:
         settings = self._config.predict
         typed = {"question": settings.question, "program": settings.program}
         for position, item in enumerate(inputs):
@@ -67,16 +84,35 @@ class Predictor:
             if not sees_images(self._config):
                 # Such a model's plain input is its question.
                 is_question = isinstance(item, str) and not (settings.question or os.path.exists(item))
-                about, ids = self._read_text(item if is_question else given["question"], given["program"])
-                yield {"input": item if isinstance(item, str) else position} | about, ids
+                about, ids = self.read_text(item if is_question else given["question"], given["program"])
+                yield _Job({"input": item if isinstance(item, str) else position} | about, ids)
                 continue
-            about, ids = self._read_text(given["question"], given["program"])
+            about, ids = self.read_text(given["question"], given["program"])
             for name, image in image_inputs.expand([given.get("image")]):
                 row = {"input": name if isinstance(name, str) else position} | about
                 try:
-                    yield row, ids | {"image": self._see(image)}
+                    example = ids | {"image": self._see(image)} | self._letters_of(name, given.get("tokens"))
+                    yield _Job(row, example, functools.partial(image_inputs.open_image, image))
                 except images.ImageError as error:
-                    yield row | {"error": str(error)}, None
+                    yield _Job(row | {"error": str(error)}, None)
+
+    @functools.cached_property
+    def _letters(self) -> letters.Letters:
+        if not self._config.predict.tokens:
+            raise InputError("This model needs each image's OCR tokens. Name their JSON file with --tokens.")
+        return letters.read_letters(self._config.predict.tokens)
+
+    def _letters_of(self, name: str | int, given: Any) -> Example:
+        if not reads_letters(self._config):
+            return {}
+        if given is not None:
+            return letters.Letters.of([given], "The input's tokens").example(0)
+        count = len(self._letters.ids)
+        if (image := 0 if count == 1 else stores.number_in(str(name))) is None or image >= count:
+            raise InputError(
+                f"--tokens has the tokens of {count:,} images, so the name {name} must end in the index of one."
+            )
+        return self._letters.example(image)
 
     def _see(self, item: Any) -> np.ndarray:
         image, extractor = image_inputs.open_image(item), self._sets.extractor
@@ -85,25 +121,24 @@ class Predictor:
         self._view.check(extractor.shape, "The network under `features`")
         return extractor([stores.resize(image, extractor.size)])[0]
 
-    def _read_text(self, question: str | None, program: str | None) -> tuple[Row, Example]:
+    def read_text(self, question: str | None, program: str | None) -> tuple[Row, Example]:
         if program and self._config.model.kind not in ("engine", "joint"):
             raise InputError("Only an engine runs programs. Ask with --question.")
         if program:
-            return {}, {"program": self._program_ids(programs.read_program(program))}
-        if not question:
+            return {}, {"program": self.program_ids(programs.read_program(program))}
+        if not (question and (words := split_typed(question, self._vocabularies.words))):
             raise InputError('There is no question. Ask one with --question "How many cubes are there?".')
         if self._takes_programs:
-            (written,) = self._generator().predict({"question": question})
+            (written,) = self.generator().predict({"question": question})
             about: Row = {key: written[key] for key in ("question", "unknown_words") if key in written}
-            return about, {"program": self._program_ids(programs.read_program(written["program"]))}
-        words = split_typed(question, self._vocabularies.words)
+            return about, {"program": self.program_ids(programs.read_program(written["program"]))}
         row: Row = {"question": question}
         if unknown := self._vocabularies.words.missing_from(words):
             logger.warning("The model does not know these words, and reads each as <UNK>: %s", ", ".join(unknown))
             row["unknown_words"] = unknown
-        return row, {"question": _padded(words, self._vocabularies.words)}
+        return row, {"question": padded(words, self._vocabularies.words)}
 
-    def _generator(self) -> "jtrain.Run":
+    def generator(self) -> "jtrain.Run":
         if not self._config.predict.generator:
             raise InputError(
                 "This engine was trained on true programs, and has no generator to read questions with. Name a "
@@ -118,13 +153,13 @@ class Predictor:
             raise InputError(f"--generator names {self._config.predict.generator}, which is not a generator's run.")
         return self._generator_run
 
-    def _program_ids(self, tokens: list[str]) -> np.ndarray:
+    def program_ids(self, tokens: list[str]) -> np.ndarray:
         functions = self._vocabularies.functions
         for token in functions.missing_from(set(tokens) - set(programs.RESERVED_TOKENS)):
             raise InputError(f"The engine has no function {token}. The nearest is {nearest(token, functions.tokens)}.")
-        return _padded(tokens, functions)
+        return padded(tokens, functions)
 
-    def _from_file(self, file: str) -> Iterator[tuple[Row, Example]]:
+    def _from_file(self, file: str) -> Iterator[_Job]:
         asked, store, settings = self._sets.read_file(file), None, self._config.predict
         if sees_images(self._config):
             if not (address := settings.images or usual_address(file)):
@@ -132,9 +167,12 @@ class Predictor:
             store = self._sets.open_images(asked, address, self._view.from_pixels)
             self._view.check(store.shape, address)
         borrows = self._takes_programs and (settings.generator or "functions" not in asked.tokens)
-        written = self._generator().stream([file]) if borrows else None
+        written = self.generator().stream([file]) if borrows else None
         needs = ["functions" if self._takes_programs and not borrows else "words"]
-        source = QuestionSource(asked, store, self._vocabularies, needs, 1)
+        found = self._letters if reads_letters(self._config) else None
+        if found:
+            found.check(asked.images.max(), settings.tokens)
+        source = QuestionSource(asked, store, self._vocabularies, needs, 1, None, found)
         report_unknown(asked, self._vocabularies, [] if borrows else needs)
         for index in range(len(asked)):
             row, example = (
@@ -143,16 +181,10 @@ class Predictor:
             )
             if written:
                 del example["question"]
-                example["program"] = self._program_ids(programs.read_program(next(written)["program"]))
-            yield row, example
-
-
-def _padded(tokens: list[str], vocabulary: Vocabulary) -> np.ndarray:
-    if not 0 < len(tokens) <= programs.MOST_TOKENS:
-        raise InputError(f"A question or program must have from 1 to {programs.MOST_TOKENS} words.")
-    reserved = programs.RESERVED_TOKENS
-    ids = [START, *(reserved.index(x) if x in reserved else vocabulary.encode([x])[0] for x in tokens), END]
-    return np.pad(np.array(ids, np.int32), (0, round_up_coarsely(len(ids), _FEWEST_TOKENS) - len(ids)))
+                example["program"] = self.program_ids(programs.read_program(next(written)["program"]))
+            yield _Job(
+                row, example, functools.partial(store.photo, int(asked.images[index])) if store else lambda: None
+            )
 
 
 def _holds_predictions(file: str) -> bool:

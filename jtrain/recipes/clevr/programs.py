@@ -66,4 +66,5 @@ def question_type(root: str) -> str:
     """Return the CLEVR paper's group for a program's outermost function."""
     if root in ("equal_integer", "less_than", "greater_than"):
         return "compare_number"
-    return {"equal": "compare_attribute", "query": "query_attribute"}.get(root.partition("_")[0], root)
+    groups = {"equal": "compare_attribute", "query": "query_attribute"}
+    return root if root == "query_text" else groups.get(root.partition("_")[0], root)

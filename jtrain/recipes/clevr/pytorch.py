@@ -10,7 +10,7 @@ from jtrain.core.recipe import Assets, Weights
 from jtrain.core.renaming import Renamer
 from jtrain.data.vocabulary import Vocabulary
 from jtrain.errors import InputError
-from jtrain.recipes.clevr.defaults import BASELINES, has_engine, has_generator
+from jtrain.recipes.clevr.defaults import BASELINES, draws_masks, has_engine, has_generator
 from jtrain.recipes.clevr.programs import RESERVED_TOKENS, arity
 from jtrain.recipes.clevr.tokens import read_vocabularies
 
@@ -61,6 +61,10 @@ def translate(notes: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], Asset
         kind = str(holders["baseline"].get("baseline_type")).lower().replace("+", "_")
     else:
         kind = "joint" if len(holders) > 1 else "engine" if "execution_engine" in holders else "generator"
+    if any("refexp_token_to_idx" in (note.get("vocab") or {}) for note in holders.values()):
+        keys["model.task"] = "expressions"
+    if width := keys.get("model.engine.width"):
+        keys["model.mask.widths"] = [width, width, max(width // 4, 1), 4]
     if "model.classifier.pool" in keys:
         keys["model.classifier.pool"] = _POOLS.get(keys["model.classifier.pool"], 1)
     keys["model.classifier.projection"] = keys.get("model.classifier.projection") or 0
@@ -79,9 +83,15 @@ def convert(tensors: Weights, config: ConfigDict, functions: Vocabulary) -> Weig
     if has_engine(config):
         stem = range(model.engine.stem_layers)
         _move_sequence(renamer, "stem", "engine", [f"stem_{i}" for i in stem], [f"stem_norm_{i}" for i in stem])
-        _move_sequence(
-            renamer, "classifier", "engine", projection + linears, ["summary/norm"] * len(projection) + norms
-        )
+        if draws_masks(config):
+            renamer.conv("classifier.0.conv1", "engine/head/first")
+            renamer.conv("classifier.0.conv2", "engine/head/second")
+            layers = [*(f"dense_{index}" for index in range(len(model.mask.widths))), "output"]
+            _move_sequence(renamer, "classifier", "engine/head", layers, [])
+        else:
+            _move_sequence(
+                renamer, "classifier", "engine", projection + linears, ["summary/norm"] * len(projection) + norms
+            )
         _move_modules(renamer, [*RESERVED_TOKENS, *functions.tokens], model.engine.width)
     if model.kind in BASELINES:
         _move_reader(renamer, "rnn.embed", "rnn.rnn", "baseline/encoder", model.text.layers)

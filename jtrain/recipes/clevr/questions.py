@@ -1,4 +1,4 @@
-"""Questions from CLEVR's JSON, in the release's dialect or its generator's, and from the original's HDF5."""
+"""Questions or referring expressions, from CLEVR's JSON in either dialect, and from the originals' HDF5."""
 
 import dataclasses
 import json
@@ -21,7 +21,8 @@ from jtrain.recipes.clevr.tokens import VOCABULARY_KEYS, Tokens, split_question
 HDF5 = (".h5", ".hdf5")
 SUFFIXES = (".json", ".json.gz", *HDF5)
 ABSENT = -1
-"""The family or image of a question that names none."""
+"""The family, image or target of a question that names none."""
+MOST_OBJECTS = 63
 
 
 class Record(NamedTuple):
@@ -31,6 +32,7 @@ class Record(NamedTuple):
     image: int = ABSENT
     image_name: str = ""
     family: int = ABSENT
+    target: int = ABSENT
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Questions:
     """Each question's place in its file."""
     images: Int[np.ndarray, " n"]
     families: Int[np.ndarray, " n"]
+    targets: Int[np.ndarray, " n"]
+    """The objects that an expression means, as bits."""
     image_names: Mapping[int, str]
 
     def __len__(self) -> int:
@@ -50,8 +54,21 @@ class Questions:
     def select(self, rows: Int[np.ndarray, " rows"]) -> "Questions":
         tokens = {name: column.select(rows) for name, column in self.tokens.items()}
         return Questions(
-            self.origin, tokens, self.numbers[rows], self.images[rows], self.families[rows], self.image_names
+            self.origin,
+            tokens,
+            self.numbers[rows],
+            self.images[rows],
+            self.families[rows],
+            self.targets[rows],
+            self.image_names,
         )
+
+
+def as_bits(objects: Sequence[int] | int) -> int:
+    chosen = {objects} if isinstance(objects, int) else set(objects)
+    if not all(0 <= index < MOST_OBJECTS for index in chosen):
+        raise ValueError(f"an object's index must be from 0 to {MOST_OBJECTS - 1}")
+    return sum(1 << index for index in chosen)
 
 
 def gather(records: Sequence[Record], origin: str) -> Questions:
@@ -67,23 +84,30 @@ def gather(records: Sequence[Record], origin: str) -> Questions:
             raise InputError(
                 f"{origin}, question {number}: {record.image_name} and {names[record.image]} need an image_index each."
             )
-    images, families = np.array([(record.image, record.family) for record in records]).T
-    return Questions(origin, tokens, np.arange(len(records)), images, families, names)
+    images, families, targets = np.array([(record.image, record.family, record.target) for record in records]).T
+    return Questions(origin, tokens, np.arange(len(records)), images, families, targets, names)
 
 
 def cached(key: str, origin: str, make: Callable[[], Sequence[Record]]) -> Questions:
     """CLEVR's own training file takes a minute to parse."""
-    if saved := cache.read_scan(key := f"questions 1: {key}"):
+    if saved := cache.read_scan(key := f"questions 2: {key}"):
         vocabularies, names = json.loads(saved["texts"].tobytes())
         tokens = {name: Tokens(saved[name], Vocabulary(listed)) for name, listed in vocabularies.items()}
         return Questions(
-            origin, tokens, np.arange(len(saved["images"])), saved["images"], saved["families"], dict(names)
+            origin,
+            tokens,
+            np.arange(len(saved["images"])),
+            saved["images"],
+            saved["families"],
+            saved["targets"],
+            dict(names),
         )
     found = gather(make(), origin)
     texts = {name: column.vocabulary.tokens for name, column in found.tokens.items()}, [*found.image_names.items()]
     arrays = {name: column.ids for name, column in found.tokens.items()} | {
         "images": found.images,
         "families": found.families,
+        "targets": found.targets,
     }
     cache.write_scan(key, arrays | {"texts": np.frombuffer(json.dumps(texts).encode(), np.uint8)})
     return found
@@ -102,14 +126,14 @@ def _read_records(file: str) -> list[Record]:
     def shrink(entry: dict[str, Any]) -> Any:
         """Done while parsing, since CLEVR's millions of nodes would take gigabytes as dictionaries."""
         try:
-            return _record(entry) if "question" in entry else entry
+            return _record(entry) if "question" in entry or "refexp" in entry else entry
         except KeyError as error:
             return ValueError(f"a node of its program lacks {error}")
         except (TypeError, AttributeError, ValueError) as error:
             return ValueError(error if type(error) is ValueError else f"a field is of the wrong kind ({error})")
 
     content = text.read_json(file, shrink)
-    records = content.get("questions") if isinstance(content, dict) else None
+    records = content.get("questions", content.get("refexps")) if isinstance(content, dict) else None
     if not (isinstance(records, list) and records):
         raise InputError(f'{file} must hold {{"questions": [{{"question": ..., "image_index": ...}}, ...]}}.')
     for number, record in enumerate(records):
@@ -121,10 +145,12 @@ def _read_records(file: str) -> list[Record]:
 
 
 def _record(entry: dict[str, Any]) -> Record:
-    words = split_question(text.normalise(entry["question"]).strip())
+    noun = "question" if "question" in entry else "refexp"
+    words = split_question(text.normalise(entry[noun]).strip())
     if not any(words) or len(words) > programs.MOST_TOKENS:
         raise ValueError(f"it must have from 1 to {programs.MOST_TOKENS} words")
-    image, family, answer = map(entry.get, ("image_index", "question_family_index", "answer"))
+    image, family, answer = map(entry.get, ("image_index", f"{noun}_family_index", "answer"))
+    meant = entry["program"][-1].get("_output") if noun == "refexp" and entry.get("program") else None
     return Record(
         [*map(sys.intern, words)],
         [*map(sys.intern, programs.from_nodes(entry["program"]))] if entry.get("program") else None,
@@ -132,13 +158,18 @@ def _record(entry: dict[str, Any]) -> Record:
         ABSENT if image is None else int(image),
         sys.intern(entry.get("image_filename") or ""),
         ABSENT if family is None else int(family),
+        ABSENT if meant is None else as_bits(meant),
     )
 
 
 def _read_hdf5(file: str, vocabularies: Mapping[str, Sequence[str]]) -> Questions:
     wanted = "questions", "programs", "answers", "image_idxs", "question_families"
     with open_hdf5(file) as opened:
-        arrays = {name: opened[name][()] for name in wanted if isinstance(opened.get(name), h5py.Dataset)}
+        stored = dict(zip(wanted, wanted, strict=True))
+        if "refexps" in opened:
+            # Its answers are masks, which are read one at a time.
+            stored = {name: name.replace("question", "refexp") for name in wanted if name != "answers"}
+        arrays = {name: opened[key][()] for name, key in stored.items() if isinstance(opened.get(key), h5py.Dataset)}
     if not np.size(arrays.get("questions", [])):
         raise InputError(f"{file} has no data set `questions`. If it holds features, name it in data.images.")
     if "words" not in vocabularies:
@@ -159,7 +190,7 @@ def _read_hdf5(file: str, vocabularies: Mapping[str, Sequence[str]]) -> Question
                 )
             tokens[name] = Tokens(ids.astype(np.int32).reshape(count, -1), vocabulary)
     images, families = (arrays.get(name, np.full(count, ABSENT)) for name in wanted[3:])
-    return Questions(file, tokens, np.arange(count), images, families, {})
+    return Questions(file, tokens, np.arange(count), images, families, np.full(count, ABSENT), {})
 
 
 def open_hdf5(file: str) -> h5py.File:

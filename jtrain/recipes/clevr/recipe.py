@@ -1,6 +1,7 @@
 """CLEVR: an image and a question in, an answer out."""
 
 import functools
+import json
 import logging
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, ClassVar, Literal, cast
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray, UInt8
 from ml_collections import ConfigDict
 
 from jtrain.core.recipe import Assets, Batch, Infer, Part, Recipe, Step, Variables, Weights
@@ -25,7 +26,10 @@ from jtrain.recipes.clevr.defaults import (
     BASELINES,
     DEFAULTS,
     check_config,
+    draws_masks,
     has_generator,
+    reads_letters,
+    reinforces,
     sees_images,
     trains_generator,
 )
@@ -46,10 +50,20 @@ _VIEW = ("from_pixels", "image_shape")
 class ClevrRecipe(Recipe):
     model: Reasoner
     defaults = DEFAULTS
-    metrics: ClassVar[Mapping[str, Literal["min", "max"]]] = {"accuracy": "max", "program_accuracy": "max"}
+    metrics: ClassVar[Mapping[str, Literal["min", "max"]]] = {
+        **dict.fromkeys(("accuracy", "program_accuracy", "iou", "mean_iou", "letter_accuracy"), "max"),
+        "location_error": "min",
+    }
     fixed_keys = ("data.min_count",)
-    path_keys = ("data.images",)
-    validation_path_keys = ("data.valid_images", "data.vocabulary", "data.families", "data.local_copy")
+    path_keys = ("data.images", "data.scenes", "data.tokens")
+    validation_path_keys = (
+        "data.valid_images",
+        "data.valid_scenes",
+        "data.valid_tokens",
+        "data.vocabulary",
+        "data.families",
+        "data.local_copy",
+    )
     start_keys: ClassVar[Mapping[str, Part]] = {
         "start.engine": Part("engine", ("functions", "answers", *_VIEW)),
         "start.generator": Part("generator", ("words", "functions")),
@@ -72,7 +86,11 @@ class ClevrRecipe(Recipe):
         self._sample: QuestionSource | None = None
         kind = config.model.kind
         self._needs = ["words"] * (kind != "engine" or has_generator(config))
-        self._needs += ["functions"] * (kind == "generator" or not self._needs) + ["answers"] * (kind != "generator")
+        self._needs += ["functions"] * (kind == "generator" or not self._needs)
+        self._needs += ["answers"] * (kind != "generator" and not draws_masks(config))
+        self._training_needs = [
+            *dict.fromkeys(self._needs + ["functions"] * (config.train.on_programs and kind not in BASELINES))
+        ]
 
     @functools.cached_property
     def vocabularies(self) -> Vocabularies:
@@ -90,7 +108,7 @@ class ClevrRecipe(Recipe):
             raise InputError("These weights hold no vocabulary. Name their vocab.json in data.vocabulary.")
         # Only what the model trains on may add tokens: a generator's own programs take none from the data.
         for name, column in {} if is_import else self._sets.whole("train").tokens.items():
-            if name in self._needs or not assets[name]:
+            if name in self._training_needs or not assets[name]:
                 least = config.data.min_count if name == "words" else 1
                 common = sorted(token for token, count in column.counts().items() if count >= least)
                 if inherited.get(name) and (new := Vocabulary(assets[name]).missing_from(common)):
@@ -119,15 +137,17 @@ class ClevrRecipe(Recipe):
     def _store(self, name: str) -> Store:
         return self._sets.store(name, self._view.from_pixels)
 
-    def _source(self, questions: Questions, name: str, buckets: int) -> QuestionSource:
+    def _source(self, questions: Questions, name: str, buckets: int, needs: Collection[str]) -> QuestionSource:
         store = self._store(name) if sees_images(self.config) else None
         if store:
             self._view.check(store.shape, f"The images of {questions.origin}")
-        return QuestionSource(questions, store, self.vocabularies, self._needs, buckets)
+        masks = self._sets.masks(questions, name) if draws_masks(self.config) else None
+        letters = self._sets.letters(questions, name) if reads_letters(self.config) else None
+        return QuestionSource(questions, store, self.vocabularies, needs, buckets, masks, letters)
 
     def training_data(self) -> QuestionSource:
-        self._training = self._source(self._sets.training(), "train", self.config.data.buckets)
-        report_unknown(self._training.questions, self.vocabularies, self._needs)
+        self._training = self._source(self._sets.training(), "train", self.config.data.buckets, self._training_needs)
+        report_unknown(self._training.questions, self.vocabularies, self._training_needs)
         return self._training
 
     def validation_data(self) -> dict[str, Source]:
@@ -135,11 +155,11 @@ class ClevrRecipe(Recipe):
             return {}
         if not (self._training or self.config.data.train or self.config.data.valid):
             logger.info("data.valid is not set, so these scores are on built-in demo data.")
-        sources: dict[str, Source] = {"valid": self._source(questions, "valid", 1)}
+        sources: dict[str, Source] = {"valid": self._source(questions, "valid", 1, self._needs)}
         report_unknown(questions, self.vocabularies, self._needs)
         if self._training and (count := min(self.config.metrics.training_examples, len(self._training))):
             rows = np.arange(count) * len(self._training) // count
-            sources["training"] = self._sample = self._source(self._training.questions.select(rows), "train", 1)
+            sources["training"] = self._sample = self._training.sample(rows, self.vocabularies, self._needs)
         return sources
 
     def build_model(self) -> Reasoner:
@@ -147,19 +167,18 @@ class ClevrRecipe(Recipe):
 
     def init(self, key: PRNGKeyArray) -> Variables:
         images = jnp.zeros((1, *self._view.shape), jnp.uint8 if self._view.from_pixels else jnp.float32)
-        variables = dict(self.model.init(key, images if sees_images(self.config) else None))
+        batch = {"mask": jnp.ones(1, bool), "letters": jnp.ones((1, 1), jnp.int32), "places": jnp.zeros((1, 1, 2))}
+        variables = dict(self.model.init(key, batch | ({"image": images} if sees_images(self.config) else {})))
         for network in variables["params"].values():
             if self._word_vectors is not None and "encoder" in network:
                 network["encoder"]["embed"]["embedding"] = jnp.asarray(self._word_vectors)
-        return variables | ({losses.REINFORCE: {"reward": {"baseline": jnp.float32(0)}}} if self._is_joint else {})
-
-    @property
-    def _is_joint(self) -> bool:
-        return self.config.model.kind == "joint"
+        return variables | (
+            {losses.REINFORCE: {"reward": {"baseline": jnp.float32(0)}}} if reinforces(self.config) else {}
+        )
 
     def frozen(self, paths: Collection[str]) -> Collection[str]:
         train = self.config.train
-        trained = ["generator/"] * trains_generator(self.config) + ["engine/"] * train.engine
+        trained = ["generator/"] * trains_generator(self.config) + ["engine/", "reader/"] * train.engine
         trained += ["baseline/encoder/" if train.encoder_only else "baseline/"]
         return [path for path in paths if not path.startswith(tuple(trained))]
 
@@ -179,7 +198,8 @@ class ClevrRecipe(Recipe):
             outputs = {"program": batch["program"]}
         if self.config.model.kind != "generator":
             ids = batch["question"] if self.config.model.kind in BASELINES else outputs["program"]
-            outputs["scores"], _ = self.model.answer(variables, batch, ids)
+            logits, _ = self.model.answer(variables, batch, ids)
+            outputs |= _mask_outputs(logits, batch) if draws_masks(self.config) else {"scores": logits}
         return outputs
 
     def score(self, source: Source, outputs: Mapping[int, Example]) -> dict[str, float]:
@@ -200,7 +220,21 @@ class ClevrRecipe(Recipe):
         return figures.draw_example(example, self.vocabularies)
 
     def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[dict[str, Any]]:
-        return Predictor(self.config, self.vocabularies, self._sets, self._view, infer)(inputs)
+        return self.predictor(infer)(inputs)
+
+    def predictor(self, infer: Infer) -> Predictor:
+        return Predictor(self.config, self.vocabularies, self._sets, self._view, infer)
+
+    @property
+    def picture_size(self) -> tuple[int, ...]:
+        return self._view.shape[:2] if self._view.from_pixels else self._sets.extractor.size
+
+    def see(self, pixels: UInt8[Array, "b height width 3"]) -> Array:
+        """Turn pictures of `picture_size` into the model's images, inside a compiled program."""
+        if self._view.from_pixels:
+            return pixels
+        self._view.check(self._sets.extractor.shape, "The network under `features`")
+        return self._sets.extractor.traced(pixels)
 
     def sample_input(self, folder: RunFolder) -> list[str]:
         assert self._training
@@ -212,16 +246,29 @@ class ClevrRecipe(Recipe):
         if not (photo := store.photo(int(questions.images[0]))):
             return ["IMAGE", flag, text]
         write_whole(folder.path / "sample.png", encode_png(photo))
-        return [os.path.join(str(folder), "sample.png"), flag, text]
+        arguments = [os.path.join(str(folder), "sample.png"), flag, text]
+        if not (letters := self._training.letters):
+            return arguments
+        write_whole(folder.path / "sample.json", json.dumps({"tokens": [letters.listed(questions.images[0])]}).encode())
+        return [*arguments, "--tokens", os.path.join(str(folder), "sample.json")]
 
     def import_weights(self, tensors: Weights) -> Weights:
-        baseline = {f"{losses.REINFORCE}/reward/baseline": np.zeros((), np.float32)} if self._is_joint else {}
+        baseline = {f"{losses.REINFORCE}/reward/baseline": np.zeros((), np.float32)} if reinforces(self.config) else {}
         return pytorch.convert(tensors, self.config, self.vocabularies.functions) | baseline
 
     def adapt_weights(self, weights: Weights, assets: Assets, fresh: Weights) -> Weights:
         has_vectors = self._word_vectors is not None
         adapted = adaptation.adapt(weights, _vocabularies(assets), self.vocabularies, fresh, has_vectors)
         return adapted | {path: weight for path, weight in fresh.items() if path.startswith(losses.REINFORCE)}
+
+
+def _mask_outputs(logits: Float[Array, "b h w 2"], batch: Batch) -> dict[str, Array]:
+    margin = logits[..., 1] - logits[..., 0]
+    if "region" not in batch:
+        return {"margin": margin}
+    intersection, union = losses.overlap(margin > 0, batch["region"])
+    sketch = jnp.packbits(figures.shrink(margin > 0).reshape(len(margin), -1), axis=1)
+    return {"intersection": intersection, "union": union, "sketch": sketch}
 
 
 def _vocabularies(assets: Assets) -> Vocabularies:

@@ -3,17 +3,16 @@
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Int, UInt8
-from PIL import ImageColor
 
-from jtrain.recipes.clevr.scenes import ELEVATION, RADII, Scenes
+from jtrain.recipes.clevr.scenes import CLEVR, ELEVATION, Properties, Scenes
 
-# CLEVR's own, in the order of `ATTRIBUTES`.
-_PALETTE = "#575757", "#ad2323", "#2a4bd7", "#1d6914", "#814a19", "#8126c0", "#29d0d0", "#ffee33"
-_COLORS = np.array([*map(ImageColor.getrgb, _PALETTE)], np.float32)
+SHAPES, MATERIALS = (*CLEVR.shapes, "cone"), CLEVR.materials
+_CUBE, _SPHERE, _CYLINDER, _CONE = range(4)
 _FLOOR = 185.0
 _VIEW_WIDTH, _VIEW_HEIGHT, _VIEW_CENTRE = 7.4, 5.92, 0.54
 _RAY = 0.0, math.cos(ELEVATION), -math.sin(ELEVATION)
@@ -34,9 +33,9 @@ class Hits(NamedTuple):
     normal: Vector
 
 
-def render(scene: Scenes, height: int, width: int) -> UInt8[Array, "h w 3"]:
-    hits = trace(scene, height * _SAMPLES, width * _SAMPLES)
-    is_metal = jnp.asarray(scene.material)[hits.objects] == 1
+def render(scene: Scenes, height: int, width: int, properties: Properties = CLEVR) -> UInt8[Array, "h w 3"]:
+    hits = trace(scene, height * _SAMPLES, width * _SAMPLES, properties)
+    is_metal = jnp.array([name == "metal" for name in properties.materials])[scene.material][hits.objects]
     lit = jnp.maximum(_dot(hits.normal, _LIGHT), 0)
     # A flat mirror under parallel rays would be one even colour, so metal gets bands of sheen that cross each face.
     sheen = jnp.maximum(jnp.sin(3 * _dot(hits.point, (1.0, -0.6, 1.2)) + 2 * lit), 0) ** 2
@@ -49,17 +48,32 @@ def render(scene: Scenes, height: int, width: int) -> UInt8[Array, "h w 3"]:
         return jnp.round(rows.reshape(height, width, _SAMPLES).mean(2)).astype(jnp.uint8)
 
     # As a loop, so that the compiler does not shade each pixel again for each channel.
-    return jnp.moveaxis(lax.map(channel, jnp.asarray(_COLORS)[scene.color].T), 0, -1)
+    return jnp.moveaxis(lax.map(channel, jnp.array([*properties.colors.values()], jnp.float32)[scene.color].T), 0, -1)
 
 
-def trace(scene: Scenes, height: int, width: int) -> Hits:
+def project(scenes: Scenes) -> Float[np.ndarray, "*scenes objects 2"]:
+    """Return where each object's centre is seen, as shares of the picture's width and height."""
+    heights = np.array([*CLEVR.radii.values()])[scenes.size] * np.where(scenes.shape == _CUBE, math.sqrt(0.5), 1)
+    up = scenes.position[..., 1] * math.sin(ELEVATION) + heights * math.cos(ELEVATION)
+    return 0.5 + np.stack([scenes.position[..., 0] / _VIEW_WIDTH, (_VIEW_CENTRE - up) / _VIEW_HEIGHT], -1)
+
+
+def boxes(scene: Scenes, height: int, width: int) -> Int[Array, "objects 4"]:
+    """Return the left, top, width and height of each object, with any part that is hidden."""
+    alone = jax.vmap(lambda one: trace(one, height, width).objects == 0)(jax.tree.map(lambda x: x[:, None], scene))
+    columns, rows = alone.any(1), alone.any(2)
+    return jnp.stack([columns.argmax(1), rows.argmax(1), columns.sum(1), rows.sum(1)], 1)
+
+
+def trace(scene: Scenes, height: int, width: int, properties: Properties = CLEVR) -> Hits:
     across = ((jnp.arange(width) + 0.5) / width - 0.5) * _VIEW_WIDTH
     up = _VIEW_CENTRE - ((jnp.arange(height)[:, None] + 0.5) / height - 0.5) * _VIEW_HEIGHT
-    shapes, radii = jnp.asarray(scene.shape), jnp.asarray(RADII)[scene.size]
+    shapes = jnp.array([*map(SHAPES.index, properties.shapes)])[scene.shape]
+    radii = jnp.array([*properties.radii.values()])[scene.size]
     angles = 2 * jnp.pi * jnp.asarray(scene.rotation)
     x, y, cosines, sines = *jnp.asarray(scene.position).T, jnp.cos(angles), jnp.sin(angles)
     # A cube's corners reach its radius, as in CLEVR, so its centre is lower.
-    heights = jnp.where(shapes == 0, math.sqrt(0.5), 1)
+    heights = jnp.where(shapes == _CUBE, math.sqrt(0.5), 1)
 
     def origin(which: Int[Array, "*shape"]) -> Vector:
         """Where each ray starts, as seen from an object's centre."""
@@ -98,9 +112,11 @@ def _enter(start: Vector, shape: Int[Array, ""], cosine: Plane, sine: Plane) -> 
             entry, leaving = jnp.maximum(entry, low), jnp.minimum(leaving, high)
         return jnp.where(entry < leaving, entry, jnp.inf)
 
-    return jnp.where(
-        shape == 0, first_common(cube), jnp.where(shape == 1, first_common(sphere), first_common(cylinder))
-    )
+    # Its radius is half the way down from its tip. The slab cuts off the mirror image above that.
+    steepness, depth = _RAY[1] ** 2 - _RAY[2] ** 2 / 4, 1 - z
+    centre = -(y * _RAY[1] + depth * _RAY[2] / 4) / steepness
+    cone = [_chord(centre, centre**2 - (x**2 + y**2 - depth**2 / 4) / steepness), _slab(z, _RAY[2], 1)]
+    return jnp.choose(shape, [*map(first_common, (cube, sphere, cylinder, cone))], mode="clip")
 
 
 def _chord(middle: Plane, half_squared: Plane) -> tuple[Plane, Plane]:
@@ -118,10 +134,14 @@ def _normal(point: Vector, shape: Int[Array, "h w"], cosine: Plane, sine: Plane)
     first, second = x * cosine + y * sine, y * cosine - x * sine
     is_first = abs(first) > abs(second)
     side = jnp.sign(jnp.where(is_first, first, second))
-    is_top = jnp.where(shape == 0, z > jnp.maximum(abs(first), abs(second)), (shape == 2) & (z**2 > x**2 + y**2))
-    x = jnp.where(shape == 0, side * jnp.where(is_first, cosine, -sine), x)
-    y = jnp.where(shape == 0, side * jnp.where(is_first, sine, cosine), y)
-    return jnp.where(is_top, 0, x), jnp.where(is_top, 0, y), jnp.where(shape == 1, z, is_top)
+    is_top = jnp.where(
+        shape == _CUBE, z > jnp.maximum(abs(first), abs(second)), (shape == _CYLINDER) & (z**2 > x**2 + y**2)
+    )
+    outward = jnp.where(shape == _CONE, math.sqrt(0.8) * lax.rsqrt(x**2 + y**2 + 1e-9), 1)
+    x = jnp.where(shape == _CUBE, side * jnp.where(is_first, cosine, -sine), x * outward)
+    y = jnp.where(shape == _CUBE, side * jnp.where(is_first, sine, cosine), y * outward)
+    z = jnp.where(shape == _SPHERE, z, jnp.where(shape == _CONE, math.sqrt(0.2), is_top))
+    return jnp.where(is_top, 0, x), jnp.where(is_top, 0, y), z
 
 
 def _dot(first: Vector, second: Vector | tuple[float, float, float]) -> Plane:

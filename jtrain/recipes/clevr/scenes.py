@@ -1,25 +1,46 @@
 """Random scenes of solids on a floor. x runs to the viewer's right, y away from the viewer, and z up."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jtrain.recipes.clevr.symbolic import Description
 
-ATTRIBUTES = {
-    "size": ("small", "large"),
-    "color": ("gray", "red", "blue", "green", "brown", "purple", "cyan", "yellow"),
-    "material": ("rubber", "metal"),
-    "shape": ("cube", "sphere", "cylinder"),
-}
-RADII = np.array([0.35, 0.7], np.float32)
+
+class Properties(NamedTuple):
+    """What objects may be like."""
+
+    radii: Mapping[str, float]
+    colors: Mapping[str, tuple[int, int, int]]
+    materials: tuple[str, ...]
+    shapes: tuple[str, ...]
+
+    @property
+    def attributes(self) -> dict[str, tuple[str, ...]]:
+        return {"size": (*self.radii,), "color": (*self.colors,), "material": self.materials, "shape": self.shapes}
+
+
+CLEVR = Properties(
+    {"small": 0.35, "large": 0.7},
+    {
+        **{"gray": (87, 87, 87), "red": (173, 35, 35), "blue": (42, 75, 215), "green": (29, 105, 20)},
+        **{"brown": (129, 74, 25), "purple": (129, 38, 192), "cyan": (41, 208, 208), "yellow": (255, 238, 51)},
+    },
+    ("rubber", "metal"),
+    ("cube", "sphere", "cylinder"),
+)
+ATTRIBUTES = CLEVR.attributes
 EXTENT = 3.0
 ELEVATION = math.radians(40)
 """How steeply the camera looks down."""
 RELATIONS = {"left": (0, -1), "right": (0, 1), "front": (1, -1), "behind": (1, 1)}
 """Each one's axis and sign."""
+
+ArrayT = np.ndarray | jax.Array
 
 _FEWEST, _MOST = 3, 6
 # As in CLEVR: the least gap between two objects, and the least offset along each axis, which keeps relations clear.
@@ -29,15 +50,15 @@ _APART = 0.85
 
 
 class Scenes(NamedTuple):
-    """Attributes are indices into `ATTRIBUTES`. The objects that are present come first."""
+    """Attributes are indices into those of some `Properties`. The objects that are present come first."""
 
-    present: Bool[np.ndarray, "*scenes objects"]
-    size: Int[np.ndarray, "*scenes objects"]
-    color: Int[np.ndarray, "*scenes objects"]
-    material: Int[np.ndarray, "*scenes objects"]
-    shape: Int[np.ndarray, "*scenes objects"]
-    position: Float[np.ndarray, "*scenes objects 2"]
-    rotation: Float[np.ndarray, "*scenes objects"]
+    present: Bool[ArrayT, "*scenes objects"]
+    size: Int[ArrayT, "*scenes objects"]
+    color: Int[ArrayT, "*scenes objects"]
+    material: Int[ArrayT, "*scenes objects"]
+    shape: Int[ArrayT, "*scenes objects"]
+    position: Float[ArrayT, "*scenes objects 2"]
+    rotation: Float[ArrayT, "*scenes objects"]
     """In turns."""
 
     def select(self, rows: int | slice | np.ndarray) -> "Scenes":
@@ -63,24 +84,26 @@ def sample_scenes(count: int, rng: np.random.Generator) -> Scenes:
     return scenes
 
 
-def are_valid(scenes: Scenes) -> Bool[np.ndarray, "*scenes"]:
+def are_valid(scenes: Scenes, properties: Properties = CLEVR) -> Bool[ArrayT, "*scenes"]:
+    xp = scenes.position.__array_namespace__()
     first, second = np.triu_indices(scenes.present.shape[-1], 1)
-    radii = RADII[scenes.size]
-    across, along, up = (x[..., first] - x[..., second] for x in (*np.moveaxis(scenes.position, -1, 0), radii))
+    radii = xp.asarray([*properties.radii.values()], dtype=np.float32)[scenes.size]
+    across, along, up = (x[..., first] - x[..., second] for x in (*xp.moveaxis(scenes.position, -1, 0), radii))
     reach, upward = radii[..., first] + radii[..., second], along * math.sin(ELEVATION) + up * math.cos(ELEVATION)
     is_clear = (
-        (np.minimum(abs(across), abs(along)) >= _MARGIN)
+        (xp.minimum(abs(across), abs(along)) >= _MARGIN)
         & (across**2 + along**2 >= (reach + _GAP) ** 2)
         & (across**2 + upward**2 >= (_APART * reach) ** 2)
     )
     return (is_clear | ~scenes.present[..., second]).all(-1)
 
 
-def describe(scene: Scenes) -> Description:
-    places = scene.position[scene.present].tolist()
+def describe(scene: Scenes, properties: Properties = CLEVR) -> Description:
+    places, radii = scene.position[scene.present].tolist(), [*properties.radii.values()]
     objects = [
-        {name: values[getattr(scene, name)[index]] for name, values in ATTRIBUTES.items()}
-        for index in range(len(places))
+        {name: values[getattr(scene, name)[index]] for name, values in properties.attributes.items()}
+        | {"3d_coords": [*place, radii[scene.size[index]]], "rotation": 360 * float(scene.rotation[index])}
+        for index, place in enumerate(places)
     ]
     relationships = {
         name: [[j for j, other in enumerate(places) if (other[axis] - own[axis]) * sign > 0] for own in places]

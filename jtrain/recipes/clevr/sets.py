@@ -12,6 +12,8 @@ from jtrain.data import text
 from jtrain.errors import InputError
 from jtrain.recipes.clevr import demo, stores
 from jtrain.recipes.clevr.extraction import Extractor
+from jtrain.recipes.clevr.letters import Letters, read_letters
+from jtrain.recipes.clevr.masks import LabelMasks, Masks, SceneMasks, StoredMasks, usual_scenes
 from jtrain.recipes.clevr.questions import ABSENT, HDF5, Questions, read_questions
 from jtrain.recipes.clevr.tokens import read_vocabularies
 
@@ -87,12 +89,38 @@ class QuestionSets:
         files = stores.FileStore(stores.find_files(questions, address), self._config.model.pixels.size)
         return files if from_pixels else stores.FeatureStore(self.extractor.cached(files.files), files)
 
+    def masks(self, questions: Questions, name: str) -> Masks:
+        split, size = self._split(name), self._config.model.mask.size
+        if not (file := self._data[split]):
+            return LabelMasks(demo.demo_labels(split, self.demo_count(split), size))
+        if file.lower().endswith(HDF5):
+            return StoredMasks(questions, size)
+        scenes = self._companion("scenes", split, usual_scenes(file))
+        return SceneMasks(questions, scenes, self._data.scene_size, size)
+
+    def letters(self, questions: Questions, name: str) -> Letters:
+        if self._data[split := self._split(name)]:
+            found = read_letters(file := self._companion("tokens", split))
+            found.check(questions.images.max(), file)
+        else:
+            found = demo.demo_letters(split, self.demo_count(split))
+        return found.shuffled() if self._data.shuffle_tokens else found
+
+    def _companion(self, kind: str, split: str, usual: str | None = None) -> str:
+        """Name the file of scenes or of tokens that goes with a split. One split's is no use to another."""
+        data, key = self._data, kind if split == "train" else f"valid_{kind}"
+        if not (file := data[key] or (data.train in (None, data.valid) and data[kind]) or usual):
+            raise InputError(f"Where are the {kind} of {data[split]}? Name their JSON file in data.{key}.")
+        return file
+
+    def _split(self, name: str) -> str:
+        return "train" if name == "train" else self.validation_split
+
     def demo_count(self, split: str) -> int:
         return self._data.demo_scenes if split == "train" else min(self._data.demo_scenes, demo.VALIDATION_SCENES)
 
     def _open_store(self, name: str, from_pixels: bool) -> stores.Store:
-        split = "train" if name == "train" else self.validation_split
-        if address := self.address(split):
+        if address := self.address(split := self._split(name)):
             questions = self.training() if name == "train" else self.validation()
             assert questions is not None
             return self.open_images(questions, address, from_pixels)
@@ -102,7 +130,11 @@ class QuestionSets:
 
     def _read(self, split: str) -> Questions:
         file = self._data[split]
-        return self.read_file(file) if file else demo.demo_questions(split, self.demo_count(split))
+        return (
+            self.read_file(file)
+            if file
+            else demo.demo_questions(split, self.demo_count(split), self._config.model.task)
+        )
 
     @functools.cached_property
     def _is_set_aside(self) -> np.ndarray:

@@ -120,14 +120,19 @@ def resize(image: Image.Image, size: Sequence[int]) -> UInt8[np.ndarray, "h w 3"
     return np.asarray(image.convert("RGB").resize((size[1], size[0]), Image.Resampling.BICUBIC))
 
 
+def number_in(name: str) -> int | None:
+    match = re.search(r"(?<!\d)(\d{1,7})\.\w+$", name)
+    return int(match[1]) if match else None
+
+
 def number_images(folder: str) -> dict[int, str]:
     """Return a folder's images by the number that ends each name, as in CLEVR_val_000010.png."""
     files: dict[int, str] = {}
     for path in images.find_images(folder) if os.path.isdir(folder) else ():
-        if not (match := re.search(r"(?<!\d)(\d{1,7})\.\w+$", path)):
+        if (number := number_in(path)) is None:
             raise InputError(f"{path} must end in its image's index, as CLEVR_val_000010.png does.")
-        if files.setdefault(int(match[1]), path) != path:
-            raise InputError(f"{path} and {files[int(match[1])]} have the same index. Name one split's folder.")
+        if files.setdefault(number, path) != path:
+            raise InputError(f"{path} and {files[number]} have the same index. Name one split's folder.")
     if not files:
         raise InputError(f"{folder} is not a folder with images in it.")
     return files

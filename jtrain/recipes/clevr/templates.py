@@ -26,7 +26,7 @@ _COMPARISONS = {
     "less_than": "Are there fewer {} than {}?",
     "equal_integer": "Are there the same number of {} and {}?",
 }
-_EVERYTHING = Tree(SCENE)
+EVERYTHING = Tree(SCENE)
 _TRIES = 12
 
 Values = Mapping[str, str]
@@ -44,21 +44,26 @@ class Asked(NamedTuple):
     family: int
 
 
-class _Asker:
-    """Each public method is one family. It may raise `IllPosedError`, or return a question that does when it is run."""
+class Asker:
+    """A family is a method and its argument. It may raise `IllPosedError`, or return a question that does when run."""
+
+    families: tuple[tuple[str, str], ...] = (
+        *((way, root) for way in ("plain", "related", "matching") for root in ("count", "exist", "query")),
+        *(("both", "count"), ("both", "query"), ("either", "count"), ("numbers", "compare"), ("attributes", "compare")),
+    )
 
     def __init__(self, scene: Description, rng: random.Random) -> None:
         self._scene, self._rng, self._objects = scene, rng, scene["objects"]
 
     def plain(self, root: str) -> Phrase:
-        return self._ask(root, Phrase("", _EVERYTHING))
+        return self._ask(root, Phrase("", EVERYTHING))
 
     def related(self, root: str) -> Phrase:
         return self._ask(root, self._beside())
 
     def matching(self, root: str) -> Phrase:
         attribute = self._rng.choice(list(ATTRIBUTES))
-        anchor = self._single(_EVERYTHING, attribute)
+        anchor = self._single(EVERYTHING, attribute)
         text = f"the same {attribute} as the {anchor.text}"
         return self._ask(root, Phrase(text, Tree(f"same_{attribute}", (anchor.tree,))), attribute)
 
@@ -71,18 +76,18 @@ class _Asker:
         )
 
     def either(self, root: str) -> Phrase:
-        first, second = self._two(lambda: self._several(_EVERYTHING, 1))
+        first, second = self._two(lambda: self._several(EVERYTHING, 1))
         text = f"How many {self._say('thing')}s are either {first.text} or {second.text}?"
         return Phrase(text, Tree(root, (Tree("union", (first.tree, second.tree)),)))
 
     def numbers(self, _: str) -> Phrase:
-        root, (first, second) = self._rng.choice(list(_COMPARISONS)), self._two(lambda: self._several(_EVERYTHING, 1))
+        root, (first, second) = self._rng.choice(list(_COMPARISONS)), self._two(lambda: self._several(EVERYTHING, 1))
         counts = Tree("count", (first.tree,)), Tree("count", (second.tree,))
         return Phrase(_COMPARISONS[root].format(first.text, second.text), Tree(root, counts))
 
     def attributes(self, _: str) -> Phrase:
         attribute = self._rng.choice(list(ATTRIBUTES))
-        first, second = self._two(lambda: self._single(_EVERYTHING, attribute))
+        first, second = self._two(lambda: self._single(EVERYTHING, attribute))
         values = Tree(f"query_{attribute}", (first.tree,)), Tree(f"query_{attribute}", (second.tree,))
         wording = self._rng.choice(("Does the {} have the same {} as the {}?", "Is the {} the same {} as the {}?"))
         return Phrase(wording.format(first.text, attribute, second.text), Tree(f"equal_{attribute}", values))
@@ -101,8 +106,8 @@ class _Asker:
         text = self._rng.choice(wordings) if root == "count" else f"Are there any {some.text}{clause}?"
         return Phrase(text, Tree(root, (some.tree,)))
 
-    def _beside(self) -> Phrase:
-        anchor, relation = self._single(_EVERYTHING), self._rng.choice(list(self._scene["relationships"]))
+    def _beside(self, anchor: Phrase | None = None) -> Phrase:
+        anchor, relation = anchor or self._single(EVERYTHING), self._rng.choice(list(self._scene["relationships"]))
         return Phrase(f"{self._say(relation)} the {anchor.text}", Tree(f"relate[{relation}]", (anchor.tree,)))
 
     def _single(self, among: Tree, *unsaid: str) -> Phrase:
@@ -146,22 +151,17 @@ class _Asker:
         return self._rng.choice(_SYNONYMS.get(word, (word,)))
 
 
-FAMILIES = (
-    *((way, root) for way in (_Asker.plain, _Asker.related, _Asker.matching) for root in ("count", "exist", "query")),
-    *((_Asker.both, "count"), (_Asker.both, "query"), (_Asker.either, "count")),
-    *((_Asker.numbers, "compare"), (_Asker.attributes, "compare")),
-)
-
-
-def ask_about(scenes: Iterable[Description], each: int, rng: random.Random) -> Iterator[list[Asked]]:
+def ask_about(
+    scenes: Iterable[Description], each: int, rng: random.Random, kind: type[Asker] = Asker
+) -> Iterator[list[Asked]]:
     """Yield `each` questions for each scene. No answer gets far ahead of its rivals, so that guessing does not pay."""
     given: dict[tuple[int, str], collections.Counter[str]] = collections.defaultdict(collections.Counter)
 
-    def try_family(asker: _Asker, scene: Description, family: int) -> Asked | None:
-        way, root = FAMILIES[family]
+    def try_family(asker: Asker, scene: Description, family: int) -> Asked | None:
+        way, root = kind.families[family]
         for _ in range(_TRIES):
             try:
-                text, tree = way(asker, root)
+                text, tree = getattr(asker, way)(root)
                 answer = spell_answer(execute(tree, scene))
             except IllPosedError:
                 continue
@@ -172,9 +172,9 @@ def ask_about(scenes: Iterable[Description], each: int, rng: random.Random) -> I
         return None
 
     for scene in scenes:
-        asker, found = _Asker(scene, rng), list[Asked]()
+        asker, found = kind(scene, rng), list[Asked]()
         # A scene of identical objects allows few questions, which must not hold up the rest.
         for _ in range(20 * each):
-            if len(found) < each and (asked := try_family(asker, scene, rng.randrange(len(FAMILIES)))):
+            if len(found) < each and (asked := try_family(asker, scene, rng.randrange(len(kind.families)))):
                 found.append(asked)
         yield found

@@ -9,10 +9,12 @@ import numpy as np
 from jaxtyping import Int
 
 from jtrain.data import text
+from jtrain.data.buckets import round_up_coarsely
 from jtrain.data.vocabulary import END, PAD, RESERVED, START, Vocabulary
 from jtrain.errors import InputError
-from jtrain.recipes.clevr.programs import RESERVED_TOKENS
+from jtrain.recipes.clevr.programs import MOST_TOKENS, RESERVED_TOKENS
 
+_FEWEST_TOKENS = 32
 VOCABULARY_KEYS = {"words": "question", "functions": "program", "answers": "answer"}
 """Our name for each vocabulary, and the original's."""
 
@@ -51,6 +53,18 @@ def spell(ids: Iterable[int], vocabulary: Vocabulary) -> list[str]:
     return vocabulary.spell(kept[kept[:1] == [START] : len(kept) - (kept[-1:] == [END])], RESERVED_TOKENS)
 
 
+def padded(tokens: Sequence[str], vocabulary: Vocabulary) -> Int[np.ndarray, " t"]:
+    """Return one row's ids, at one of a few lengths."""
+    if len(tokens) > MOST_TOKENS:
+        raise InputError(f"A question or program may have at most {MOST_TOKENS} words.")
+    ids = [
+        START,
+        *(RESERVED_TOKENS.index(x) if x in RESERVED_TOKENS else vocabulary.encode([x])[0] for x in tokens),
+        END,
+    ]
+    return np.pad(np.array(ids, np.int32), (0, round_up_coarsely(len(ids), _FEWEST_TOKENS) - len(ids)))
+
+
 def split_question(question: str) -> list[str]:
     """Split as the original does, which keeps case, and makes an empty word of a doubled space."""
     return question.replace(";", " ;").replace(",", " ,").replace("?", "").replace(".", "").split(" ")
@@ -70,6 +84,8 @@ def read_vocabularies(content: Any, origin: str) -> dict[str, list[str]]:
     """Return the tokens of each vocabulary that the original's `vocab` has, without the reserved ones."""
     found = {}
     for name, theirs in VOCABULARY_KEYS.items():
+        if isinstance(content, Mapping) and name == "words" and "refexp_token_to_idx" in content:
+            theirs = "refexp"
         if isinstance(content, Mapping) and isinstance(ids := content.get(f"{theirs}_token_to_idx"), Mapping):
             by_id = {index: token for token, index in ids.items() if isinstance(index, int)}
             tokens = [by_id.get(index) for index in range(len(ids))]

@@ -38,10 +38,10 @@ def test_they_select_and_count_what_the_symbolic_executor_does():
     for row, scene in enumerate(described):
         for (x, y), thing in zip(cells[row], scene["objects"], strict=False):
             stems[row, y, x] = [10 * (thing[name] == value) for name, value in VALUES]
-    asked = templates.ask_about(described, 4, random.Random(0))
+    asked = templates.ask_about(described, 8, random.Random(0))
     cases = [(row, tree) for row, about in enumerate(asked) for x in about for tree in sets_in(x.tree)]
     tokens = (*programs.RESERVED_TOKENS, "count", *sorted({token for _, tree in cases for token in tree.prefix()}))
-    assert {"union", "intersect", "same_color", "relate[left]"} <= set(tokens)
+    assert {"union", "intersect", "same", "relate[left]"} <= {token.split("_")[0] for token in tokens}
 
     ids = np.zeros((len(cases), 20), np.int32)
     for line, (_, tree) in zip(ids, cases, strict=True):

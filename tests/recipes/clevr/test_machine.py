@@ -31,6 +31,7 @@ def test_the_calls_of_any_row_of_ids_build_its_tree():
 def test_outputs_and_gradients(lanes, kernel, residual):
     rng = np.random.default_rng(lanes)
     rows, stem, weights = random_programs(rng, 6, 6), *rng.normal(size=(2, 6, 3, 4, 5)).astype(np.float32)
+    rows[:2, 0] = TOKENS.index("union"), TOKENS.index("equal_size")
 
     def table(modules, inputs):
         shapes = {"kernel": (inputs, 5), "bias": (5,)}
@@ -64,6 +65,5 @@ def test_outputs_and_gradients(lanes, kernel, residual):
         output, backward = jax.vjp(function, tables, stem)
         return jax.tree.leaves((output, backward(weights)))
 
-    assert {4, 7} <= set(rows[:, :2].ravel())
     for actual, expected in zip(jax.jit(lambda: with_gradients(together))(), with_gradients(alone), strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-4 * np.abs(expected).max())

@@ -24,6 +24,7 @@ from tests.recipes.clevr.support import assert_near
 
 CASES = Path(os.environ.get("JTRAIN_PARITY") or Path(__file__).parents[2] / "parity")
 NETWORKS = {"program_generator": "program_generator", "execution_engine": "execution_engine", "cnn_lstm_sa": "baseline"}
+NETWORKS["ref_engine"] = "execution_engine"
 
 
 def read_case(name):
@@ -40,8 +41,8 @@ def write_checkpoint(file, case, baseline_type="CNN+LSTM+SA"):
     return str(file)
 
 
-def imported(folder, *files):
-    assert main(["import", "--config=clevr_joint_full", *files, f"--workdir={folder}/run"]) == 0
+def imported(folder, *files, config="clevr_joint_full"):
+    assert main(["import", f"--config={config}", *files, f"--workdir={folder}/run"]) == 0
     run = jtrain.load(folder / "run")
     return run._recipe, jax.tree.map(jnp.asarray, as_variables(run.weights()))
 
@@ -57,7 +58,8 @@ def differentiate(variables, term_of):
 
 def assert_same_loss(recipe: ClevrRecipe, variables, batch, case):
     batch |= {"mask": np.ones(len(case.logits), bool)}
-    value, norm = differentiate(variables, lambda x: recipe.loss(x, batch, Step(True, jax.random.key(0)))[0]["loss"])
+    name = "loss" if recipe.config.model.kind == "generator" else "answer_loss"
+    value, norm = differentiate(variables, lambda x: recipe.loss(x, batch, Step(True, jax.random.key(0)))[0][name])
     assert_near(value, case.loss)
     assert_near(norm, case.grad_norm)
 
@@ -96,6 +98,19 @@ def test_engine(tmp_path):
     assert_near(logits, case.logits)
     assert_near(np.moveaxis(maps, -1, 1), case.module_output)
     assert_same_loss(recipe, variables, {"image": images, "program": case.programs, "answer": case.answers}, case)
+
+
+@pytest.mark.parity
+def test_the_mask_head(tmp_path):
+    case = read_case("ref_engine")
+    recipe, variables = imported(tmp_path, write_checkpoint(tmp_path / "ref.pt", case), config="clevr_ref_full")
+    batch = {"image": np.moveaxis(case.features, 1, -1), "program": case.programs, "region": case.masks > 0}
+    batch["mask"] = np.ones(len(case.logits), bool)
+    logits, _ = jax.jit(recipe.model.answer)(variables, batch, case.programs)
+    assert_near(np.moveaxis(logits, -1, 1)[..., ::11, ::11], case.logits)
+    outputs = jax.jit(recipe.infer)(variables, batch)
+    np.testing.assert_allclose([outputs["intersection"], outputs["union"]], [case.intersection, case.union], atol=167)
+    assert_same_loss(recipe, variables, batch, case)
 
 
 @pytest.mark.parity

@@ -14,8 +14,10 @@ from jtrain.data.batches import stack
 from jtrain.errors import InputError
 from jtrain.main import main
 from jtrain.recipes.clevr import losses, programs
-from tests.recipes.clevr.support import TINY, save, tiny, write_release
+from tests.recipes.clevr.support import TINY, assert_near, recipe_for, save, tiny, write_release
 from tests.support import assert_close, assert_same_bits, finish, flags, latest_weights, rows, start
+
+RESIDUAL = {"model.engine.modules": "residual"}
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +27,7 @@ def trained(tmp_path_factory):
     file, records = write_release(folder)
     data = {"data.train": file, "data.valid": file}
     jtrain.train(tiny("generator", steps=150, metrics__training_examples=4, **data), folder / "generator")
-    jtrain.train(tiny("engine", steps=100, **data), folder / "engine")
+    jtrain.train(tiny("engine", steps=300, **data), folder / "engine")
     starts = {"start.generator": folder / "generator", "start.engine": folder / "engine"}
     image = str(folder / "images/train" / records[0]["image_filename"])
     return types.SimpleNamespace(folder=folder, file=file, records=records, data=data, starts=starts, image=image)
@@ -132,24 +134,24 @@ def test_an_engine_trains_on_a_frozen_generators_programs(trained, tmp_path):
     records = [record | {"program": None} for record in trained.records]
     file, generator = save(trained.file.with_name("bare_train.json"), records), trained.starts["start.generator"]
     run = jtrain.train(
-        tiny("engine", steps=100, data__train=file, data__valid=file, start__generator=generator), tmp_path
+        tiny("engine", steps=100, data__train=file, data__valid=file, start__generator=generator, **RESIDUAL), tmp_path
     )
     assert run.evaluate()["accuracy"] == 1
     assert_same_bits(part(run.weights(), "generator"), jtrain.load(generator).weights())
 
 
-def test_more_functions_and_answers_leave_an_engines_answers_as_they_were(trained, tmp_path):
-    vocabulary = json.loads((trained.folder / "engine/config.json").read_text())["assets"]
-    recipe = jtrain.load(trained.folder / "engine")._recipe
-    assets = vocabulary | {
-        "functions": ["equal_text", *vocabulary["functions"][::-1]],
-        "answers": ["a", *vocabulary["answers"]],
-    }
-    wider = type(recipe)(recipe.config, assets)
-    fresh = jax.device_get(by_path(jax.jit(wider.init)(init_key(0))))
-    weights = wider.adapt_weights(jtrain.load(trained.folder / "engine").weights(), vocabulary, fresh)
-    batch = stack([wider.training_data().example(row, None) for row in range(8)], 8, 8)
-    assert (jax.jit(wider.infer)(as_variables(weights), batch)["scores"].argmax(1) == batch["answer"]).all()
+@pytest.mark.parametrize("modules", ["attention", "residual"])
+def test_more_functions_and_answers_leave_an_engines_scores_as_they_were(trained, modules):
+    def scores(recipe, weights):
+        batch = stack([recipe.training_data().example(row, None) for row in range(8)], 8, 8)
+        return jax.jit(recipe.infer)(as_variables(weights), batch)["scores"][np.arange(8), batch["answer"]]
+
+    old = recipe_for("engine", trained.file, model__engine__modules=modules)
+    more = {"functions": ["equal_text", *old.assets["functions"][::-1]], "answers": ["a", *old.assets["answers"]]}
+    new = type(old)(old.config, old.assets | more)
+    weights, fresh = (jax.device_get(by_path(jax.jit(x.init)(init_key(seed)))) for seed, x in enumerate((old, new)))
+    weights = {path: np.random.default_rng(0).uniform(0.9, 1.1, x.shape) * (x + 0.02) for path, x in weights.items()}
+    assert_near(scores(new, new.adapt_weights(weights, old.assets, fresh)), scores(old, weights))
 
 
 def test_a_baseline_can_train_its_encoder_alone(trained, tmp_path):
@@ -177,6 +179,6 @@ def test_a_start_that_cannot_work_is_refused(trained, tmp_path, name, keys, caus
 
 
 def test_two_devices_train_the_engine_as_one_does(tmp_path):
-    keys = TINY | {"steps": 2, "data.demo_scenes": 4, "batch_size": 7, "optimizer.name": "sgd"}
+    keys = TINY | RESIDUAL | {"steps": 2, "data.demo_scenes": 4, "batch_size": 7, "optimizer.name": "sgd"}
     finish(start("train", "--config=clevr_engine", f"--workdir={tmp_path}/two", *flags(keys), devices=2))
     assert_close(latest_weights(tmp_path / "two"), jtrain.train(tiny("engine", **keys), tmp_path / "one").weights())
