@@ -10,7 +10,8 @@ import jtrain
 
 def get_config() -> ConfigDict:
     config = jtrain.get_config("clevr_engine")
-    config.steps = 12_000
+    config.steps = 4000
+    config.eval_every = 1000
     config.train.on_programs = True
     config.loss.reconstruction = 1.0
     config.model.update(kind="joint", task="text")

@@ -46,7 +46,8 @@ def write_report(
 
 
 def _names(rows: Sequence[Row], left_out: set[str]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row if name not in left_out and not is_detail(name)))
+    names = dict.fromkeys(name for row in rows for name in row)
+    return [name for name in names if name.rpartition("/")[2] not in left_out and not is_detail(name)]
 
 
 def _plot(rows: Sequence[Row], name: str) -> str:

@@ -14,7 +14,7 @@ from jtrain.recipes.clevr.tokens import spell
 from jtrain.runs.pictures import FONT_FOLDER, Gallery, Picture
 
 _SHOWN, _SKETCH_SIDE = 6, 80
-_PHOTO_HEIGHT, _COLUMN, _ROW = 192, 150, 24
+_PHOTO_HEIGHT, _COLUMN, _ROW, _GAP = 192, 150, 24, 4
 
 
 def draw_results(source: QuestionSource, outputs: Mapping[int, Example], vocabularies: Vocabularies) -> list[Gallery]:
@@ -76,13 +76,11 @@ def _marked(photo: Image.Image | None, example: Example) -> list[Image.Image]:
 
 def _compose(photos: Sequence[Image.Image], tokens: Sequence[str] | None) -> Image.Image:
     parts = [*map(_enlarged, photos), *([] if tokens is None else [_draw_tree(programs.parse(tokens))])]
-    sheet, left = (
-        Image.new("RGB", (sum(x.width for x in parts) or 1, max((x.height for x in parts), default=1)), "white"),
-        0,
-    )
+    size = sum(part.width + _GAP for part in parts) or 1, max((part.height for part in parts), default=1)
+    sheet, left = Image.new("RGB", size, "white"), 0
     for part in parts:
         sheet.paste(part, (left, 0))
-        left += part.width
+        left += part.width + _GAP
     return sheet
 
 

@@ -15,8 +15,9 @@ from jtrain.recipes.clevr import demo, masks, programs, symbolic
 from tests.recipes.clevr.support import as_nodes, recipe_for, tiny
 from tests.support import rows
 
-SIZE = [16, 24]
+SIZE = [32, 40]
 KEYS = {"data.scene_size": [64, 80], "model.mask.size": SIZE, "decode.max_length": 14}
+KEYS |= {"model.pixels.size": SIZE, "model.mask.widths": [32]}
 
 
 def run_lengths(mask):
@@ -77,7 +78,7 @@ def test_every_form_gives_the_same_masks(release, tmp_path):
 
 
 def test_resizing_does_not_wear_a_mask_away(release):
-    small = regions_of(recipe_for("ref", release.file, **KEYS | {"model.mask.size": [32, 40]}).training_data())
+    small = regions_of(recipe_for("ref", release.file, **KEYS).training_data())
     assert small.mean() == pytest.approx(release.regions.mean(), rel=0.1)
 
 
