@@ -73,7 +73,8 @@ def _table_entries(file: str, quoted: bool | None, problems: list[Problem]) -> I
         )
     name_column = next(name for name in NAME_COLUMNS if name in header.names)
     for row in tables.read_body(file, lines, header, quoted, problems):
-        cells = list(zip(header.names, row.cells, strict=False))
+        # Words are numbered in order of appearance, which moving a column must not change.
+        cells = sorted(zip(header.names, row.cells, strict=False), key=lambda cell: (len(cell[0]), cell[0]))
         names = _audiocaps_names(dict(cells)) if name_column == "youtubeid" else [dict(cells)[name_column]]
         captions = [cell for name, cell in cells if cell and _CAPTION_COLUMN.fullmatch(name)]
         yield from (_Entry(file, row.number, names, caption) for caption in captions or [""])

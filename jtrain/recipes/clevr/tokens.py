@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -67,6 +68,7 @@ def padded(tokens: Sequence[str], vocabulary: Vocabulary) -> Int[np.ndarray, " t
 
 def split_question(question: str) -> list[str]:
     """Split as the original does, which keeps case, and makes an empty word of a doubled space."""
+    question = re.sub(r"\s", " ", question)
     return question.replace(";", " ;").replace(",", " ,").replace("?", "").replace(".", "").split(" ")
 
 

@@ -50,6 +50,7 @@ def test_every_layout_gives_the_same_captions(tmp_path):
     texts = ["A dog barks, loudly.", "It\u2019s a \u201cdog\u201d!"]
     files = {
         "clotho.csv": f'file_name,caption_1,caption_2,caption_3\r\nx_30,"{texts[0]}",{texts[1]},\r\n',
+        "moved.csv": f'caption_10,caption_2,file_name\n{texts[1]},"{texts[0]}",x_30\n',
         "sheet.csv": f"\ufeffFile Name;Caption\nx_30;{texts[0]}\n\nx_30;{texts[1]}",
         "audiocaps.csv": f'audiocap_id,youtube_id,start_time,caption\n1,x,30,"{texts[0]}"\n2,x,30,{texts[1]}\n',
         "2021.json": json.dumps({"audios": [{"audio_id": "x_30", "captions": [{"caption": x} for x in texts]}]}),

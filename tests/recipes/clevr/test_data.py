@@ -51,7 +51,7 @@ def test_both_dialects_gzip_and_hdf5_give_the_same_questions(release, tmp_path):
     expected = contents(recipe_for("engine", file))
     assert [row[2] for row in expected] == [[record["answer"]] for record in records]
     for record in records:
-        answer = record["answer"]
+        answer, record["question"] = record["answer"], record["question"].replace(" ", "\N{NO-BREAK SPACE}", 1)
         record["answer"] = int(answer) if answer.isdecimal() else {"yes": True, "no": False}.get(answer, answer)
         for node in record["program"]:
             node |= {"type": node.pop("function"), "_output": [0]}
