@@ -11,8 +11,8 @@ import pytest
 import soundfile
 
 from jtrain.data.vocabulary import Vocabulary
+from jtrain.data.word_vectors import read_word_vectors
 from jtrain.errors import InputError
-from jtrain.recipes.caption import words
 from jtrain.recipes.caption.captions import read_captions
 from jtrain.recipes.caption.data import SpecAugment
 from jtrain.recipes.caption.frontend import FrontEnd
@@ -221,8 +221,8 @@ def test_words_are_numbered_by_first_appearance(tmp_path):
 def test_word_vectors_in_text(tmp_path):
     for header in ("", "3 2\n"):
         (tmp_path / "a.vec").write_text(f"{header}cat 1 2\n3 7 8 \ndog 3 4\n")
-        vectors = words.read_word_vectors(str(tmp_path / "a.vec"), Vocabulary(["dog", "eel", "3"]))
+        vectors = read_word_vectors(str(tmp_path / "a.vec"), Vocabulary(["dog", "eel", "3"]))
         assert vectors[[4, 6]].tolist() == [[3, 4], [7, 8]] and vectors.shape == (7, 2)
     np.save(tmp_path / "a.npy", np.zeros((3, 2)))
     with pytest.raises(InputError, match="a row for each of the 5 ids"):
-        words.read_word_vectors(str(tmp_path / "a.npy"), Vocabulary(["dog"]))
+        read_word_vectors(str(tmp_path / "a.npy"), Vocabulary(["dog"]))

@@ -137,6 +137,12 @@ def test_the_table_has_the_models_probabilities_and_the_true_answers(run, capsys
     )
 
 
+def test_a_goal_out_of_reach_says_how_near_it_came(run, capsys, messages):
+    summary, table = probe(capsys, run, "--method=best", "--sigma=0.001")
+    nearest = max(float(row["p(1)"]) for row in table)
+    assert summary["on_target"] == 0 and f"p(1) = {nearest:.2f}" in messages.text
+
+
 def test_a_users_renderer_and_properties(run, tmp_path, capsys):
     listed = {"shapes": {"corgi": "Dog", "cube": "Cube"}, "colors": {"tan": [9, 9, 9]}, "materials": {"rubber": "R"}}
     (file := tmp_path / "properties.json").write_text(json.dumps(listed | {"sizes": {"small": 0.3}}))

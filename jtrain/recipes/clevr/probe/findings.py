@@ -42,7 +42,7 @@ def report(search: Search, samples: samplers.Sample, folder: str) -> Row:
     for file, content in zip(files.values(), (_table(rows), encode_png(_sheet(search, kept, rows))), strict=True):
         write_whole(epath.Path(os.path.expanduser(file)), content)
     hits = [row for row in rows if row["log_likelihood"] > _ON_TARGET]
-    judged = [row["answer"] != row["true_answer"] for row in hits if row["true_answer"]]
+    judged = [row["answer"] != row["true_answer"] for row in rows if row["true_answer"]]
     summary: Row = {
         "program": search.program and " ".join(search.program),
         "samples": len(rows),
@@ -52,7 +52,12 @@ def report(search: Search, samples: samplers.Sample, folder: str) -> Row:
         "wrong": float(np.mean(judged)) if judged else None,
     }
     if not hits:
-        logger.warning("No scene came near the goal. Try more --steps, or a larger --sigma.")
+        chances = np.reshape(samples.notes, (-1, len(search.answers)))[np.argmax(samples.log_likelihood)]
+        logger.warning(
+            "No sample came near the goal. The nearest scene has %s. Try more --steps or a larger --sigma%s.",
+            " and ".join(f"p({search.answers[index]}) = {chances[index]:.2f}" for index in search.goal.answers),
+            ", or another --confidence" * (len(search.goal.answers) == 1),
+        )
     elif method == "metropolis" and summary["r_hat"] > _MIXED:
         logger.warning(
             "The chains have not mixed. Their scenes are real finds, but their shares are not the posterior's."
