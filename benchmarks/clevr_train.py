@@ -55,8 +55,9 @@ def run(kind: str) -> dict[str, Any]:
         settings |= {"words": WORDS, "questions": batch["question"].tolist()}
         shape = f"{rows} questions of {QUESTION} and programs of {PROGRAM}"
     else:
-        batch |= {"image": rng.random((rows, *FEATURES), np.float32), "answer": np.full(rows, RESERVED, np.int32)}
-        settings |= {"answers": ANSWERS, "shape": [FEATURES[-1], *FEATURES[:2]]}
+        labels = rng.integers(RESERVED, ANSWERS, rows, np.int32)
+        batch |= {"image": rng.random((rows, *FEATURES), np.float32), "answer": labels}
+        settings |= {"answers": ANSWERS, "labels": labels.tolist(), "shape": [FEATURES[-1], *FEATURES[:2]]}
         shape = f"{rows} x {' x '.join(map(str, FEATURES))}, {lengths[chosen].mean():.1f} functions a program"
     script = Path(__file__).parent / "peers" / "clevr_train.py"
     timing = time_updates(config, batch, peer.environment(*peer.PLAIN_TORCH), script, settings, 9)

@@ -80,6 +80,7 @@ class Engine(nn.Module):
 
 
 def main() -> None:
+    torch.set_flush_denormal(True)  # As XLA does. Tiny gradients would otherwise slow the peer several times over.
     settings = json.loads(sys.argv[1])
     device, tokens, programs = settings["device"], settings["tokens"], torch.tensor(settings["programs"])
     if "questions" in settings:
@@ -87,7 +88,7 @@ def main() -> None:
         inputs, programs, targets = torch.tensor(settings["questions"]), programs[:, :-1], programs[:, 1:].flatten()
     else:
         model = Engine(tokens, settings["answers"], settings["shape"])
-        inputs, targets = torch.rand(len(programs), *settings["shape"]), torch.full([len(programs)], 4)
+        inputs, targets = torch.rand(len(programs), *settings["shape"]), torch.tensor(settings["labels"])
     optimizer = torch.optim.Adam(model.to(device).parameters(), 1e-4)
     about = {"name": f"torch {torch.__version__} on {device}", "weights": sum(map(torch.numel, model.parameters()))}
     for _ in sys.stdin:
