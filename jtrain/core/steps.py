@@ -95,7 +95,9 @@ def _forward(
 ) -> tuple[Terms, Variables]:
     variables = {"params": state.optimizer.merge(state.params, trainable), **collections}
     progress = (state.updates + 1) / max(state.optimizer.steps, 1)
-    terms, changed = state.recipe.loss(variables, batch, Step(True, key, state.step, progress))
+    terms, changed = state.recipe.loss(
+        variables, batch, Step(training=True, key=key, number=state.step, progress=progress)
+    )
     return terms, collections | changed
 
 
