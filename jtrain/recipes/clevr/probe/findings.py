@@ -5,7 +5,6 @@ import io
 import json
 import logging
 import os
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,14 +13,13 @@ from PIL import Image
 
 from jtrain.data.images import encode_png
 from jtrain.recipes.clevr import programs, scenes, symbolic
+from jtrain.recipes.clevr.metrics import Row
 from jtrain.recipes.clevr.probe import samplers
 from jtrain.recipes.clevr.probe.search import Search
 from jtrain.runs.folder import write_whole
 from jtrain.runs.pictures import Gallery, Picture, draw_sheet
 
 logger = logging.getLogger(__name__)
-
-Row = dict[str, Any]
 
 _SHOWN, _PICTURE_SIZE = 20, (176, 220)
 _MIXED = 1.1

@@ -26,7 +26,8 @@ class Latents:
 
         def attempt(search: tuple[Array, Scenes]) -> tuple[Array, Scenes]:
             trials = self._any(jax.random.fold_in(key, search[0]), _TRIALS)
-            return search[0] + 1, jax.tree.map(lambda x: x[self.is_valid(trials).argmax()], trials)
+            first_valid = self.is_valid(trials).argmax()
+            return search[0] + 1, jax.tree.map(lambda x: x[first_valid], trials)
 
         first = attempt((jnp.int32(0), self._any(key)))
         return lax.while_loop(lambda search: (search[0] < _MOST_ROUNDS) & ~self.is_valid(search[1]), attempt, first)[1]
