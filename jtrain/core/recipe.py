@@ -96,6 +96,9 @@ class Recipe(abc.ABC):
     start_keys: ClassVar[Mapping[str, Part]] = {}
     """Keys that name a run for one part to start from. They win over `init_from`, and later ones over earlier."""
 
+    folder: RunFolder | None = None
+    """The run or export that a trained model came from, for `predict` to write its files into."""
+
     @classmethod
     def translate_checkpoints(cls, notes: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], Assets]:
         """Return the config keys and assets that the original's files state, given what each holds besides weights."""

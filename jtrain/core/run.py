@@ -93,6 +93,7 @@ def load(
             raise InputError(f"{key} was settled when the model was trained, and cannot be changed now.")
     runtime.start(config)
     recipe, devices = recipe_class(config, record.assets), Devices(config)
+    recipe.folder = source
     shapes, step = weights.variable_shapes(recipe), None
     if source.weights_file.exists():
         tensors = weights.read_safetensors(source.weights_file)

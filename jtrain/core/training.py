@@ -70,4 +70,5 @@ def _finish(job: Job, folder: RunFolder, journal: Journal, step: int) -> Run:
         journal.show(best_step, job.evaluator.evaluate(variables, job.validation, job.config.eval_examples, draw=True))
     journal.write_report(step, best_step)
     journal.conclude(step, best_step)
+    job.recipe.folder = folder
     return Run(job.recipe, variables, best_step, job.evaluator, {})

@@ -27,12 +27,13 @@ class TransformerSpec:
     norm_first: bool = False
     dtype: DTypeLike = jnp.float32
     remat: bool = False
+    epsilon: float = EPSILON
 
     def dense(self, features: int, name: str | None = None) -> nn.Dense:
         return nn.Dense(features, dtype=self.dtype, kernel_init=nn.initializers.xavier_uniform(), name=name)
 
     def layer_norm(self, name: str | None = None) -> nn.LayerNorm:
-        return nn.LayerNorm(epsilon=EPSILON, dtype=self.dtype, name=name)
+        return nn.LayerNorm(epsilon=self.epsilon, dtype=self.dtype, name=name)
 
 
 class KeysValues(NamedTuple):

@@ -1,0 +1,52 @@
+"""One whole update of Text2Scene on BERT base, at the original's sizes."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jtrain
+from benchmarks import peer
+from benchmarks.updates import time_updates
+from jtrain.core.recipe import Assets
+from jtrain.data.vocabulary import Vocabulary
+from jtrain.nn.bert import SIZES
+from jtrain.recipes.layout import demo
+from jtrain.recipes.layout.grid import END, FIRST_CLASS, SIZE_BINS
+from jtrain.recipes.layout.recipe import LayoutRecipe
+from jtrain.recipes.layout.sentences import Reader, WordReader
+
+BERT_BASE = dict(zip(SIZES, (30522, 768, 12, 12, 3072, 512, 2), strict=True)) | {"layer_norm_eps": 1e-12}
+OBJECTS = 4  # COCO's scenes have 3.6 on average.
+
+
+class OnRandomBert(LayoutRecipe):
+    """Needs no download."""
+
+    def fit_assets(self, inherited: Assets) -> Assets:
+        return {"categories": demo.COCO_CATEGORIES, "bert": BERT_BASE}
+
+    def pretrained(self) -> None:
+        return None
+
+    @property
+    def reader(self) -> Reader:
+        return WordReader(Vocabulary([]), self.config.data.max_tokens)
+
+
+def run() -> dict[str, Any]:
+    config = jtrain.get_config("layout_coco", {"data.demo_scenes": 100, "optimizer.accumulate": 1})
+    config.recipe = f"{__name__}:{OnRandomBert.__name__}"
+    model, count, length = config.model, config.batch_size, config.data.max_tokens
+    rng, classes = np.random.default_rng(0), FIRST_CLASS + len(demo.COCO_CATEGORIES)
+    bounds = [FIRST_CLASS, 0, 0, 0], [classes, model.grid**2, SIZE_BINS, SIZE_BINS]
+    rows = rng.integers(*bounds, (count, OBJECTS + 1, 4), np.int32)
+    rows[:, -1] = END, 0, 0, 0
+    tokens = rng.integers(1, int(BERT_BASE["vocab_size"]), (count, length), np.int32)
+    batch = {"tokens": tokens, "length": np.full(count, length, np.int32), "rows": rows, "mask": np.ones(count, bool)}
+    batch["boxes"] = rng.random(rows.shape, np.float32)
+    settings = {"bert": BERT_BASE, "classes": classes, "tokens": tokens.tolist(), "rows": rows.tolist()}
+    settings |= {key: model[key] for key in ("hidden", "grid", "canvas")}
+    script = Path(__file__).parent / "peers" / "layout_train.py"
+    timing = time_updates(config, batch, peer.environment(*peer.PLAIN_TORCH), script, settings, 3)
+    return timing | {"shape": f"{count} sentences of {length} tokens and {OBJECTS} objects, {config.precision}"}

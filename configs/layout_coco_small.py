@@ -1,0 +1,28 @@
+"""A small Text2Scene on MiniLM, whose upper layers are fine-tuned. For a few thousand images and two cores.
+
+jtrain train --config=layout_coco_small --config.data.train=annotations/captions_val2017.json
+"""
+
+from ml_collections import ConfigDict
+
+import jtrain
+
+
+def get_config() -> ConfigDict:
+    config = jtrain.default_config("layout")
+    config.steps = 1600
+    config.batch_size = 32
+    config.log_every = 100
+    config.eval_every = 400
+
+    config.data.update(max_tokens=18, buckets=2)
+    config.model.update(bert="sentence-transformers/all-MiniLM-L6-v2", canvas=28, channels=[16, 32], hidden=64, grid=7)
+    config.model.additions = True
+
+    config.optimizer.update(name="adam", learning_rate=2e-3, clip_norm=5.0)
+    config.optimizer.update(schedule="step", decay_factor=0.5, decay_every=400, warmup_steps=50)
+    config.optimizer.groups = [
+        {"match": "^text/bert/(words|positions|segments|norm|layers_[0-3])/", "frozen": True},
+        {"match": "^text/", "name": "adamw", "learning_rate": 1e-4, "schedule": "linear", "clip_norm": 5.0},
+    ]
+    return config

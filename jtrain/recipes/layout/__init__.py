@@ -1,0 +1,1 @@
+"""Text to layout: a sentence in, object boxes out."""
