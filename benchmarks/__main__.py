@@ -5,7 +5,16 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks import caption_train, classify_train, clevr_probe, clevr_train, ocr_tesseract, ocr_train
+from benchmarks import (
+    caption_train,
+    classify_train,
+    clevr_probe,
+    clevr_train,
+    csg,
+    layout_train,
+    ocr_tesseract,
+    ocr_train,
+)
 
 BENCHMARKS: dict[str, Callable[[argparse.Namespace], dict[str, Any]]] = {
     "ocr_train": lambda _: ocr_train.run(),
@@ -16,6 +25,9 @@ BENCHMARKS: dict[str, Callable[[argparse.Namespace], dict[str, Any]]] = {
     "clevr_generator": lambda _: clevr_train.run("generator"),
     "clevr_engine": lambda _: clevr_train.run("engine"),
     "clevr_probe": lambda _: clevr_probe.run(),
+    "layout_train": lambda _: layout_train.run(),
+    "csg_train": lambda _: csg.train(),
+    "csg_render": lambda _: csg.render(),
 }
 
 

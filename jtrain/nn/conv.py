@@ -64,7 +64,7 @@ def _forward(
     x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"], stride: int
 ) -> Float[Array, "b rows columns out"]:
     xla = functools.partial(_xla_convolve, stride=stride)
-    return lax.platform_dependent(x, kernel, cpu=_in_float32(_cpu_convolve if stride == 1 else xla), default=xla)
+    return lax.platform_dependent(x, kernel, cpu=in_float32(_cpu_convolve if stride == 1 else xla), default=xla)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -74,7 +74,7 @@ def _backward(
     cotangent: Float[Array, "b rows columns out"],
 ) -> tuple[Float[Array, "b h w in"], Float[Array, "kh kw in out"]]:
     cpu, xla = (functools.partial(gradients, stride=stride) for gradients in (_cpu_gradients, _xla_gradients))
-    return lax.platform_dependent(*inputs, cotangent, cpu=_in_float32(cpu), default=xla)
+    return lax.platform_dependent(*inputs, cotangent, cpu=in_float32(cpu), default=xla)
 
 
 convolve.defvjp(lambda x, kernel, stride: (_forward(x, kernel, stride), (x, kernel)), _backward)
@@ -123,14 +123,14 @@ def _cpu_gradients(
             cotangent.reshape(-1, channels) @ kernel.reshape(-1, channels).T
         )
     if stride == 1 and _suits_winograd(x, kernel):
-        transformed = _sum_over_chunks(winograd.kernel_gradient, x, cotangent, _winograd_chunks(x, kernel))
+        transformed = sum_over_chunks(winograd.kernel_gradient, x, cotangent, _winograd_chunks(x, kernel))
         return x_gradient, winograd.restore_kernel_gradient(transformed, x.shape[1])
 
     def patch_product(images: Float[Array, "n h w in"], part: Float[Array, "n h w out"]) -> Float[Array, "taps out"]:
         return unfold(images).T @ part.reshape(-1, part.shape[-1])
 
-    chunks = _count_chunks(len(x), x.nbytes * kernel.shape[0] * kernel.shape[1] / stride**2)
-    return x_gradient, _sum_over_chunks(patch_product, x, cotangent, chunks).reshape(kernel.shape)
+    chunks = count_chunks(len(x), x.nbytes * kernel.shape[0] * kernel.shape[1] / stride**2)
+    return x_gradient, sum_over_chunks(patch_product, x, cotangent, chunks).reshape(kernel.shape)
 
 
 def patches(x: Float[Array, "b h w in"], down: int, across: int, stride: int) -> Float[Array, "pixels taps"]:
@@ -151,10 +151,10 @@ def _winograd_chunks(x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in
     if 4 * kernel.nbytes > _CHUNK_BYTES // 2:
         return 1  # Each chunk would read the whole transformed kernel again.
     growth = 36 / 16
-    return _count_chunks(len(x), x.nbytes // x.shape[-1] * max(kernel.shape[2:]) * growth)
+    return count_chunks(len(x), x.nbytes // x.shape[-1] * max(kernel.shape[2:]) * growth)
 
 
-def _count_chunks(images: int, temporary_bytes: float) -> int:
+def count_chunks(images: int, temporary_bytes: float) -> int:
     """Return the fewest equal parts of a batch whose temporaries fit the cache."""
     return next((n for n in range(1, images) if images % n == 0 and temporary_bytes <= n * _CHUNK_BYTES), images)
 
@@ -163,7 +163,7 @@ def _split(x: Float[Array, "b *image"], chunks: int) -> Float[Array, "chunks n *
     return x.reshape(chunks, -1, *x.shape[1:])
 
 
-def _sum_over_chunks(
+def sum_over_chunks(
     function: Callable[[Array, Array], Array],
     x: Float[Array, "b h w in"],
     cotangent: Float[Array, "b h w out"],
@@ -176,7 +176,7 @@ def _sum_over_chunks(
     return lax.scan(lambda total, part: (total + function(*part), None), zeros, parts)[0]
 
 
-def _in_float32(function: Callable) -> Callable:
+def in_float32(function: Callable) -> Callable:
     """Winograd's transforms cancel large terms, which bfloat16 cannot carry; a CPU gains nothing from it anyway."""
 
     def widened(*arrays: Float[Array, "..."]) -> object:

@@ -67,10 +67,12 @@ def beam_search(
     start_id: int,
     end_id: int,
     width: int,
+    keep_all: bool = False,
 ) -> Decoded:
     """Find each row's best sequence, by summed score, among `width` hypotheses.
 
-    `next_scores` and `cache` work on `b * width` rows, with each example's hypotheses side by side.
+    `next_scores` and `cache` work on `b * width` rows, with each example's hypotheses side by side. With `keep_all`,
+    so does the result: all of them are finished, and the best comes first.
     """
     batch = limits.shape[0]
     limits = jnp.repeat(limits, width)
@@ -92,8 +94,9 @@ def beam_search(
     # Scores only fall, so nothing can overtake a leader that has finished.
     first_scores = jnp.full(batch * width, -jnp.inf).at[leaders].set(0)
     carry = _begin(cache, limits, max_length, start_id), first_scores
-    search, _ = lax.while_loop(lambda carry: carry[0].running[leaders].any(), advance, carry)
-    return jax.tree.map(lambda x: x[leaders], search.result)
+    kept = slice(None) if keep_all else leaders
+    search, _ = lax.while_loop(lambda carry: carry[0].running[kept].any(), advance, carry)
+    return jax.tree.map(lambda x: x[kept], search.result)
 
 
 def sample(

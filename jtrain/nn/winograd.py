@@ -13,14 +13,14 @@ from jaxtyping import Float
 
 TILE_WIDTH = 4
 
-# Interpolation points for each tile size. Pairing 2 with -1/2 keeps the entries of the transforms, and so the
+# Interpolation points, by their number. Pairing 2 with -1/2 keeps the entries of the transforms, and so the
 # rounding error, smaller than the textbook 2 and -2.
-_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -0.5)}
+_POINTS = {3: (0, 1, -1), 5: (0, 1, -1, 2, -0.5), 6: (0, 1, -1, 2, -0.5, 0.5)}
 
 
 class _Transforms(NamedTuple):
     image: Float[np.ndarray, "points points"]
-    kernel: Float[np.ndarray, "points 9"]
+    kernel: Float[np.ndarray, "points taps"]
     output: Float[np.ndarray, "tile_pixels points"]
 
 
@@ -80,15 +80,15 @@ def _blocks(x: Float[Array, "b h w c"], down: int, rows: int, columns: int) -> F
 
 @functools.cache
 def _transforms(height: int) -> _Transforms:
-    pairs = zip(_transforms_1d(tile_height(height)), _transforms_1d(TILE_WIDTH), strict=True)
+    pairs = zip(transforms_1d(tile_height(height), 3), transforms_1d(TILE_WIDTH, 3), strict=True)
     return _Transforms(*(np.kron(down, across).astype(np.float32) for down, across in pairs))
 
 
-def _transforms_1d(outputs: int) -> _Transforms:
+def transforms_1d(outputs: int, taps: int) -> _Transforms:
     """Toom-Cook multiplication, transposed: evaluate at the points and at infinity, multiply, interpolate."""
 
     def evaluation(coefficients: int) -> Float[np.ndarray, "points coefficients"]:
-        finite = np.vander(np.array(_POINTS[outputs], float), coefficients, increasing=True)
+        finite = np.vander(np.array(_POINTS[outputs + taps - 2], float), coefficients, increasing=True)
         return np.vstack([finite, np.eye(coefficients)[-1]])
 
-    return _Transforms(np.linalg.inv(evaluation(outputs + 2)).T, evaluation(3), evaluation(outputs).T)
+    return _Transforms(np.linalg.inv(evaluation(outputs + taps - 1)).T, evaluation(taps), evaluation(outputs).T)

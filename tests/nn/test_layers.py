@@ -5,7 +5,7 @@ import pytest
 import torch
 from jax import lax
 
-from jtrain.nn import conv
+from jtrain.nn import conv, conv3d
 from jtrain.nn.dropout import Dropout
 from jtrain.nn.norm import BatchNorm
 from jtrain.nn.vgg import pool
@@ -113,3 +113,22 @@ def test_dropout_draws_are_independent_and_keep_the_mean():
     assert np.array_equal(first, draw(0))
     for other in (second, np.roll(first, 1, 0), np.roll(first, 1, 1), np.roll(first, 256, 0)):
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.008
+
+
+@pytest.mark.parametrize(("side", "inputs"), [(8, 1), (8, 3), (2, 3)])
+def test_3d_convolution_and_its_gradients_are_pytorchs(side, inputs):
+    rng = np.random.default_rng(0)
+    shapes = (2, side, side, side, inputs), (4, 4, 4, inputs, 5), (2, side, side, side, 5)
+    x, kernel, cotangent = (rng.normal(size=shape).astype(np.float32) for shape in shapes)
+
+    @jax.jit
+    def ours():
+        y, backward = jax.vjp(conv3d.convolve, x, kernel)
+        return y, *backward(cotangent)
+
+    their_x, their_kernel = (torch.tensor(array, requires_grad=True) for array in (x, kernel))
+    y = torch.nn.functional.conv3d(their_x.permute(0, 4, 1, 2, 3), their_kernel.permute(4, 3, 0, 1, 2), padding=2)
+    y = y[..., :-1, :-1, :-1].permute(0, 2, 3, 4, 1)
+    y.backward(torch.tensor(cotangent))
+    for actual, expected in zip(ours(), (y.detach(), their_x.grad, their_kernel.grad), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5 * expected.abs().max())

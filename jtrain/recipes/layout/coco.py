@@ -3,7 +3,6 @@
 import collections
 import functools
 import logging
-import math
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -30,14 +29,14 @@ class CocoFiles:
 
     def __init__(self, captions: str, instances: str | None, key: str) -> None:
         self._read = functools.cache(_read_file)
-        if instances is None and not self._annotations(captions, "caption"):
+        if instances is None and not self._has(captions, "caption"):
             captions, instances = _sibling(captions, "instances", "captions", key), captions
         elif instances is None:
-            has_boxes = self._annotations(captions, "bbox")
+            has_boxes = self._has(captions, "bbox")
             instances = captions if has_boxes else _sibling(captions, "captions", "instances", key)
         self._captions, self._instances = captions, instances
         for file, field in ((captions, "caption"), (instances, "bbox")):
-            if not self._annotations(file, field):
+            if not self._has(file, field):
                 raise InputError(f"{file}: none of its annotations has a {field}. Are the two files swapped?")
 
     @functools.cached_property
@@ -81,9 +80,9 @@ class CocoFiles:
         places = {}
         for file in dict.fromkeys((self._instances, self._captions)):
             for place, entry in self._entries(file, "images"):
-                size, image = (entry.get("width", 0), entry.get("height", 0)), _key(entry.get("id"))
-                is_sound = all(_is_number(side) and side >= 1 for side in size)
-                sizes[image], places[image] = sizes.get(image) or (size if is_sound else None), place
+                size, image = _numbers([entry.get("width"), entry.get("height")], 2), _key(entry.get("id"))
+                sound = (size[0], size[1]) if size and min(size) >= 1 else None
+                sizes[image], places[image] = sizes.get(image) or sound, place
         cause = "the image needs a width and a height, as numbers of pixels"
         problems += [Problem(places[image], 0, cause) for image, size in sizes.items() if not size]
         return sizes
@@ -109,7 +108,7 @@ class CocoFiles:
         for place, entry in self._entries(self._instances, "annotations"):
             if entry.get("iscrowd") in (1, "1") or ("bbox" not in entry and "caption" in entry):
                 continue
-            image, box = _key(entry.get("image_id")), entry.get("bbox")
+            image, box = _key(entry.get("image_id")), _numbers(entry.get("bbox"), 4)
             name, cause = self.categories.get(_key(entry.get("category_id"))), None
             if image not in sizes:
                 cause = f"its image_id, {image}, is not among the images"
@@ -117,7 +116,7 @@ class CocoFiles:
                 cause = f"its category_id, {entry.get('category_id')}, is not among the categories"
             elif name not in classes:
                 cause = f"the model has no category {name!r}"
-            elif not (isinstance(box, list) and len(box) == 4 and all(map(_is_number, box)) and min(box[2:]) >= 0):
+            elif not box or min(box[2:]) < 0:
                 cause = "its bbox must be four numbers: left, top, width and height, in pixels"
             elif sizes[image] and (box[0] > sizes[image][0] or box[1] > sizes[image][1]):
                 cause = f"its bbox, {box}, begins outside the image"
@@ -127,7 +126,7 @@ class CocoFiles:
                 problems.append(Problem(place, 0, cause))
         return objects
 
-    def _annotations(self, file: str, field: str) -> bool:
+    def _has(self, file: str, field: str) -> bool:
         return any(field in entry for _, entry in self._entries(file, "annotations"))
 
     def _entries(self, file: str, section: str) -> Iterator[tuple[str, Entry]]:
@@ -176,5 +175,10 @@ def _key(identifier: Any) -> str:
     return str(int(identifier) if isinstance(identifier, float) and identifier.is_integer() else identifier).strip()
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 1e9 and math.isfinite(value)
+def _numbers(values: Any, count: int) -> list[float] | None:
+    """Some tools write these as text."""
+    try:
+        numbers = [float(value) for value in values] if isinstance(values, list) else []
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return numbers if len(numbers) == count and all(abs(number) < 1e9 for number in numbers) else None

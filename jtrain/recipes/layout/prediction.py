@@ -102,7 +102,9 @@ def _most_attended(weights: Float[np.ndarray, " s"], sentence: Sentence) -> list
 def _expand(inputs: Iterable[Any]) -> Iterator[str]:
     for item in inputs:
         if isinstance(item, os.PathLike) or (isinstance(item, str) and item.lower().endswith(".txt")):
-            yield from filter(None, map(str.strip, text.read_lines(os.fspath(item))))
+            if not (lines := [*filter(None, map(str.strip, text.read_lines(os.fspath(item))))]):
+                raise InputError(f"{os.fspath(item)} holds no sentences.")
+            yield from lines
         elif isinstance(item, str):
             yield item
         else:

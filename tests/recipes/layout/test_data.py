@@ -37,6 +37,9 @@ def test_the_files_may_be_named_packed_and_joined_in_any_way(tmp_path):
     assert fingerprint(tmp_path / "all.json.gz") == clean
     for entry in captions["annotations"]:
         entry["image_id"] = str(entry["image_id"])
+    for entry in instances["annotations"]:
+        entry["bbox"] = [*map(str, entry["bbox"])]
+    write_coco(tmp_path, captions, instances)
     (tmp_path / "said.json").write_text(json.dumps({"annotations": captions["annotations"]}))
     assert fingerprint(tmp_path / "said.json", data__instances=tmp_path / "instances_mine.json") == clean
     with pytest.raises(InputError, match=r"has no instances.*data\.instances"):
@@ -67,7 +70,7 @@ def test_crowds_empty_boxes_and_bare_images_are_left_out(tmp_path, messages):
         (0, {"caption": "dog " * 3000}, "its caption is longer than"),
         (0, {"image_id": 99}, "its image_id, 99, is not among"),
         (1, {"category_id": 1}, "its category_id, 1, is not among"),
-        (1, {"bbox": [1, 2, "3", 4]}, "its bbox must be four numbers"),
+        (1, {"bbox": [1, 2, "3px", 4]}, "its bbox must be four numbers"),
         (1, {"bbox": [1, 2, float("nan"), 4]}, "its bbox must be four numbers"),
         (1, {"bbox": [50, 50, -30, -30]}, "its bbox must be four numbers"),
         (1, {"bbox": [150, 150, 30, 30]}, "begins outside the image"),

@@ -1,0 +1,1 @@
+"""Constructive solid geometry: voxels in, a program out."""

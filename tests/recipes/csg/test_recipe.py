@@ -1,0 +1,139 @@
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import jtrain
+from benchmarks.peers import csg_render
+from jtrain.core.weights import as_variables, init_key
+from jtrain.recipes.csg import demo, language, renderer, search
+from jtrain.recipes.csg.csgnet import max_pool
+from jtrain.recipes.csg.language import START, STOP
+from jtrain.recipes.csg.recipe import CsgRecipe
+from tests.support import assert_same_bits, latest_weights, rows
+
+TINY = {"batch_size": 4, "data.grid": 16, "data.max_tokens": 3, "decode.max_length": 4, "decode.beam": 3}
+TINY |= {"model.embedding": 16, "model.hidden": 32, "optimizer.warmup_steps": 5}
+PROGRAMS = ["sp(32,32,32,24)", "cu(24,24,24,32)sp(32,32,32,16)-", "cy(16,16,32,12,28)cu(48,48,32,24)+"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds a run of the matcher that has learnt three programs by heart."""
+    folder = tmp_path_factory.mktemp("csg")
+    (file := folder / "programs.txt").write_text("\n".join(PROGRAMS))
+    jtrain.train(jtrain.get_config("csg", TINY | {"data.train": file, "data.valid": file, "steps": 80}), folder / "run")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(folder):
+    return jtrain.load(folder / "run", overrides={"data.centre": False})
+
+
+def test_it_learns_and_predicts_with_a_picture_and_a_model(folder, run, tmp_path):
+    scores = rows(folder / "run", "valid")[-1]
+    assert (scores["iou"], scores["token_accuracy"], scores["valid_programs"]) == (1, 1, 1)
+    assert 0.99 < scores["iou_plus_one"] < 1
+    voxels = csg_render.render(language.parse(PROGRAMS[2]))[::4, ::4, ::4]
+    np.save(tmp_path / "$(two) <b>.npy", np.stack([voxels, 0 * voxels]))
+    inputs = [folder / "programs.txt", tmp_path, "sp(1,2,3)", np.ones((3, 3, 3))]
+    *listed, array, empty, malformed, full = run.predict(inputs)
+    assert [row["program"] for row in (*listed, array)] == [*PROGRAMS, PROGRAMS[2]]
+    assert "is empty" in empty["error"] and "column 1" in malformed["error"] and full["valid"]
+    assert full["iou"] == csg_render.render(language.parse(full["program"]))[::4, ::4, ::4].mean()
+    assert Path(array["figure"]).name.startswith("two-b-npy-0-")
+    assert len(Image.open(array["figure"]).getcolors(100_000)) > 20
+    assert "union() {" in Path(array["scad"]).read_text()
+
+
+def test_the_matchers_steps_give_what_its_one_pass_does(run):
+    model, variables = CsgRecipe(run.config).model, as_variables(run.weights())
+    a, b, c, d, union, difference = 5, 700, 3000, 6000, STOP - 3, STOP - 1
+    labels = jnp.array([[a, b, c, d, union, difference, union, STOP], [d, c, union, a, difference, STOP, STOP, STOP]])
+
+    @jax.jit
+    def both_ways(labels):
+        solids, mask = renderer.render(renderer.look_up(labels), 16), jnp.ones(2, bool)
+        seen = model.apply(variables, solids, mask, method="encode")
+
+        def step(progress, previous):
+            return model.apply(variables, seen, previous, progress, method="step")[::-1]
+
+        previous = jnp.pad(labels[:, :-1], ((0, 0), (1, 0)), constant_values=START)
+        scores = jax.lax.scan(step, model.apply(variables, seen, method="begin"), previous.T)[1].swapaxes(0, 1)
+        return scores, model.apply(variables, solids, mask, labels, False)
+
+    scores, reading = both_ways(labels)
+    np.testing.assert_allclose(np.exp(scores).sum(-1), 1, rtol=1e-4)
+    expected = np.take_along_axis(scores, labels[..., None], -1)[..., 0]
+    np.testing.assert_allclose(reading.log_probabilities, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_the_grammar_makes_an_untrained_networks_beams_valid_and_the_best_fit_wins():
+    recipe = CsgRecipe(jtrain.get_config("csg_net", {"data.grid": 16, "model.channels": [2], "model.hidden": 8}))
+    solids = renderer.pack(np.random.default_rng(0).random((3, 16, 16, 16)) < 0.5)
+
+    @jax.jit
+    def decode():
+        variables, mask = recipe.init(init_key(0)), jnp.ones(3, bool)
+        variables["params"]["output"]["bias"] = jnp.zeros(STOP + 1).at[STOP].set(-20)
+        free, ruled = (search.beams(recipe.model, variables, solids, mask, 6, 7, grammar) for grammar in (False, True))
+        return free, ruled, search.best_fit(ruled, solids), search.fit(renderer.look_up(free.tokens[::6]), solids)
+
+    free, ruled, best, free_scores = jax.device_get(decode())
+    assert free.truncated.all() and not free_scores.any() and not ruled.truncated.any()
+    for voxels, beams, chosen in zip(renderer.unpack(solids), ruled.tokens.reshape(3, 6, 7), best.tokens, strict=True):
+        assert len({*map(tuple, beams.tolist())}) == 6
+        programs = [language.parse(language.spell(program)) for program in language.instructions()[beams]]
+        drawn = [csg_render.render(program)[::4, ::4, ::4] for program in programs]
+        assert chosen.tolist() == beams[np.argmax([(x & voxels).sum() / (x | voxels).sum() for x in drawn])].tolist()
+
+
+def test_pooling_gives_ties_to_the_voxel_that_pytorch_does():
+    x = np.random.default_rng(0).integers(3, size=(2, 4, 4, 4, 3)).astype(np.float32)
+    theirs = torch.tensor(x, requires_grad=True)
+    torch.nn.functional.max_pool3d(theirs.permute(0, 4, 1, 2, 3), 2).sum().backward()
+    np.testing.assert_array_equal(jax.grad(lambda x: max_pool(x).sum())(x), theirs.grad)
+
+
+def test_csgnet_stops_early_and_comes_back_with_its_lowest_loss(folder, tmp_path):
+    (tmp_path / "valid.txt").write_text("sp(32,32,32,20)\n" + PROGRAMS[1])
+    keys = TINY | {
+        "data.train": folder / "programs.txt",
+        "data.valid": tmp_path / "valid.txt",
+        "model.channels": [2, 4],
+    }
+    keys |= {"steps": 200, "eval_every": 4, "early_stopping.patience": 3, "checkpoint.keep": 1, "remat": True}
+    keys |= {"batch_size": 2, "optimizer.accumulate": 2, "optimizer.learning_rate": 0.02}
+    run = jtrain.train(jtrain.get_config("csg_net", keys), tmp_path / "run")
+    losses = {row["step"]: row["loss"] for row in rows(tmp_path / "run", "valid")}
+    assert run.step == min(losses, key=losses.get) == max(losses) - 3 * 4
+    assert run.evaluate()["loss"] == pytest.approx(losses[run.step])
+
+
+def test_self_training_keeps_each_shapes_best_program_and_resumes_exactly(folder, tmp_path):
+    np.save(tmp_path / "shapes.npy", np.stack([*demo.furniture("train", 6)]))
+    keys = TINY | {"data.train": tmp_path / "shapes.npy", "data.valid": tmp_path / "shapes.npy", "eval_every": 0}
+    keys |= {"self_training.round_steps": 8, "self_training.refine": 1, "optimizer.learning_rate": 0.02}
+    with pytest.raises(jtrain.InputError, match="starts from a trained model"):
+        jtrain.train(jtrain.get_config("csg_self_train", keys), tmp_path / "cold")
+    keys["init_from"], tables = folder / "run", []
+    jtrain.train(jtrain.get_config("csg_self_train", keys | {"steps": 24}), tmp_path / "whole")
+    for steps in (5, 24):
+        run = jtrain.train(jtrain.get_config("csg_self_train", keys | {"steps": steps}), tmp_path / "parts")
+        tables.append(latest_weights(tmp_path / "parts"))
+    assert_same_bits(tables[-1], latest_weights(tmp_path / "whole"))
+
+    first, last = (table["best_programs/iou"] for table in tables)
+    assert (last >= first).all() and (last > first).any() and first.min() > 0
+    shapes = renderer.unpack(CsgRecipe(run.config).training_data().solids)
+    for voxels, tokens, score in zip(shapes, tables[-1]["best_programs/tokens"], last, strict=True):
+        drawn = csg_render.render(language.instructions()[tokens])[::4, ::4, ::4]
+        assert score == pytest.approx((drawn & voxels).sum() / (drawn | voxels).sum())
+    start, end = rows(tmp_path / "whole", "valid")
+    assert end["iou"] > start["iou"] + 0.05 and 0 < end["loss"] < 100
