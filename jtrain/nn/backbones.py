@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
 from jtrain.nn.conv import Conv
-from jtrain.nn.norm import BatchNorm
+from jtrain.nn.norm import BatchNorm, Moments
 from jtrain.nn.remat import remat_if
 from jtrain.nn.vgg import pool
 
@@ -72,23 +72,26 @@ class Resnet(Backbone):
 class Densenet121(Backbone):
     @nn.compact
     def __call__(self, x: Maps, real: Bool[Array, " b"], *, training: bool) -> Maps:
-        def activate(net: Densenet121, x: Maps, name: str) -> Maps:
-            return nn.relu(net.norm(x, name, real, training))
+        def activate(net: Densenet121, x: Maps, name: str, moments: Moments | None = None) -> Maps:
+            return nn.relu(BatchNorm(name=name, parent=net)(x, mask, training=training, moments=moments))
 
-        def layer(net: Densenet121, x: Maps, name: str) -> Maps:
-            x = net.conv(activate(net, x, f"{name}.norm1"), f"{name}.conv1", 2 * net.width, 1)
+        def layer(net: Densenet121, x: Maps, moments: Moments, name: str) -> Maps:
+            x = net.conv(activate(net, x, f"{name}.norm1", moments), f"{name}.conv1", 2 * net.width, 1)
             return net.conv(activate(net, x, f"{name}.norm2"), f"{name}.conv2", net.width // 2, 3)
 
+        mask, apply = real[:, None, None], remat_if(self.remat, layer, static=(3,))
         x = _stem_pool(activate(self, self.conv(x, "features.conv0", self.width, 7, 2), "features.norm0"))
-        apply = remat_if(self.remat, layer, static=(2,))
         for block, layers in enumerate(_DENSENET_121_LAYERS, 1):
+            # Every later layer of a block normalises the same channels, so their statistics are taken once.
+            moments = Moments.of(x, mask)
             for number in range(1, layers + 1):
-                x = jnp.concatenate([x, apply(self, x, f"features.denseblock{block}.denselayer{number}")], axis=-1)
+                new = apply(self, x, moments, f"features.denseblock{block}.denselayer{number}")
+                x, moments = jnp.concatenate([x, new], axis=-1), moments.join(Moments.of(new, mask))
             if block < len(_DENSENET_121_LAYERS):
                 # The original pools after the 1x1 convolution. Both are linear, and this is a quarter of the work.
-                x = pool(activate(self, x, f"features.transition{block}.norm"), (2, 2), "mean")
+                x = pool(activate(self, x, f"features.transition{block}.norm", moments), (2, 2), "mean")
                 x = self.conv(x, f"features.transition{block}.conv", x.shape[-1] // 2, 1)
-        return activate(self, x, "features.norm5")
+        return activate(self, x, "features.norm5", moments)
 
 
 def build_backbone(name: str, width: int, dtype: DTypeLike, remat: bool) -> Backbone:

@@ -34,12 +34,12 @@ class Conv(nn.Module):
     def __call__(self, x: Float[Array, "b h w in"]) -> Float[Array, "b rows columns out"]:
         initialise = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
         kernel = self.param("kernel", initialise, (*self.size, x.shape[-1], self.features)).astype(self.dtype)
+        # An exported program has no known sizes by which to choose a method, and may run on any device.
+        is_exported = any(map(jax.export.is_symbolic_dim, x.shape))
         if self.size == (1, 1):
-            y = every(x.astype(self.dtype), self.stride) @ kernel[0, 0]
+            y = (jnp.matmul if is_exported else _mix_channels)(every(x.astype(self.dtype), self.stride), kernel[0, 0])
         else:
-            # An exported program has no known sizes by which to choose a method, and may run on any device.
-            method = _xla_convolve if any(map(jax.export.is_symbolic_dim, x.shape)) else convolve
-            y = method(x.astype(self.dtype), kernel, self.stride)
+            y = (_xla_convolve if is_exported else convolve)(x.astype(self.dtype), kernel, self.stride)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
         return y
@@ -48,6 +48,22 @@ class Conv(nn.Module):
 def every(x: Float[Array, "b h w c"], stride: int) -> Float[Array, "b rows columns c"]:
     """Take every `stride`-th row and column. Python's slices with a step would become a gather."""
     return x if stride == 1 else lax.slice(x, (0,) * 4, x.shape, (1, stride, stride, 1))
+
+
+@jax.custom_vjp
+def _mix_channels(x: Float[Array, "b h w in"], kernel: Float[Array, "in out"]) -> Float[Array, "b h w out"]:
+    return x @ kernel
+
+
+def _mixing_gradients(
+    inputs: tuple[Float[Array, "b h w in"], Float[Array, "in out"]], cotangent: Float[Array, "b h w out"]
+) -> tuple[Float[Array, "b h w in"], Float[Array, "in out"]]:
+    """Left to itself, XLA transposes the cotangent, and computes it all over again in that slow order."""
+    x, kernel = inputs
+    return cotangent @ kernel.T, x.reshape(-1, x.shape[-1]).T @ cotangent.reshape(-1, cotangent.shape[-1])
+
+
+_mix_channels.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _mixing_gradients)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -125,6 +141,15 @@ def _cpu_gradients(
     if stride == 1 and _suits_winograd(x, kernel):
         transformed = sum_over_chunks(winograd.kernel_gradient, x, cotangent, _winograd_chunks(x, kernel))
         return x_gradient, winograd.restore_kernel_gradient(transformed, x.shape[1])
+
+    if stride == 1 and 2 * kernel.shape[3] <= kernel.shape[2]:
+        # Shifting the cotangent one way is shifting the input the other, and it has fewer channels to copy.
+        def shifted_product(images: Float[Array, "n h w in"], part: Float[Array, "n h w out"]) -> Array:
+            return images.reshape(-1, images.shape[-1]).T @ unfold(part)
+
+        chunks = count_chunks(len(x), cotangent.nbytes * kernel.shape[0] * kernel.shape[1])
+        taps = sum_over_chunks(shifted_product, x, cotangent, chunks).reshape(x.shape[-1], *kernel.shape[:2], -1)
+        return x_gradient, jnp.moveaxis(taps, 0, 2)[::-1, ::-1]
 
     def patch_product(images: Float[Array, "n h w in"], part: Float[Array, "n h w out"]) -> Float[Array, "taps out"]:
         return unfold(images).T @ part.reshape(-1, part.shape[-1])

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 LstmState = tuple[Float[Array, "b d"], Float[Array, "b d"]]
 
@@ -77,22 +77,70 @@ class Lstm(_Gated):
         return (jnp.zeros((rows, self.features), self.dtype),) * 2
 
     def step(self, x: Float[Array, "b in"], state: LstmState) -> LstmState:
-        return self._advance(self._project(x), state)
+        return _lstm_cell(self._project(x) + self._recur(state[0]), state[1])
 
     def __call__(self, x: Float[Array, "s b in"]) -> Float[Array, "s b d"]:
         """Return the output at each position. Time comes first, which spares a stack of these its transposes."""
+        return self._run(x.astype(self.dtype) @ self.input_kernel.astype(self.dtype), None)
 
-        def advance(state: LstmState, projected: Float[Array, "b 4*d"]) -> tuple[LstmState, Float[Array, "b d"]]:
-            state = self._advance(projected, state)
-            return state, state[0]
-
-        return lax.scan(advance, self.blank(x.shape[1]), self._project(x))[1]
+    def read_table(
+        self, table: Float[Array, "words e"], ids: Int[Array, "s b"], code: Float[Array, "b in-e"] | None
+    ) -> Float[Array, "s b d"]:
+        """The same, where each input is `code` beside a row of `table`. Each is projected once, however often used."""
+        kernel, split = self.input_kernel.astype(self.dtype), self.inputs - table.shape[1]
+        words, words_kernel = table.astype(self.dtype), kernel[split:]
+        projected = (words @ words_kernel)[ids] if len(table) < ids.size else words[ids] @ words_kernel
+        return self._run(projected, None if code is None else code @ kernel[:split])
 
     @nn.nowrap
-    def _advance(self, projected: Float[Array, "b 4*d"], state: LstmState) -> LstmState:
-        admit, keep, new, show = jnp.split(projected + self._recur(state[0]), 4, axis=1)
-        cell = jax.nn.sigmoid(keep) * state[1] + jax.nn.sigmoid(admit) * jnp.tanh(new)
-        return jax.nn.sigmoid(show) * jnp.tanh(cell), cell
+    def _run(self, projected: Float[Array, "s b 4*d"], shared: Float[Array, "b 4*d"] | None) -> Float[Array, "s b d"]:
+        bias = jnp.broadcast_to((self.input_bias + self.state_bias).astype(self.dtype), projected.shape[1:])
+        return _lstm_outputs(projected, bias if shared is None else bias + shared, self.state_kernel.astype(self.dtype))
+
+
+def _lstm_cell(gates: Float[Array, "b 4*d"], cell: Float[Array, "b d"]) -> LstmState:
+    admit, keep, new, show = jnp.split(gates, 4, axis=1)
+    cell = jax.nn.sigmoid(keep) * cell + jax.nn.sigmoid(admit) * jnp.tanh(new)
+    return jax.nn.sigmoid(show) * jnp.tanh(cell), cell
+
+
+@jax.custom_vjp
+def _lstm_outputs(
+    projected: Float[Array, "s b 4*d"], shared: Float[Array, "b 4*d"], kernel: Float[Array, "d 4*d"]
+) -> Float[Array, "s b d"]:
+    return _lstm_forward(projected, shared, kernel)[0]
+
+
+def _lstm_forward(
+    projected: Float[Array, "s b 4*d"], shared: Float[Array, "b 4*d"], kernel: Float[Array, "d 4*d"]
+) -> tuple[Float[Array, "s b d"], tuple[Array, ...]]:
+    def advance(state: LstmState, projected: Float[Array, "b 4*d"]) -> tuple[LstmState, tuple[Array, ...]]:
+        gates = projected + shared + state[0] @ kernel
+        advanced = _lstm_cell(gates, state[1])
+        return advanced, (advanced[0], gates, state[1])
+
+    blank = jnp.zeros((len(shared), len(kernel)), projected.dtype)
+    outputs, gates, cells = lax.scan(advance, (blank, blank), projected)[1]
+    return outputs, (kernel, outputs, gates, cells)
+
+
+def _lstm_backward(kept: tuple[Array, ...], cotangents: Float[Array, "s b d"]) -> tuple[Array, Array, Array]:
+    """The kernel's gradient is one large product after the scan, instead of a sum of a small one for each step."""
+    kernel, outputs, gates, cells = kept
+    transposed = kernel.T
+
+    def retreat(later: tuple[Array, ...], step: tuple[Array, ...]) -> tuple[tuple[Array, ...], Float[Array, "b 4*d"]]:
+        of_gates, of_cell = jax.vjp(_lstm_cell, *step[1:])[1]((later[0] + step[0], later[1]))
+        return (of_gates @ transposed, of_cell, later[2] + of_gates), of_gates
+
+    blank = jnp.zeros_like(outputs[0])
+    start: tuple[Array, ...] = blank, blank, jnp.zeros(gates.shape[1:], jnp.float32)
+    (_, _, of_shared), of_gates = lax.scan(retreat, start, (cotangents, gates, cells), reverse=True)
+    previous = jnp.concatenate([blank[None], outputs[:-1]]).reshape(-1, len(kernel))
+    return of_gates, of_shared.astype(gates.dtype), previous.T @ of_gates.reshape(len(previous), -1)
+
+
+_lstm_outputs.defvjp(_lstm_forward, _lstm_backward)
 
 
 class AdditiveAttention(nn.Module):

@@ -5,9 +5,10 @@ import pytest
 import torch
 from jax import lax
 
-from jtrain.nn import conv, conv3d
+from jtrain.nn import backbones, conv, conv3d
 from jtrain.nn.dropout import Dropout
 from jtrain.nn.norm import BatchNorm
+from jtrain.nn.recurrent import Lstm
 from jtrain.nn.vgg import pool
 
 
@@ -132,3 +133,46 @@ def test_3d_convolution_and_its_gradients_are_pytorchs(side, inputs):
     y.backward(torch.tensor(cotangent))
     for actual, expected in zip(ours(), (y.detach(), their_x.grad, their_kernel.grad), strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-5 * expected.abs().max())
+
+
+@pytest.mark.parametrize("words", [3, 40])
+def test_an_lstm_over_a_table_and_its_gradients_are_pytorchs(words):
+    rng, theirs = np.random.default_rng(0), torch.nn.LSTM(7, 6)
+    table, code, cotangent = (rng.normal(size=shape).astype(np.float32) for shape in ((words, 4), (2, 3), (5, 2, 6)))
+    ids, names = rng.integers(words, size=(5, 2)), ("input_kernel", "state_kernel", "input_bias", "state_bias")
+    params = {name: weight.detach().numpy().T for name, weight in zip(names, theirs.parameters(), strict=True)}
+
+    def loss(params, table, code):
+        return (Lstm(7, 6).apply({"params": params}, table, ids, code, method="read_table") * cotangent).sum()
+
+    value, (of_params, *of_inputs) = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(params, table, code)
+    inputs = [torch.tensor(array, requires_grad=True) for array in (table, code)]
+    expected = (theirs(torch.cat([inputs[1].expand(5, -1, -1), inputs[0][ids]], -1))[0] * torch.tensor(cotangent)).sum()
+    expected.backward()
+    np.testing.assert_allclose(value, expected.item(), atol=1e-5)
+    for actual, weight in zip(
+        [*(of_params[x].T for x in names), *of_inputs], [*theirs.parameters(), *inputs], strict=True
+    ):
+        np.testing.assert_allclose(actual, weight.grad, atol=1e-5)
+
+
+def test_densenets_shared_statistics_are_those_that_each_norm_would_take(monkeypatch):
+    monkeypatch.setattr(backbones, "_DENSENET_121_LAYERS", (2, 1))
+    x, real, net = normal(3, 16, 16, 3), np.array([True, True, False]), backbones.Densenet121(4, remat=True)
+    variables = jax.jit(lambda key: net.init(key, x, real, training=False))(jax.random.key(0))
+
+    def train():
+        def loss(params):
+            y, changed = net.apply(variables | {"params": params}, x, real, training=True, mutable="batch_stats")
+            return (y * normal(*y.shape))[:2].sum(), changed
+
+        return jax.tree.leaves(jax.jit(jax.value_and_grad(loss, has_aux=True))(variables["params"]))
+
+    class OnItsOwn(BatchNorm):
+        def __call__(self, x, mask, *, training, moments=None):
+            return super().__call__(x, mask, training=training)
+
+    shared = train()
+    monkeypatch.setattr(backbones, "BatchNorm", OnItsOwn)
+    for actual, expected in zip(shared, train(), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-3)

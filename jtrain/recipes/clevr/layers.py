@@ -68,9 +68,9 @@ class Reader(nn.Module):
     def __call__(
         self, ids: Int[Array, "b t"], code: Float[Array, "b c"] | None, training: bool
     ) -> Float[Array, "t b d"]:
-        x = self._inputs(ids.T, code)
-        for depth, lstm in enumerate(self.lstm):
-            x = lstm(self.dropout(x, training=training and depth > 0))
+        x = self.lstm[0].read_table(self.embed.embedding, ids.T, code)
+        for lstm in self.lstm[1:]:
+            x = lstm(self.dropout(x, training=training))
         return x
 
     def summarise(self, ids: Int[Array, "b t"], training: bool) -> Float[Array, "b d"]:
@@ -83,19 +83,11 @@ class Reader(nn.Module):
     def step(
         self, ids: Int[Array, " b"], code: Float[Array, "b c"], states: list[LstmState], training: bool
     ) -> list[LstmState]:
-        x, advanced = self._inputs(ids, code), []
+        x, advanced = jnp.concatenate([code, self.embed(ids)], -1), []
         for depth, (lstm, state) in enumerate(zip(self.lstm, states, strict=True)):
             advanced.append(lstm.step(self.dropout(x, training=training and depth > 0), state))
             x = advanced[-1][0]
         return advanced
-
-    def _inputs(self, ids: Int[Array, "*t b"], code: Float[Array, "b c"] | None) -> Float[Array, "*t b in"]:
-        words = self.embed(ids)
-        return (
-            words
-            if code is None
-            else jnp.concatenate([jnp.broadcast_to(code, (*ids.shape, self.code_size)), words], -1)
-        )
 
 
 class Eye(nn.Module):

@@ -99,7 +99,9 @@ def _open(path: str) -> Iterator[Any]:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as arrays:
             if sum(member.file_size for member in zipfile.ZipFile(file).infolist()) > _MOST_UNPACKED_BYTES:
                 raise _FileError("unpacks to more than 8 GiB. Save it as HDF5, which is read a shape at a time")
-            yield _unpacked(arrays["packed"], arrays["shape"]) if {"packed", "shape"} <= {*arrays} else _only(arrays)
+            is_packed = {"packed", "shape"} <= {*arrays}
+            # A member that is no array comes back as bytes.
+            yield _unpacked(arrays["packed"], arrays["shape"]) if is_packed else np.asarray(_only(arrays))
     elif suffix in SUFFIXES:
         with h5py.File(path, "r") as file:
             yield _only({name: entry for name, entry in file.items() if isinstance(entry, h5py.Dataset)})
