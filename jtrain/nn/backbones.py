@@ -37,8 +37,8 @@ class Backbone(nn.Module):
         return Conv(features, (size, size), use_bias=False, dtype=self.dtype, stride=stride, name=name)(x)
 
     @nn.nowrap
-    def norm(self, x: Maps, name: str, real: Bool[Array, " b"], training: bool) -> Maps:
-        return BatchNorm(name=name)(x, real[:, None, None], training=training)
+    def norm(self, x: Maps, name: str, real: Bool[Array, " b"], training: bool, moments: Moments | None = None) -> Maps:
+        return BatchNorm(name=name)(x, real[:, None, None], training=training, moments=moments)
 
 
 class Resnet(Backbone):
@@ -73,7 +73,7 @@ class Densenet121(Backbone):
     @nn.compact
     def __call__(self, x: Maps, real: Bool[Array, " b"], *, training: bool) -> Maps:
         def activate(net: Densenet121, x: Maps, name: str, moments: Moments | None = None) -> Maps:
-            return nn.relu(BatchNorm(name=name, parent=net)(x, mask, training=training, moments=moments))
+            return nn.relu(net.norm(x, name, real, training, moments))
 
         def layer(net: Densenet121, x: Maps, moments: Moments, name: str) -> Maps:
             x = net.conv(activate(net, x, f"{name}.norm1", moments), f"{name}.conv1", 2 * net.width, 1)

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from jtrain.data import records
 from jtrain.data.problems import report_problems
+from jtrain.data.splits import is_held_out
 from jtrain.errors import InputError
 from jtrain.recipes.classify.classes import ClassFolders, TfdsClasses
 from jtrain.recipes.classify.demo import DemoImages
@@ -75,8 +76,7 @@ class ImageSets:
         images, rows = self._whole_training.images, self._whole_training.rows
         groups = images.patients or images.studies or [""] * len(images.names)
         keys = np.array([zlib.crc32(groups[row].encode()) or images.checksums[row] for row in rows])
-        distinct = np.unique(keys)
-        held = rows[keys < distinct[min(max(round(self._data.valid_share * len(distinct)), 1), len(distinct) - 1)]]
+        held = rows[is_held_out(keys, self._data.valid_share)]
         logger.info("data.valid is not set, so %d of the %d images are set aside for it.", len(held), len(rows))
         return held
 

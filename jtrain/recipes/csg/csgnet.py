@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int, UInt32
 
-from jtrain.nn.conv3d import convolve
+from jtrain.nn.conv3d import SIZE, convolve
 from jtrain.nn.dropout import Dropout
 from jtrain.nn.norm import BatchNorm
 from jtrain.nn.recurrent import Gru
@@ -17,7 +17,6 @@ from jtrain.nn.remat import remat_if
 from jtrain.recipes.csg import renderer
 from jtrain.recipes.csg.language import START, TOKENS
 
-_KERNEL = (4, 4, 4)
 _INITIALISE = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # PyTorch's default.
 
 
@@ -35,7 +34,7 @@ class _Block(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "b n n n in"], mask: Bool[Array, " b"], training: bool) -> Float[Array, "..."]:
-        kernel = self.param("kernel", _INITIALISE, (*_KERNEL, x.shape[-1], self.features))
+        kernel = self.param("kernel", _INITIALISE, (SIZE, SIZE, SIZE, x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         # The original computes one more plane along each axis, which its pooling drops. The bias and the ReLU keep
         # the order of values, so they can wait until pooling has left an eighth of them.

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from jtrain.data import text
 from jtrain.data.problems import Problem, report_problems
+from jtrain.data.splits import is_held_out
 from jtrain.errors import InputError
 from jtrain.recipes.csg import demo, language, sampler, voxels
 from jtrain.recipes.csg.data import ProgramSource, ShapeSource
@@ -49,12 +50,11 @@ class CsgSets:
             raise InputError(f"{data.train} has shapes, and no programs to learn from. Use --config=csg_self_train.")
         if isinstance(whole, ProgramSource) and self._wants_shapes:
             raise InputError(f"{data.train} has programs, and self-training takes voxel files. Use --config=csg.")
-        keys = np.array([zlib.crc32(x) for x in (whole.solids if isinstance(whole, ShapeSource) else whole.programs)])
-        distinct = np.unique(keys)
-        if data.valid or not data.valid_share or len(distinct) < 2:
+        if data.valid or not data.valid_share:
             return whole, None
-        held = keys < distinct[min(max(round(data.valid_share * len(distinct)), 1), len(distinct) - 1)]
-        return _select(whole, np.flatnonzero(~held)), _select(whole, np.flatnonzero(held))
+        keys = np.array([zlib.crc32(x) for x in (whole.solids if isinstance(whole, ShapeSource) else whole.programs)])
+        held = is_held_out(keys, data.valid_share)
+        return _select(whole, np.flatnonzero(~held)), _select(whole, np.flatnonzero(held)) if held.any() else None
 
     def _built_in(self, split: str, count: int) -> CsgSource:
         if not self._wants_shapes:
