@@ -1,48 +1,40 @@
-"""python -m benchmarks [NAME...] [--json] [--run RUN]"""
+"""python -m benchmarks [NAME...] [--json]"""
 
 import argparse
+import concurrent.futures
 import json
-from collections.abc import Callable
-from typing import Any
+import multiprocessing
+import os
+from pathlib import Path
 
-from benchmarks import (
-    caption_train,
-    classify_train,
-    clevr_probe,
-    clevr_train,
-    csg,
-    layout_train,
-    ocr_tesseract,
-    ocr_train,
-)
-
-BENCHMARKS: dict[str, Callable[[argparse.Namespace], dict[str, Any]]] = {
-    "ocr_train": lambda _: ocr_train.run(),
-    "ocr_tesseract": lambda options: ocr_tesseract.run(options.run),
-    "classify_train": lambda _: classify_train.run(),
-    "caption_train": lambda _: caption_train.run("caption_clotho"),
-    "caption_scst": lambda _: caption_train.run("caption_clotho_scst"),
-    "clevr_generator": lambda _: clevr_train.run("generator"),
-    "clevr_engine": lambda _: clevr_train.run("engine"),
-    "clevr_probe": lambda _: clevr_probe.run(),
-    "layout_train": lambda _: layout_train.run(),
-    "csg_train": lambda _: csg.train(),
-    "csg_render": lambda _: csg.render(),
-}
+from benchmarks import page
+from benchmarks.catalogue import BENCHMARKS, measure
+from benchmarks.options import Options
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Time jtrain beside its peers.")
     parser.add_argument("names", metavar="NAME", nargs="*", help=f"of {', '.join(BENCHMARKS)}; default: all")
     parser.add_argument("--json", action="store_true", help="print one JSON line for each benchmark")
+    parser.add_argument("--page", default="runs/benchmarks.md", help="gets the table, and the chart beside it")
+    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--torch-compile", action="store_true", help="time the peer under torch.compile too")
+    parser.add_argument("--offline", action="store_true", help="install nothing; without a peer, time jtrain alone")
     parser.add_argument("--run", help="a trained ocr_print run for ocr_tesseract; by default it trains one, once")
-    options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in BENCHMARKS]:
+    given = parser.parse_args()
+    if unknown := [name for name in given.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]}; choose from {', '.join(BENCHMARKS)}")
-    for name in options.names or BENCHMARKS:
-        result = {"name": name} | BENCHMARKS[name](options)
-        table = "\n".join(f"{key:<20} {value}" for key, value in result.items())
-        print(json.dumps(result) if options.json else table, flush=True)
+    options = Options(given.precision, given.torch_compile, given.offline, given.run)
+    # A cached program would hide its compile time, and the peer needs its share of a GPU.
+    os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if not given.json:
+        print(page.HEADER, flush=True)
+    for name in given.names or BENCHMARKS:
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            result = process.submit(measure, name, options).result()
+        print(json.dumps(result) if given.json else page.format_row(result), flush=True)
+        page.update_page(Path(given.page), result, [*BENCHMARKS])
 
 
 if __name__ == "__main__":

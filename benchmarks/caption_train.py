@@ -9,6 +9,7 @@ import numpy as np
 
 import jtrain
 from benchmarks import peer
+from benchmarks.options import Options
 from benchmarks.updates import time_updates
 from jtrain.data.vocabulary import END, RESERVED
 from jtrain.recipes.caption.recipe import CaptionRecipe
@@ -22,7 +23,7 @@ class FromRandomWeights(CaptionRecipe):
         """Self-critical training would insist on a trained model."""
 
 
-def run(name: str) -> dict[str, Any]:
+def run(options: Options, name: str) -> dict[str, Any]:
     rng = np.random.default_rng(0)
     chances = 1 / np.arange(1, WORDS + 1)
     captions = rng.choice(WORDS, (CLIPS, REFERENCES, LENGTH), p=chances / chances.sum()) + RESERVED
@@ -43,9 +44,8 @@ def run(name: str) -> dict[str, Any]:
             "targets": batch["targets"].tolist(),
             "references": batch["references"].tolist() if config.scst.reward else None,
         }
-        script = Path(__file__).parent / "peers" / "audiocaption_train.py"
-        timing = time_updates(config, batch, peer.environment(*peer.PLAIN_TORCH), script, settings, 5)
-    return timing | {"shape": f"{rows} x {FRAMES} x {config.audio.mels}, {LENGTH} words, {config.precision}"}
+        timing = time_updates(config, batch, peer.Peer("torch", "audiocaption_train", settings), options, 3)
+    return timing | {"work": f"{rows} clips of {FRAMES} x {config.audio.mels} features and {LENGTH} words"}
 
 
 def _write_corpus(folder: Path, captions: np.ndarray) -> dict[str, Any]:

@@ -1,17 +1,16 @@
 """One whole update of DenseNet-121 at CheXpert's size: forward, masked loss, backward and Adam."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import jtrain
-from benchmarks import ocr_train, peer
+from benchmarks import peer
+from benchmarks.options import Options
 from benchmarks.updates import time_updates
 
 
-def run() -> dict[str, Any]:
-    python = peer.environment("vietocr", ocr_train.INSTALLS)  # It has torchvision, and another would be 6 GB more.
+def run(options: Options) -> dict[str, Any]:
     config = jtrain.get_config("chexpert")
     rows, size, rng = config.batch_size, config.data.size, np.random.default_rng(0)
     batch = {
@@ -21,5 +20,6 @@ def run() -> dict[str, Any]:
         "mask": np.ones(rows, bool),
     }
     settings = {"image_shape": [rows, 3, size, size], "labels": batch["labels"].tolist()}
-    timing = time_updates(config, batch, python, Path(__file__).parent / "peers" / "densenet_train.py", settings, 5)
-    return timing | {"shape": f"{rows} x {size} x {size}, {len(config.data.tasks)} tasks, {config.precision}"}
+    # vietocr's environment has torchvision, and another would be 6 GB more.
+    timing = time_updates(config, batch, peer.Peer("vietocr", "densenet_train", settings), options, 5)
+    return timing | {"work": f"{rows} images of {size} x {size} px and {len(config.data.tasks)} tasks"}

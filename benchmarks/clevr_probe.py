@@ -2,15 +2,15 @@
 
 import argparse
 import functools
-import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 import jtrain
+from benchmarks import measures
+from benchmarks.options import Options
 from jtrain.recipes.clevr.probe import samplers
 from jtrain.recipes.clevr.probe.search import Search
 
@@ -22,7 +22,7 @@ UNSET: dict[str, Any] = dict.fromkeys(("question", "generator", "properties", "r
 }
 
 
-def run() -> dict[str, Any]:
+def run(options: Options) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         # What a step costs does not depend on the weights.
         jtrain.train(jtrain.get_config("clevr_engine", {"steps": 1, "data.demo_scenes": 50}), folder)
@@ -37,16 +37,12 @@ def run() -> dict[str, Any]:
             jax.device_get(current := step(current, key))
 
     ways: dict[str, Callable[[], Any]] = {
-        "compiled": lambda: jax.device_get(scan(first, keys)),
-        "stepped": lambda: [*map(stepped, alone)],
+        "ours": lambda: jax.device_get(scan(first, keys)),
+        "peer": lambda: [*map(stepped, alone)],
         "stepped_together": lambda: stepped(first),
     }
-    rates: dict[str, list[float]] = {name: [] for name in ways}
-    for _ in range(1 + ROUNDS):
-        for name, way in ways.items():
-            began = time.perf_counter()
-            way()
-            rates[name].append(CHAINS * STEPS / (time.perf_counter() - began))
-    medians = {name: statistics.median(own[1:]) for name, own in rates.items()}
-    figures = {f"{name}_samples_a_second": round(rate) for name, rate in medians.items()}
-    return {"ratio": round(medians["compiled"] / medians["stepped"], 2)} | figures
+    measures.time_in_turns(ways, 1)
+    return measures.summarise(measures.time_in_turns(ways, ROUNDS)) | {
+        "work": f"{CHAINS} chains of {STEPS} steps",
+        "peer": "the same sampler, stepped from Python one chain at a time",
+    }

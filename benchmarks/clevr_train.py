@@ -1,12 +1,12 @@
 """One whole update of the program generator or the execution engine, at the original's sizes."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import jtrain
 from benchmarks import peer
+from benchmarks.options import Options
 from benchmarks.updates import time_updates
 from jtrain.core.recipe import Assets
 from jtrain.data.vocabulary import RESERVED
@@ -33,7 +33,7 @@ class OnRandomFeatures(ClevrRecipe):
         return ArrayStore(np.zeros((1, *FEATURES), np.uint8))
 
 
-def run(kind: str) -> dict[str, Any]:
+def run(options: Options, kind: str) -> dict[str, Any]:
     config = jtrain.get_config(f"clevr_{kind}_full", {"data.demo_scenes": SCENES})
     config.recipe = f"{__name__}:{OnRandomFeatures.__name__}"
     rows, rng, functions = (
@@ -53,12 +53,11 @@ def run(kind: str) -> dict[str, Any]:
     if kind == "generator":
         batch["question"] = rng.integers(RESERVED, WORDS, (rows, QUESTION), np.int32)
         settings |= {"words": WORDS, "questions": batch["question"].tolist()}
-        shape = f"{rows} questions of {QUESTION} and programs of {PROGRAM}"
+        work = f"{rows} questions of {QUESTION} and programs of {PROGRAM}"
     else:
         labels = rng.integers(RESERVED, ANSWERS, rows, np.int32)
         batch |= {"image": rng.random((rows, *FEATURES), np.float32), "answer": labels}
         settings |= {"answers": ANSWERS, "labels": labels.tolist(), "shape": [FEATURES[-1], *FEATURES[:2]]}
-        shape = f"{rows} x {' x '.join(map(str, FEATURES))}, {lengths[chosen].mean():.1f} functions a program"
-    script = Path(__file__).parent / "peers" / "clevr_train.py"
-    timing = time_updates(config, batch, peer.environment(*peer.PLAIN_TORCH), script, settings, 9)
-    return timing | {"shape": f"{shape}, {config.precision}"}
+        work = f"{rows} x {' x '.join(map(str, FEATURES))}, {lengths[chosen].mean():.1f} functions a program"
+    other = peer.Peer("torch", "clevr_train", settings)
+    return time_updates(config, batch, other, options, 15 if kind == "generator" else 5) | {"work": work}

@@ -1,13 +1,13 @@
 """One update of CSGNet at the original's size, and the rendering of a batch of programs."""
 
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
 import jtrain
-from benchmarks import peer
+from benchmarks import measures, peer
+from benchmarks.options import Options
 from benchmarks.peers import csg_render
 from benchmarks.updates import time_updates
 from jtrain.recipes.csg import language, renderer, sampler
@@ -16,18 +16,17 @@ from jtrain.recipes.csg.language import SIDE, STOP
 PROGRAMS = 330  # As in one of the original's updates.
 
 
-def train() -> dict[str, Any]:
+def train(options: Options) -> dict[str, Any]:
     config = jtrain.get_config("csg_net", {"data.demo_programs": PROGRAMS, "optimizer.accumulate": 1})
     rows, programs = config.batch_size, sampler.sample_programs("train", PROGRAMS)
     labels = np.pad(programs[programs[:, -1] != STOP][:rows], ((0, 0), (0, 1)), constant_values=STOP)
     batch, settings = {"tokens": labels, "mask": np.ones(rows, bool)}, {"labels": labels.tolist()}
-    script = Path(__file__).parent / "peers" / "csg_train.py"
-    python = peer.environment(*peer.PLAIN_TORCH)
-    timing = time_updates(config, batch, python, script, settings | {"hidden": config.model.hidden}, 3)
-    return timing | {"shape": f"{rows} programs of {programs.shape[1]} tokens at {SIDE}³, {config.precision}"}
+    other = peer.Peer("torch", "csg_train", settings | {"hidden": config.model.hidden})
+    work = f"{rows} programs of {programs.shape[1]} tokens at {SIDE}³"
+    return time_updates(config, batch, other, options, 3) | {"work": work}
 
 
-def render() -> dict[str, Any]:
+def render(options: Options) -> dict[str, Any]:
     """Each side stops at the form in which it holds a batch: ours at bits on the device, NumPy at one array."""
     programs = language.instructions()[sampler.sample_programs("train", PROGRAMS)]
     compiled = jax.jit(renderer.render, static_argnums=1)
@@ -36,5 +35,6 @@ def render() -> dict[str, Any]:
         return np.stack([*map(csg_render.render, programs)])
 
     assert np.array_equal(renderer.unpack(np.asarray(compiled(programs, SIDE))), in_numpy())
-    timing = peer.time_in_turns(lambda: compiled(programs, SIDE).block_until_ready(), in_numpy, warm_up=2, rounds=15)
-    return timing | {"shape": f"{PROGRAMS} programs of 3, 5 and 7 tokens at {SIDE}³", "peer": f"numpy {np.__version__}"}
+    works = {"ours": lambda: compiled(programs, SIDE).block_until_ready(), "peer": in_numpy}
+    timing = measures.summarise(measures.time_in_turns(works, 15))
+    return timing | {"work": f"{PROGRAMS} programs of 3, 5 and 7 tokens at {SIDE}³", "peer": f"numpy {np.__version__}"}

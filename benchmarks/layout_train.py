@@ -1,12 +1,12 @@
 """One whole update of Text2Scene on BERT base, at the original's sizes."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import jtrain
 from benchmarks import peer
+from benchmarks.options import Options
 from benchmarks.updates import time_updates
 from jtrain.core.recipe import Assets
 from jtrain.data.vocabulary import Vocabulary
@@ -34,7 +34,7 @@ class OnRandomBert(LayoutRecipe):
         return WordReader(Vocabulary([]), self.config.data.max_tokens)
 
 
-def run() -> dict[str, Any]:
+def run(options: Options) -> dict[str, Any]:
     config = jtrain.get_config("layout_coco", {"data.demo_scenes": 100, "optimizer.accumulate": 1})
     config.recipe = f"{__name__}:{OnRandomBert.__name__}"
     model, count, length = config.model, config.batch_size, config.data.max_tokens
@@ -47,6 +47,5 @@ def run() -> dict[str, Any]:
     batch["boxes"] = rng.random(rows.shape, np.float32)
     settings = {"bert": BERT_BASE, "classes": classes, "tokens": tokens.tolist(), "rows": rows.tolist()}
     settings |= {key: model[key] for key in ("hidden", "grid", "canvas")}
-    script = Path(__file__).parent / "peers" / "layout_train.py"
-    timing = time_updates(config, batch, peer.environment(*peer.PLAIN_TORCH), script, settings, 3)
-    return timing | {"shape": f"{count} sentences of {length} tokens and {OBJECTS} objects, {config.precision}"}
+    timing = time_updates(config, batch, peer.Peer("torch", "layout_train", settings), options, 3)
+    return timing | {"work": f"{count} sentences of {length} tokens and {OBJECTS} objects"}

@@ -1,6 +1,7 @@
 """Reading real receipt lines from their files: the `ocr_print` model by CTC, against Tesseract."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -10,11 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import jax
 from PIL import Image, ImageOps
 
 import jtrain
-from benchmarks import peer
+from benchmarks import environments, measures
+from benchmarks.options import Options
 from jtrain.data.cache import cache_folder
 from jtrain.data.text import read_lines
 from jtrain.recipes.ocr.ink import paper_colour
@@ -24,12 +25,15 @@ _BY_CTC = {"decode.method": "ctc"}
 _BORDER = 16
 
 
-def run(folder: str | None = None) -> dict[str, Any]:
-    """`folder` is a trained run. Without one, `ocr_print` is trained, once."""
+def run(options: Options) -> dict[str, Any]:
+    """Unless `options.run` names a trained run, `ocr_print` is trained, once."""
+    folder = options.run
     archive = Path(os.environ.get("JTRAIN_DATA", "")) / "ocr" / "sroie_lines.tar.xz"
     if not archive.is_file():
-        return {"skipped": "JTRAIN_DATA does not name a folder with ocr/sroie_lines.tar.xz"}
-    data, tesseract = _unpack(archive), peer.debian_program("tesseract", "tesseract-ocr")
+        return {"ratio": None, "skipped": "JTRAIN_DATA does not name a folder with ocr/sroie_lines.tar.xz"}
+    if options.offline and not shutil.which("tesseract"):
+        return {"ratio": None, "skipped": "Tesseract is not installed"}
+    data, tesseract = _unpack(archive), environments.debian_program("tesseract", "tesseract-ocr")
     if folder is None:
         folder = os.fspath(cache_folder() / "benchmarks" / "ocr_print")
         keys = {"data.train": data / "train.txt", "data.valid": data / "val.txt"}
@@ -49,14 +53,15 @@ def run(folder: str | None = None) -> dict[str, Any]:
         # The labels are in capitals whatever the print, which Tesseract cannot know.
         texts["peer"] = [shares[index % cores][index // cores].strip().upper() for index in range(len(paths))]
 
-    timing = peer.time_in_turns(ours, theirs, warm_up=1, rounds=5)
+    works = {"ours": ours, "peer": theirs}
+    measures.time_in_turns(works, 1)
+    timing = measures.summarise(measures.time_in_turns(works, 5))
     version = subprocess.run([*tesseract, "--version"], capture_output=True, text=True, check=True).stdout
     return timing | {
         **{f"{side}_lines_per_second": round(len(paths) / timing[f"{side}_seconds"]) for side in texts},
         **{f"{side}_cer": round(score_lines(labels, texts[side])["cer"], 4) for side in texts},
         "ours_command_seconds": _time_command(folder, paths),
-        "shape": f"{len(paths)} lines",
-        "ours": f"jax {jax.__version__} on {jax.default_backend()}",
+        "work": f"{len(paths)} lines",
         "peer": f"{version.splitlines()[0]}, {cores} processes",
     }
 

@@ -1,13 +1,14 @@
 """Whole training updates, in turns with a peer's."""
 
 import time
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
 from benchmarks import peer
+from benchmarks.options import Options
 from jtrain.core import runtime
 from jtrain.core.job import Job
 from jtrain.core.steps import train_step
@@ -15,25 +16,29 @@ from jtrain.data.batches import HostBatch
 
 
 def time_updates(
-    config: ConfigDict, batch: HostBatch, python: Path, script: Path, settings: dict[str, Any], rounds: int
+    config: ConfigDict, batch: HostBatch, other: peer.Peer, options: Options, rounds: int
 ) -> dict[str, Any]:
-    """The peer's `script` answers each request with its `name` and its number of `weights`, which must be ours."""
+    config.precision = options.precision
     runtime.start(config)
     job = Job(config)
+    update, compile_seconds = compile_update(job, batch)
+    with other.started(options) as sides:
+        for ask in sides.values():
+            assert ask("weights") == sum(weight.size for weight in jax.tree.leaves(job.templates.params))
+        return peer.compare(update, sides, rounds) | {"compile_seconds": compile_seconds}
+
+
+def compile_update(job: Job, batch: HostBatch) -> tuple[Callable[[], None], float]:
+    """Return a function that makes the next update, from the host's batch, and the seconds that compiling took."""
     state = job.first_state()
     program = job.devices.training_program(train_step, state)
     began = time.perf_counter()
     program.compile(state, batch)
-    compile_seconds = time.perf_counter() - began
+    seconds = round(time.perf_counter() - began, 1)
 
     def update() -> None:
         nonlocal state
         state, report = jax.block_until_ready(program(state, batch))
         assert not report.skipped
 
-    with peer.start(python, script, settings | {"device": "cuda" if jax.default_backend() == "gpu" else "cpu"}) as ask:
-        about = ask()
-        assert about["weights"] == sum(weight.size for weight in jax.tree.leaves(state.params))
-        timing = peer.time_in_turns(update, ask, warm_up=2, rounds=rounds)
-    ours = f"jax {jax.__version__} on {job.devices}"
-    return timing | {"compile_seconds": round(compile_seconds, 1), "ours": ours, "peer": about["name"]}
+    return update, seconds

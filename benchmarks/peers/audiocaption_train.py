@@ -1,16 +1,16 @@
-"""Runs in the peer's environment: one update of CNN10 with an attention GRU for each line on stdin.
+"""Runs in the peer's environment: one update of CNN10 with an attention GRU.
 
 The weights have AudioCaption's names, so that its parity case checks this model too.
 """
 
 import itertools
-import json
 import random
-import sys
 
 import torch
 from pycocoevalcap.cider.cider import Cider
 from torch import Tensor, nn
+
+from benchmarks.peers.serving import Server
 
 START, END = 1, 2
 
@@ -95,26 +95,27 @@ def self_critical(model: Captioner, batch: list[Tensor], references: dict[int, l
 
 
 def main() -> None:
-    settings = json.loads(sys.argv[1])
-    device, (rows, frames, mels) = settings["device"], settings["shape"]
+    server = Server()
+    settings, device = server.settings, server.device
+    rows, frames, mels = settings["shape"]
     host_batch = torch.randn(rows, frames, mels), torch.full([rows], frames), torch.tensor(settings["targets"])
     references = {row: [*map(spell, texts)] for row, texts in enumerate(settings["references"] or [])}
     model = Captioner(mels, settings["tokens"]).to(device)
     optimizer = torch.optim.Adam(model.parameters(), 5e-5)
-    about = {"name": f"torch {torch.__version__} on {device}", "weights": sum(map(torch.numel, model.parameters()))}
-    for _ in sys.stdin:
+
+    def loss() -> Tensor:
         batch = [tensor.to(device) for tensor in host_batch]
         if references:
-            loss = self_critical(model, batch, references)
-        else:
-            logits, _ = model(*batch, forcing=0.85)
-            loss = nn.functional.cross_entropy(logits.flatten(0, 1), batch[2].flatten(), label_smoothing=0.1)
-        optimizer.zero_grad()
-        loss.backward()
+            return self_critical(model, batch, references)
+        logits, _ = model(*batch, forcing=0.85)
+        return nn.functional.cross_entropy(logits.flatten(0, 1), batch[2].flatten(), label_smoothing=0.1)
+
+    def step() -> None:
         if not references:
             nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
-        print(json.dumps(about | {"loss": loss.item()}), flush=True)
+
+    server.serve_updates(model, loss, step, [model.encoder, model.decoder])
 
 
 if __name__ == "__main__":

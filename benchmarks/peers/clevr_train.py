@@ -1,14 +1,14 @@
-"""Runs in the peer's environment: one update of the program generator or the engine for each line on stdin.
+"""Runs in the peer's environment: one update of the program generator or the engine.
 
 The weights have the original's names, so that its parity cases check these models too.
 """
 
-import json
-import sys
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
+
+from benchmarks.peers.serving import Server
 
 BINARY = ("equal", "union", "intersect", "less_than", "greater_than")
 
@@ -80,24 +80,24 @@ class Engine(nn.Module):
 
 
 def main() -> None:
-    torch.set_flush_denormal(True)  # As XLA does. Tiny gradients would otherwise slow the peer several times over.
-    settings = json.loads(sys.argv[1])
-    device, tokens, programs = settings["device"], settings["tokens"], torch.tensor(settings["programs"])
+    server = Server()
+    settings, device = server.settings, server.device
+    tokens, programs = settings["tokens"], torch.tensor(settings["programs"])
     if "questions" in settings:
         model: nn.Module = Generator(settings["words"], len(tokens))
         inputs, programs, targets = torch.tensor(settings["questions"]), programs[:, :-1], programs[:, 1:].flatten()
+        compiled = [model]
     else:
         model = Engine(tokens, settings["answers"], settings["shape"])
         inputs, targets = torch.rand(len(programs), *settings["shape"]), torch.tensor(settings["labels"])
+        compiled = [*model.children()]
     optimizer = torch.optim.Adam(model.to(device).parameters(), 1e-4)
-    about = {"name": f"torch {torch.__version__} on {device}", "weights": sum(map(torch.numel, model.parameters()))}
-    for _ in sys.stdin:
+
+    def loss() -> Tensor:
         logits = model(inputs.to(device), programs.to(device)).flatten(0, -2)
-        loss = nn.functional.cross_entropy(logits, targets.to(device), ignore_index=0)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        print(json.dumps(about | {"loss": loss.item()}), flush=True)
+        return nn.functional.cross_entropy(logits, targets.to(device), ignore_index=0)
+
+    server.serve_updates(model, loss, optimizer.step, compiled)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,15 @@
-"""Runs in the peer's environment: one update of CSGNet for each line on stdin.
+"""Runs in the peer's environment: one update of CSGNet.
 
 The weights have the original's names, so that its parity case checks this model too.
 """
 
-import json
-import sys
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from benchmarks.peers.serving import Server
 
 TOKENS = 6635
 
@@ -38,21 +38,18 @@ class CsgNet(nn.Module):
 
 
 def main() -> None:
-    torch.set_flush_denormal(True)  # As XLA does.
-    settings = json.loads(sys.argv[1])
-    device, labels = settings["device"], torch.tensor(settings["labels"])
-    model = CsgNet(settings["hidden"]).to(device)
+    server = Server()
+    device, labels = server.device, torch.tensor(server.settings["labels"])
+    model = CsgNet(server.settings["hidden"]).to(device)
     # The original renders these on the host before each step, which is not timed.
     voxels = torch.rand(len(labels), 64, 64, 64).lt(0.1).float()
     optimizer = torch.optim.Adam(model.parameters(), 1e-3)
-    about = {"name": f"torch {torch.__version__} on {device}", "weights": sum(map(torch.numel, model.parameters()))}
-    for _ in sys.stdin:
-        loss = model(voxels.to(device), labels.to(device))
-        optimizer.zero_grad()
-        loss.backward()
+
+    def step() -> None:
         nn.utils.clip_grad_norm_(model.parameters(), 20)
         optimizer.step()
-        print(json.dumps(about | {"loss": loss.item()}), flush=True)
+
+    server.serve_updates(model, lambda: model(voxels.to(device), labels.to(device)), step)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,16 @@
-"""Runs in the peer's environment: one update of Text2Scene on BERT for each line on stdin.
+"""Runs in the peer's environment: one update of Text2Scene on BERT.
 
 The weights have the original's names, so that its parity case checks this model too.
 """
 
-import json
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+from benchmarks.peers.serving import Server
 
 BINS = 17
 
@@ -136,24 +136,22 @@ class Text2Scene(nn.Module):
 
 
 def main() -> None:
-    torch.set_flush_denormal(True)  # As XLA does.
-    settings = json.loads(sys.argv[1])
-    device, tokens, rows = settings["device"], torch.tensor(settings["tokens"]), torch.tensor(settings["rows"])
+    server = Server()
+    settings, device = server.settings, server.device
+    tokens, rows = torch.tensor(settings["tokens"]), torch.tensor(settings["rows"])
     model = Text2Scene(settings["bert"], settings["classes"], settings["hidden"], settings["grid"]).to(device)
     # The original paints these in its data loader, which is not timed.
     canvases = torch.rand(*rows.shape[:2], settings["classes"], *[settings["canvas"]] * 2).lt(0.01).float()
     bert = list(model.text_encoder.parameters())
     rest = [weight for name, weight in model.named_parameters() if not name.startswith("text_encoder.")]
     optimizers = torch.optim.Adam(rest, 5e-5), torch.optim.AdamW(bert, 2e-9, eps=1e-6, weight_decay=0)
-    about = {"name": f"torch {torch.__version__} on {device}", "weights": sum(map(torch.numel, model.parameters()))}
-    for _ in sys.stdin:
-        loss = model(tokens.to(device), canvases.to(device), rows.to(device))
-        model.zero_grad()
-        loss.backward()
+
+    def step() -> None:
         for optimizer, weights in zip(optimizers, (rest, bert), strict=True):
             nn.utils.clip_grad_norm_(weights, 5)
             optimizer.step()
-        print(json.dumps(about | {"loss": loss.item()}), flush=True)
+
+    server.serve_updates(model, lambda: model(tokens.to(device), canvases.to(device), rows.to(device)), step)
 
 
 if __name__ == "__main__":

@@ -4,13 +4,14 @@ import collections
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
+from jtrain.core import runtime
 from jtrain.core.recipe import Batch
 from jtrain.data.batches import HostBatch
 from jtrain.data.buckets import round_up
@@ -21,21 +22,26 @@ logger = logging.getLogger(__name__)
 
 # Below this many elements, gathering an array costs more than splitting it saves.
 _SMALLEST_SHARDED = 1024
+_YNNPACK = "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 
 
 class Devices:
     """A one-axis mesh of all devices. Batches are split along it; weights are copied, or with `shard_weights` split."""
 
-    def __init__(self, config: ConfigDict) -> None:
+    def __init__(self, config: ConfigDict, devices: Sequence[Any] = ()) -> None:
         # In this order each host's rows of a batch are consecutive.
-        self._devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+        self._devices = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
         self.count = len(self._devices)
+        self._own_count = sum(device.process_index == jax.process_index() for device in self._devices)
         self._mesh = Mesh(self._devices, (DEVICE_AXIS,), axis_types=(AxisType.Auto,))
         self.replicated = NamedSharding(self._mesh, PartitionSpec())
         self._by_rows = NamedSharding(self._mesh, PartitionSpec(DEVICE_AXIS))
         self._pmap = config.parallel == "pmap"
         self._shard_weights = config.shard_weights
         self.compiler_options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if config.deterministic else {}
+        if jax.default_backend() == "cpu":
+            # YNNPACK's convolutions run at 60% of the speed of Eigen's, which XLA takes once they are left out here.
+            self.compiler_options["xla_cpu_experimental_ynn_fusion_type"] = _YNNPACK
         if self.count > 1 and jax.default_backend() == "cpu":
             # XLA's default CPU schedule lets a collective inside a loop race one outside it, and devices that take
             # them in different orders wait for each other for ever. This schedule runs little side by side.
@@ -52,11 +58,11 @@ class Devices:
         """Return this host's rows of a batch, once each micro-batch is padded to divide among the devices."""
         per_device = round_up(batch_size, self.count) // self.count * micro_batches
         first = sum(device.process_index < jax.process_index() for device in self._devices)
-        return range(first * per_device, (first + jax.local_device_count()) * per_device)
+        return range(first * per_device, (first + self._own_count) * per_device)
 
     def put(self, batch: HostBatch) -> Batch:
         """Join each host's share into one batch on the devices."""
-        rows = len(batch["mask"]) // jax.local_device_count() * self.count
+        rows = len(batch["mask"]) // self._own_count * self.count
         return {
             name: jax.make_array_from_process_local_data(self._by_rows, share, (rows, *share.shape[1:]))
             for name, share in batch.items()
@@ -112,7 +118,9 @@ class TrainingProgram:
 
     def compile(self, state: Any, batch: HostBatch) -> None:
         began = time.perf_counter()
+        runtime.release_freed_memory()
         self._compiled[_shapes(batch)] = self._function.lower(state, self._put(batch)).compile(self._compiler_options)
+        runtime.release_freed_memory()
         logger.info("Compiled training shape %d in %.1f s.", len(self._compiled), time.perf_counter() - began)
 
     def __call__(self, state: Any, batch: HostBatch) -> Any:

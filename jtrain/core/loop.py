@@ -79,9 +79,7 @@ class Loop:
             self._meter.add_wait(time.perf_counter() - began)
         if not self._train_step.is_compiled_for(batch):
             self._collect(leave=0)
-            runtime.release_freed_memory()
             self._train_step.compile(self._state, batch)
-            runtime.release_freed_memory()
             self._meter.restart_clock()
         self._state, report = self._train_step(self._state, batch)
         self.step += 1

@@ -15,6 +15,7 @@ from jtrain.runs.console import show_messages
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_NEVER = -1
 
 
 def start(config: ConfigDict) -> None:
@@ -38,7 +39,7 @@ def _keep_freed_memory() -> None:
     """
     if libc := _glibc():
         # Arenas other than the main one are capped at 64 MiB, and map anything larger afresh.
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, _NEVER)):
             libc.mallopt(option, value)
 
 

@@ -1,0 +1,39 @@
+"""The benchmarks by name."""
+
+import pkgutil
+from typing import Any
+
+from benchmarks.options import Options
+
+# Each is imported only in its own process, so that the others add nothing to its memory.
+BENCHMARKS: dict[str, tuple[Any, ...]] = {
+    "ocr_train": ("ocr:train",),
+    "ocr_predict": ("ocr:predict", 16),
+    "ocr_latency": ("ocr:predict", 1),
+    "ocr_end_to_end": ("ocr:end_to_end",),
+    "classify_train": ("classify_train:run",),
+    "caption_train": ("caption_train:run", "caption_clotho"),
+    "caption_scst": ("caption_train:run", "caption_clotho_scst"),
+    "clevr_generator": ("clevr_train:run", "generator"),
+    "clevr_engine": ("clevr_train:run", "engine"),
+    "layout_train": ("layout_train:run",),
+    "csg_train": ("csg:train",),
+    "csg_render": ("csg:render",),
+    "clevr_probe": ("clevr_probe:run",),
+    "ocr_tesseract": ("ocr_tesseract:run",),
+    "device_scaling": ("scaling:run",),
+}
+
+
+def measure(name: str, options: Options) -> dict[str, Any]:
+    import jax
+
+    from benchmarks import measures
+
+    function, *arguments = BENCHMARKS[name]
+    result = {"name": name} | pkgutil.resolve_name(f"benchmarks.{function}")(options, *arguments)
+    if "gflop" in result:
+        result["matmul_gflops"] = rate = round(measures.matmul_gflops(options.precision))
+        for side in ("ours", "peer"):
+            result[f"{side}_matmul_share"] = round(result["gflop"] / result[f"{side}_seconds"] / rate, 3)
+    return result | {"precision": options.precision, "ours": f"jax {jax.__version__} on {jax.devices()[0].device_kind}"}

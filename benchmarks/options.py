@@ -1,0 +1,11 @@
+"""What the command line says to every benchmark."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    precision: str = "float32"
+    torch_compile: bool = False
+    offline: bool = False
+    run: str | None = None

@@ -1,0 +1,66 @@
+"""The results as a table in a Markdown page, with a chart beside it. Rows that were not run again are kept."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+_COLUMNS = ("Benchmark", "jtrain", "Peer", "`ratio`", "Against `torch.compile`", "Compiling", "Peak GB", "Matmul share")
+_RATIO, _COMPILED = 3, 4
+HEADER = f"| {' | '.join(_COLUMNS)} |\n{'|---' * len(_COLUMNS)}|"
+
+
+def format_row(result: Mapping[str, Any]) -> str:
+    def seconds(side: str) -> str:
+        if f"{side}_seconds" not in result:
+            return ""
+        return "{:.3g} s ({:.3g} to {:.3g})".format(result[f"{side}_seconds"], *result[f"{side}_range"])
+
+    def number(name: str, form: str) -> str:
+        return "" if result.get(name) is None else form.format(result[name])
+
+    def both(name: str, form: str, unit: float = 1) -> str:
+        keys = (f"{side}_{name}" for side in ("ours", "peer"))
+        return " / ".join(form.format(result[key] / unit) for key in keys if key in result)
+
+    cells = [f"`{result['name']}`", seconds("ours") or result.get("skipped", ""), seconds("peer")]
+    cells += [number("ratio", "{:.2f}"), number("compiled_ratio", "{:.2f}"), number("compile_seconds", "{:.0f} s")]
+    return f"| {' | '.join([*cells, both('peak_mb', '{:.1f}', 1000), both('matmul_share', '{:.0%}')])} |"
+
+
+def update_page(page: Path, result: Mapping[str, Any], order: Sequence[str]) -> None:
+    chart = page.with_suffix(".png")
+    text = page.read_text("utf-8") if page.exists() else ""
+    if HEADER not in text:
+        text += f"\n![The ratios in the table below]({chart.name})\n\n{HEADER}\n"
+    before, _, rest = text.partition(f"{HEADER}\n")
+    lines = rest.splitlines(keepends=True)
+    old = [*itertools.takewhile(lambda line: line.startswith("|"), lines)]
+    by_name = {row.split("`")[1]: row for row in [*old, format_row(result) + "\n"]}
+    rows = [by_name[name] for name in order if name in by_name]
+    page.parent.mkdir(parents=True, exist_ok=True)
+    page.write_text("".join([before, f"{HEADER}\n", *rows, *lines[len(old) :]]), "utf-8")
+    _draw([[cell.strip(" `") for cell in row.split("|")[1:]] for row in rows]).savefig(chart, dpi=110)
+
+
+def _draw(rows: list[list[str]]) -> Figure:
+    rows = [row for row in rows if row[_RATIO]]
+    figure = Figure(figsize=(8, 1.3 + 0.42 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for column, shift, colour, label in (
+        (_RATIO, -0.2, "#2b6cb0", "peer"),
+        (_COMPILED, 0.2, "#a9b4c2", "compiled peer"),
+    ):
+        if known := {place + shift: float(row[column]) for place, row in enumerate(rows) if row[column]}:
+            bars = axes.barh([*known], [*known.values()], 0.4, color=colour, label=f"Against the {label}")
+            axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
+    axes.axvline(1, color="#d1495b", linewidth=1, zorder=0)
+    axes.set_yticks(range(len(rows)), [row[0] for row in rows])
+    axes.invert_yaxis()
+    axes.set_xlabel("The peer's time over jtrain's. Right of the line, jtrain is faster")
+    axes.spines[["top", "right"]].set_visible(False)
+    if rows:
+        figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    return figure

@@ -1,0 +1,34 @@
+"""The same work on all devices at once, and on one device in as many updates."""
+
+from typing import Any
+
+import jax
+
+import jtrain
+from benchmarks import measures, ocr
+from benchmarks.options import Options
+from benchmarks.updates import compile_update
+from jtrain.core import runtime
+from jtrain.core.devices import Devices
+from jtrain.core.job import Job
+
+
+def run(options: Options) -> dict[str, Any]:
+    """A CPU is split into two devices, which share its cores. There the ideal `ratio` is 1, not the device count."""
+    jax.config.update("jax_num_cpu_devices", 2)
+    config = jtrain.get_config("ocr_vietocr", {"data.demo_lines": ocr.ROWS, "precision": options.precision})
+    runtime.start(config)
+    if (count := jax.device_count()) == 1:
+        return {"ratio": None, "skipped": "there is one device"}
+    together, alone = Job(config), Job(config)
+    alone.devices = Devices(config, jax.devices()[:1])
+    tokens = len(together.recipe.vocabulary)  # type: ignore[attr-defined]
+    update_all, compile_seconds = compile_update(together, ocr.random_batch(count * ocr.ROWS, tokens))
+    update_one, _ = compile_update(alone, ocr.random_batch(ocr.ROWS, tokens))
+    works = {"ours": update_all, "peer": lambda: [update_one() for _ in range(count)]}
+    measures.time_in_turns(works, 1)
+    return measures.summarise(measures.time_in_turns(works, 3)) | {
+        "compile_seconds": compile_seconds,
+        "work": f"`ocr_train` with {ocr.ROWS} lines on each of {count} devices, against {count} updates on one",
+        "peer": "jtrain on one device",
+    }
