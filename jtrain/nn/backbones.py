@@ -1,12 +1,17 @@
 """ImageNet backbones. Layers have torchvision's names, dots included, so weights and layer lists carry over."""
 
-import flax.linen as nn
-import jax.numpy as jnp
-from jax import Array, lax
-from jax.typing import DTypeLike
-from jaxtyping import Bool, Float
+import functools
+import itertools
 
-from jtrain.nn.conv import Conv
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Bool, Float, Int
+
+from jtrain.nn.conv import Conv, every
 from jtrain.nn.norm import BatchNorm, Moments
 from jtrain.nn.remat import remat_if
 from jtrain.nn.vgg import pool
@@ -98,14 +103,39 @@ def build_backbone(name: str, width: int, dtype: DTypeLike, remat: bool) -> Back
     return Densenet121(width, dtype, remat) if name == "densenet121" else Resnet(width, dtype, remat, name)
 
 
+@jax.custom_vjp
 def _stem_pool(x: Maps) -> Maps:
     """Take the maximum over 3x3 at stride 2, of values that are not negative. `reduce_window`'s gradient is slow."""
-    for axis in (1, 2):
-        size = x.shape[axis]
-        x = jnp.pad(x, [(1, 1 + size % 2) if index == axis else (0, 0) for index in range(4)])
-        pairs = x.reshape(*x.shape[:axis], -1, 2, *x.shape[axis + 1 :])
-        even, odd = (lax.index_in_dim(pairs, side, axis + 1, keepdims=False) for side in (0, 1))
-        x = jnp.maximum(
-            lax.slice_in_dim(jnp.maximum(even, odd), 0, -1, axis=axis), lax.slice_in_dim(even, 1, None, axis=axis)
-        )
-    return x
+    return functools.reduce(jnp.maximum, _window_places(x))
+
+
+def _window_places(x: Maps) -> list[Maps]:
+    _, height, width, _ = x.shape
+    padded = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    return [every(padded[:, i : i + height, j : j + width], 2) for i in range(3) for j in range(3)]
+
+
+def _pool_and_note_winners(x: Maps) -> tuple[Maps, tuple[Int[Array, "b rows columns c"], Float[Array, "h w 0"]]]:
+    """Of equal values the first wins, as in PyTorch."""
+    y = _stem_pool(x)
+    winners = jnp.zeros(y.shape, jnp.int8)
+    for number, place in reversed([*enumerate(_window_places(x))]):
+        winners = jnp.where(place == y, jnp.int8(number), winners)
+    return y, (winners, jnp.zeros((*x.shape[1:3], 0)))
+
+
+def _hand_to_winners(
+    noted: tuple[Int[Array, "b rows columns c"], Float[Array, "h w 0"]], cotangent: Maps
+) -> tuple[Maps]:
+    (batch, rows, columns, channels), (height, width, _) = cotangent.shape, noted[1].shape
+    winners, cotangent = (jnp.pad(a, ((0, 0), (0, 1), (0, 1), (0, 0))) for a in (noted[0], cotangent))
+    # An even and an odd row are places 1 and 2 of their own window. The odd one is also place 0 of the next.
+    places, total = np.array([[1, 2], [-9, 0]], np.int8), jnp.zeros((), cotangent.dtype)
+    for down, across in itertools.product((0, 1), repeat=2):
+        window = np.s_[:, down : down + rows, None, across : across + columns, None]
+        numbers = 3 * places[down, :, None, None, None] + places[across, :, None]
+        total += jnp.where(winners[window] == numbers, cotangent[window], 0)
+    return (total.reshape(batch, 2 * rows, 2 * columns, channels)[:, :height, :width],)
+
+
+_stem_pool.defvjp(_pool_and_note_winners, _hand_to_winners)

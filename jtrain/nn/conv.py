@@ -1,7 +1,7 @@
 """Convolution that is fast on a CPU too. GPUs and TPUs keep XLA's own.
 
-XLA's CPU weight gradient runs at a small share of the matmul rate, so here it is a matrix product. 3x3 layers with
-enough channels use Winograd's method in all three directions.
+On a CPU, 3x3 layers with enough channels use Winograd's method, and the gradients that XLA is slow at are matrix
+products.
 """
 
 import functools
@@ -14,11 +14,16 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
-from jtrain.nn import winograd
+from jtrain.nn import winograd, winograd_rows
 
 # Temporaries above this size fall out of the last-level cache, so the batch is then taken a few images at a time.
 _CHUNK_BYTES = 12 * 2**20
-_MIN_WINOGRAD_CHANNELS = 64
+_MIN_WINOGRAD_CHANNELS = 128
+_MIN_ROW_CHANNELS = 32
+# Winograd's method by rows is six convolutions to compile, which a smaller layer does not repay.
+_MIN_ROW_PRODUCTS = 2**24
+# XLA's weight gradient multiplies over the batch innermost, and is ten times slower on a single image.
+_FEWEST_IMAGES_FOR_XLA = 6
 
 
 class Conv(nn.Module):
@@ -113,6 +118,8 @@ def _xla_gradients(
 
 
 def _cpu_convolve(x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"]) -> Float[Array, "b h w out"]:
+    if _suits_rows(x, kernel) and min(kernel.shape[2:]) < 2 * _MIN_WINOGRAD_CHANNELS:
+        return winograd_rows.convolve(x, kernel)
     if not _suits_winograd(x, kernel):
         return _xla_convolve(x, kernel)
     transformed = winograd.transform_kernel(kernel, x.shape[1])
@@ -142,14 +149,11 @@ def _cpu_gradients(
         transformed = sum_over_chunks(winograd.kernel_gradient, x, cotangent, _winograd_chunks(x, kernel))
         return x_gradient, winograd.restore_kernel_gradient(transformed, x.shape[1])
 
-    if stride == 1 and 2 * kernel.shape[3] <= kernel.shape[2]:
-        # Shifting the cotangent one way is shifting the input the other, and it has fewer channels to copy.
-        def shifted_product(images: Float[Array, "n h w in"], part: Float[Array, "n h w out"]) -> Array:
-            return images.reshape(-1, images.shape[-1]).T @ unfold(part)
-
-        chunks = count_chunks(len(x), cotangent.nbytes * kernel.shape[0] * kernel.shape[1])
-        taps = sum_over_chunks(shifted_product, x, cotangent, chunks).reshape(x.shape[-1], *kernel.shape[:2], -1)
-        return x_gradient, jnp.moveaxis(taps, 0, 2)[::-1, ::-1]
+    if stride == 1 and _suits_rows(x, kernel) and 2 * kernel.shape[3] <= kernel.shape[2]:
+        chunks = count_chunks(len(x), 1.5 * x.nbytes)
+        return x_gradient, sum_over_chunks(winograd_rows.kernel_gradient, x, cotangent, chunks)
+    if len(x) >= _FEWEST_IMAGES_FOR_XLA:
+        return x_gradient, _xla_gradients(x, kernel, cotangent, stride)[1]
 
     def patch_product(images: Float[Array, "n h w in"], part: Float[Array, "n h w out"]) -> Float[Array, "taps out"]:
         return unfold(images).T @ part.reshape(-1, part.shape[-1])
@@ -170,6 +174,12 @@ def _suits_winograd(x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in 
     channels = min(kernel.shape[2:])
     pixels = x.size // x.shape[-1]
     return kernel.shape[:2] == (3, 3) and x.shape[1] > 1 and _MIN_WINOGRAD_CHANNELS <= channels <= pixels
+
+
+def _suits_rows(x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"]) -> bool:
+    is_wide = min(kernel.shape[2:]) >= _MIN_ROW_CHANNELS and max(kernel.shape[2:]) >= 2 * _MIN_ROW_CHANNELS
+    is_large = x.size * kernel.shape[3] >= _MIN_ROW_PRODUCTS and x.shape[1] >= winograd_rows.ROWS
+    return kernel.shape[:2] == (3, 3) and is_wide and is_large
 
 
 def _winograd_chunks(x: Float[Array, "b h w in"], kernel: Float[Array, "kh kw in out"]) -> int:

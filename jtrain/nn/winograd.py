@@ -4,11 +4,12 @@ A 4x4 tile of outputs takes 36 multiplications for each pair of channels, where 
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 TILE_WIDTH = 4
@@ -57,15 +58,27 @@ def kernel_gradient(x: Float[Array, "b h w in"], cotangent: Float[Array, "b h w 
     return jnp.einsum("pti,pto->pio", _transform_image(x), products.reshape(len(products), -1, channels))
 
 
+def combine(matrix: Float[np.ndarray, "m n"], parts: Sequence[Float[Array, "*shape"]]) -> list[Float[Array, "*shape"]]:
+    """Multiply by a small matrix with many zeros, as sums that XLA fuses with what makes the parts."""
+    rows = matrix.round(12).astype(np.float32)
+    terms = [[weight * part for weight, part in zip(row, parts, strict=True) if weight] for row in rows]
+    return [functools.reduce(jnp.add, row) for row in terms]
+
+
+def overlapping(x: Float[Array, "*shape"], axis: int, tile: int) -> list[Float[Array, "*tiles"]]:
+    """Cut an axis into tiles, and return each place of a tile as an array, from one before it to one after it."""
+    tiles = -(-x.shape[axis] // tile)
+    padding = [(1, (tiles + 1) * tile - 1 - size) if index == axis else (0, 0) for index, size in enumerate(x.shape)]
+    blocks = jnp.pad(x, padding).reshape(*x.shape[:axis], tiles + 1, tile, *x.shape[axis + 1 :])
+    shifted = [lax.slice_in_dim(blocks, shift, tiles + shift, axis=axis) for shift in (0, 1)]
+    return [lax.index_in_dim(shifted[at // tile], at % tile, axis + 1, keepdims=False) for at in range(tile + 2)]
+
+
 def _transform_image(x: Float[Array, "b h w in"]) -> Float[Array, "points tiles in"]:
-    _, height, width, channels = x.shape
-    rows, columns = _tile_counts(height, width)
-    # A tile's input is its own block and two rows and columns of the next ones.
-    blocks = _blocks(jnp.pad(x, ((0, 0), (1, 0), (1, 0), (0, 0))), tile_height(height), rows + 1, columns + 1)
-    tiles = jnp.concatenate([blocks[:, :, :, :-1], blocks[:2, :, :, 1:]], axis=0)
-    tiles = jnp.concatenate([tiles[:, :, :, :, :-1], tiles[:, :2, :, :, 1:]], axis=1)
-    transform = _transforms(height).image
-    return (transform @ tiles.reshape(len(transform), -1)).reshape(len(transform), -1, channels)
+    down = tile_height(x.shape[1])
+    across = jnp.stack(combine(transforms_1d(TILE_WIDTH, 3).image, overlapping(x, 2, TILE_WIDTH)))
+    both = jnp.stack(combine(transforms_1d(down, 3).image, overlapping(across, 2, down)))
+    return both.reshape((down + 2) * (TILE_WIDTH + 2), -1, x.shape[-1])
 
 
 def _tile_counts(height: int, width: int) -> tuple[int, int]:

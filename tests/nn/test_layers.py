@@ -31,11 +31,14 @@ def value_and_gradients(function, x, kernel, cotangent):
         pytest.param((3, 7, 9, 3), (3, 3), 5, id="few channels"),
         pytest.param((2, 1, 11, 8), (1, 5), 4, id="one dimension"),
         pytest.param((2, 6, 5, 4), (1, 1), 3, id="pointwise"),
-        pytest.param((6, 32, 200, 16), (3, 3), 8, id="patches in chunks"),
-        pytest.param((2, 8, 12, 64), (3, 3), 96, id="winograd"),
-        pytest.param((3, 5, 13, 64), (3, 3), 64, id="winograd with partial tiles"),
-        pytest.param((4, 2, 17, 128), (3, 3), 64, id="winograd two rows high"),
-        pytest.param((6, 32, 130, 64), (3, 3), 64, id="winograd in chunks"),
+        pytest.param((6, 8, 20, 16), (3, 3), 8, id="enough images for xla"),
+        pytest.param((4, 32, 200, 16), (3, 3), 8, id="patches in chunks"),
+        pytest.param((2, 8, 12, 128), (3, 3), 160, id="winograd"),
+        pytest.param((3, 5, 13, 128), (3, 3), 128, id="winograd with partial tiles"),
+        pytest.param((4, 2, 17, 256), (3, 3), 128, id="winograd two rows high"),
+        pytest.param((6, 16, 66, 256), (3, 3), 256, id="winograd in chunks"),
+        pytest.param((4, 22, 50, 64), (3, 3), 64, id="by rows"),
+        pytest.param((4, 30, 150, 128), (3, 3), 32, id="by rows to fewer channels"),
     ],
 )
 def test_convolution_and_its_gradients_equal_xlas(image, size, features):
@@ -64,8 +67,8 @@ def test_strided_convolution_and_its_gradients_equal_pytorchs(image, size):
 
 @pytest.mark.parametrize(("platform", "convolutions"), [("cpu", 0), ("cuda", 3), ("tpu", 3)])
 def test_accelerators_keep_xlas_convolution(platform, convolutions):
-    x = normal(2, 8, 8, 64)
-    traced = jax.jit(value_and_gradients, static_argnums=0).trace(conv.convolve, x, normal(3, 3, 64, 64), x)
+    x = normal(2, 8, 8, 128)
+    traced = jax.jit(value_and_gradients, static_argnums=0).trace(conv.convolve, x, normal(3, 3, 128, 128), x)
     assert traced.lower(lowering_platforms=(platform,)).as_text().count("stablehlo.convolution") == convolutions
 
 
