@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import page
 from benchmarks.catalogue import BENCHMARKS, measure
-from benchmarks.options import Options
+from benchmarks.options import PRECISIONS, Options
 
 
 def main() -> None:
@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("names", metavar="NAME", nargs="*", help=f"of {', '.join(BENCHMARKS)}; default: all")
     parser.add_argument("--json", action="store_true", help="print one JSON line for each benchmark")
     parser.add_argument("--page", default="runs/benchmarks.md", help="gets the table, and the chart beside it")
-    parser.add_argument("--precision", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument("--precision", choices=PRECISIONS, default=PRECISIONS[0])
     parser.add_argument("--torch-compile", action="store_true", help="time the peer under torch.compile too")
     parser.add_argument("--offline", action="store_true", help="install nothing; without a peer, time jtrain alone")
     parser.add_argument("--run", help="a trained ocr_print run for ocr_tesseract; by default it trains one, once")

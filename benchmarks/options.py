@@ -2,6 +2,8 @@
 
 import dataclasses
 
+PRECISIONS = ("float32", "bfloat16")
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:

@@ -159,6 +159,17 @@ def test_an_lstm_over_a_table_and_its_gradients_are_pytorchs(words):
         np.testing.assert_allclose(actual, weight.grad, atol=1e-5)
 
 
+@pytest.mark.parametrize("size", [(8, 6), (7, 9)])
+def test_the_stems_pool_and_its_gradient_equal_pytorchs_where_values_tie(size):
+    x = np.random.default_rng(0).integers(1, 4, (2, *size, 3)).astype(np.float32)
+    theirs = torch.tensor(x, requires_grad=True)
+    y = torch.max_pool2d(theirs.permute(0, 3, 1, 2), 3, 2, 1).permute(0, 2, 3, 1)
+    y.backward(torch.tensor(cotangent := normal(*y.shape)))
+    ours, pull_back = jax.vjp(backbones._stem_pool, x)
+    np.testing.assert_array_equal(ours, y.detach())
+    np.testing.assert_allclose(pull_back(cotangent)[0], theirs.grad, atol=1e-6)
+
+
 def test_densenets_shared_statistics_are_those_that_each_norm_would_take(monkeypatch):
     monkeypatch.setattr(backbones, "_DENSENET_121_LAYERS", (2, 1))
     x, real, net = normal(3, 16, 16, 3), np.array([True, True, False]), backbones.Densenet121(4, remat=True)

@@ -1,0 +1,80 @@
+"""python -m benchmarks.accelerator [PART...]: try all of jtrain on whatever device JAX finds, with no network."""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.catalogue import BENCHMARKS
+from benchmarks.options import PRECISIONS
+from benchmarks.short_runs import GROUPS
+
+_ROOT = Path(__file__).parents[1]
+# Tesseract runs on a CPU alone, and its benchmark needs real data.
+_LEFT_OUT = ("ocr_tesseract",)
+
+
+def list_parts(folder: Path) -> dict[str, list[str]]:
+    """Return each part's arguments to Python."""
+    parts = {
+        f"parity/{file.parent.name}": ["-m", "pytest", "-q", "-m", "parity", str(file.parent)]
+        for file in sorted(_ROOT.glob("tests/recipes/*/test_parity.py"))
+    }
+    for precision in PRECISIONS:
+        for group in GROUPS:
+            parts[f"train/{precision}/{group}"] = ["-m", "benchmarks.short_runs", group, f"--precision={precision}"]
+    for precision in PRECISIONS:
+        options = ["--json", "--offline", f"--precision={precision}", f"--page={folder / precision}.md"]
+        for name in BENCHMARKS:
+            if name not in _LEFT_OUT:
+                parts[f"benchmark/{precision}/{name}"] = ["-m", "benchmarks", name, *options]
+    return parts
+
+
+def run_part(arguments: list[str], log: Path, limit: float) -> str:
+    """Return `passed`, `failed` or `too slow`. A part that is stopped takes its peers with it."""
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    with log.open("wb") as output:
+        command = [sys.executable, *arguments]
+        process = subprocess.Popen(command, stdout=output, stderr=output, cwd=_ROOT, env=environment, process_group=0)
+        try:
+            return "failed" if process.wait(limit) else "passed"
+        except subprocess.TimeoutExpired:
+            return "too slow"
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m benchmarks.accelerator", description=__doc__.partition(": ")[2])
+    parser.add_argument("parts", metavar="PART", nargs="*", help="a part's name, or how some begin; default: all")
+    parser.add_argument("--list", action="store_true", help="print the parts' names")
+    parser.add_argument("--output", type=Path, default=Path("runs/accelerator"), help="for the logs and tables")
+    parser.add_argument("--limit", type=float, default=570, help="seconds after which a part is stopped")
+    given = parser.parse_args()
+    known = list_parts(folder := given.output.absolute())
+    for start in given.parts:
+        if not any(name.startswith(start) for name in known):
+            parser.error(f"no part's name begins with {start}; --list prints them")
+    chosen = [name for name in known if name.startswith(tuple(given.parts) or "")]
+    if given.list:
+        print(*chosen, sep="\n")
+        return 0
+    folder.mkdir(parents=True, exist_ok=True)
+    outcomes = []
+    for name in chosen:
+        log, began = folder / f"{name.replace('/', '-')}.log", time.perf_counter()
+        outcomes.append(run_part(known[name], log, given.limit))
+        row = {"part": name, "outcome": outcomes[-1], "seconds": round(time.perf_counter() - began), "log": str(log)}
+        print(json.dumps(row), flush=True)
+    return int(set(outcomes) != {"passed"})
+
+
+if __name__ == "__main__":
+    sys.exit(main())
