@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/python -m jtrain.main --config=configs/ocr.py
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

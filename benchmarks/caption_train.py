@@ -42,7 +42,7 @@ def run(options: Options, name: str) -> dict[str, Any]:
             "shape": batch["frames"].shape,
             "tokens": RESERVED + WORDS,
             "targets": batch["targets"].tolist(),
-            "references": batch["references"].tolist() if config.scst.reward else None,
+            "references": batch["references"].tolist() if config.reinforce.reward else None,
         }
         timing = time_updates(config, batch, peer.Peer("torch", "audiocaption_train", settings), options, 3)
     return timing | {"work": f"{rows} clips of {FRAMES} x {config.audio.mels} features and {LENGTH} words"}

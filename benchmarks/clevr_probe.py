@@ -25,7 +25,7 @@ UNSET: dict[str, Any] = dict.fromkeys(("question", "generator", "properties", "r
 def run(options: Options) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         # What a step costs does not depend on the weights.
-        jtrain.train(jtrain.get_config("clevr_engine", {"steps": 1, "data.demo_scenes": 50}), folder)
+        jtrain.train(jtrain.get_config("clevr_engine", {"steps": 1, "data.demo_examples": 50}), folder)
         problem = Search(argparse.Namespace(run=folder, checkpoint="best", **OPTIONS, **UNSET), {}).problem
     scan, step = (jax.jit(functools.partial(x, problem, "metropolis")) for x in (samplers.run, samplers.step))
     keys = jax.random.split(jax.random.key(0), STEPS)

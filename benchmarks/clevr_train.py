@@ -34,7 +34,7 @@ class OnRandomFeatures(ClevrRecipe):
 
 
 def run(options: Options, kind: str) -> dict[str, Any]:
-    config = jtrain.get_config(f"clevr_{kind}_full", {"data.demo_scenes": SCENES})
+    config = jtrain.get_config(f"clevr_{kind}_full", {"data.demo_examples": SCENES})
     config.recipe = f"{__name__}:{OnRandomFeatures.__name__}"
     rows, rng, functions = (
         config.batch_size,

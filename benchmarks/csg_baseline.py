@@ -17,7 +17,7 @@ def main() -> None:
     def render(programs: np.ndarray) -> jax.Array:
         return lax.map(lambda tokens: renderer.render(renderer.look_up(tokens[None]), SIDE)[0], programs)
 
-    training = render(sampler.sample_programs("train", jtrain.get_config("csg").data.demo_programs)[:NEIGHBOURS])
+    training = render(sampler.sample_programs("train", jtrain.get_config("csg").data.demo_examples)[:NEIGHBOURS])
     valid = render(sampler.sample_programs("valid", demo.VALIDATION_PROGRAMS))
     scores = lax.map(lambda neighbour: renderer.iou(valid, neighbour), training)
     print(json.dumps({"iou": float(scores.max(0).mean()), "count": len(valid)}))

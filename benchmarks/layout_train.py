@@ -35,7 +35,7 @@ class OnRandomBert(LayoutRecipe):
 
 
 def run(options: Options) -> dict[str, Any]:
-    config = jtrain.get_config("layout_coco", {"data.demo_scenes": 100, "optimizer.accumulate": 1})
+    config = jtrain.get_config("layout_coco", {"data.demo_examples": 100, "optimizer.accumulate": 1})
     config.recipe = f"{__name__}:{OnRandomBert.__name__}"
     model, count, length = config.model, config.batch_size, config.data.max_tokens
     rng, classes = np.random.default_rng(0), FIRST_CLASS + len(demo.COCO_CATEGORIES)

@@ -25,7 +25,7 @@ _UPDATES_AN_EPOCH, _EPOCHS = 6, 3
 
 
 def train(options: Options) -> dict[str, Any]:
-    config = jtrain.get_config("ocr_vietocr", {"batch_size": ROWS, "data.demo_lines": ROWS})
+    config = jtrain.get_config("ocr_vietocr", {"batch_size": ROWS, "data.demo_examples": ROWS})
     batch = random_batch(ROWS, RESERVED + len(config.data.vocabulary))
     other = _vietocr("update", config, image_shape=[ROWS, 3, HEIGHT, WIDTH], targets=batch["targets"].tolist())
     work = f"{ROWS} lines of {HEIGHT} x {WIDTH} px and {CHARACTERS} characters"
@@ -77,7 +77,7 @@ def _imported(config: ConfigDict, folder: Path) -> "jtrain.Run":
 
 def _untrained(config: ConfigDict, folder: Path) -> "jtrain.Run":
     """With no peer to give weights that stop, the limit on the length does."""
-    keys = {"steps": 0, "data.demo_lines": 1, "decode.max_length": LONG_CHARACTERS + 1}
+    keys = {"steps": 0, "data.demo_examples": 1, "decode.max_length": LONG_CHARACTERS + 1}
     return jtrain.train(jtrain.get_config(config, keys), folder / "run")
 
 

@@ -16,7 +16,7 @@ from jtrain.core.job import Job
 def run(options: Options) -> dict[str, Any]:
     """A CPU is split into two devices, which share its cores. There the ideal `ratio` is 1, not the device count."""
     jax.config.update("jax_num_cpu_devices", 2)
-    config = jtrain.get_config("ocr_vietocr", {"data.demo_lines": ocr.ROWS, "precision": options.precision})
+    config = jtrain.get_config("ocr_vietocr", {"data.demo_examples": ocr.ROWS, "precision": options.precision})
     runtime.start(config)
     if (count := jax.device_count()) == 1:
         return {"ratio": None, "skipped": "there is one device"}

@@ -12,7 +12,7 @@ import jtrain
 def get_config() -> ConfigDict:
     config = jtrain.get_config("caption_clotho")
     config.epochs = 100
-    config.scst.reward = "cider"
+    config.reinforce.reward = "cider"
     config.loss.scheduled_sampling = None
     config.optimizer.update(learning_rate=5e-5, clip_norm=None, schedule="constant", warmup_steps=0)
     return config

@@ -12,8 +12,8 @@ def get_config() -> ConfigDict:
     config = jtrain.get_config("caption")
     config.steps = 300
     config.eval_every = 100
-    config.scst.reward = "cider"
+    config.reinforce.reward = "cider"
     # Label smoothing leaves a tenth of each word's chance on nonsense, which at 1 would spoil most samples.
-    config.scst.temperature = 0.5
+    config.reinforce.temperature = 0.5
     config.optimizer.update(name="adam", learning_rate=3e-4, weight_decay=0.0, warmup_steps=20)
     return config

@@ -12,6 +12,6 @@ import jtrain
 def get_config() -> ConfigDict:
     config = jtrain.get_config("clevr_engine_full")
     config.steps = 400_000
-    config.model.kind = "cnn_lstm_sa"
+    config.model.architecture = "cnn_lstm_sa"
     config.optimizer.learning_rate = 5e-4
     return config

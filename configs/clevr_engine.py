@@ -17,6 +17,6 @@ def get_config() -> ConfigDict:
     config.eval_every = 2000
     config.checkpoint.every = 2000
     config.data.buckets = 1
-    config.model.kind = "engine"
+    config.model.architecture = "engine"
     config.optimizer.learning_rate = 4e-3
     return config

@@ -14,7 +14,7 @@ def get_config() -> ConfigDict:
     config.steps = 200_000
     config.eval_every = 10_000
     config.data.update(first=None, buckets=1)
-    config.model.kind = "engine"
+    config.model.architecture = "engine"
     # The paper's rate. At the 5e-4 of the original's script, several of its users report a stall near 50%.
     config.optimizer.learning_rate = 1e-4
     return config

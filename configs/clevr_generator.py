@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
     config.decode.max_length = 24
 
     # The other laptop configs take their networks from here, so that each can start from another's run.
-    config.model.kind = "generator"
+    config.model.architecture = "generator"
     config.model.text.update(embedding=32, hidden=160, layers=1)
     config.model.pixels.channels = [32, 64, 64]
     config.model.engine.update(modules="attention", width=32, stem_layers=1, stem_norm=True, kernel=1)

@@ -18,6 +18,6 @@ def get_config() -> ConfigDict:
     config.data.update(first=18_000, valid_first=10_000, buckets=3)
     config.metrics.training_examples = 10_000
     config.features.backbone = "resnet101"
-    config.model.kind = "generator"
+    config.model.architecture = "generator"
     config.optimizer.update(name="adam", learning_rate=5e-4)
     return config

@@ -14,7 +14,7 @@ def get_config() -> ConfigDict:
     config.batch_size = 64
     config.log_every = 100
     config.eval_every = 500
-    config.model.kind = "joint"
+    config.model.architecture = "joint"
     config.reinforce.decay = 0.99
     config.optimizer.update(learning_rate=5e-4, warmup_steps=50)
     # The generator's gradient is a noisy sum over the batch, which would use up all that clipping allows the engine.

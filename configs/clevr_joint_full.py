@@ -12,7 +12,7 @@ import jtrain
 def get_config() -> ConfigDict:
     config = jtrain.get_config("clevr_engine_full")
     config.steps = 100_000
-    config.model.kind = "joint"
+    config.model.architecture = "joint"
     config.reinforce.decay = 0.99
     config.optimizer.learning_rate = 5e-5
     return config

@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
     config.steps = 10_000
     config.checkpoint.metric = "iou"
     config.train.on_programs = True
-    config.model.update(kind="joint", task="expressions")
+    config.model.update(architecture="joint", task="expressions")
     config.model.text.hidden = 96
     config.model.mask.update(size=[64, 80], widths=[16, 8])
     config.optimizer.groups = [{"match": "^generator/", "clip_norm": 1.0}]

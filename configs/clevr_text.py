@@ -13,8 +13,8 @@ def get_config() -> ConfigDict:
     config.steps = 4000
     config.eval_every = 1000
     config.train.on_programs = True
-    config.loss.reconstruction = 1.0
-    config.model.update(kind="joint", task="text")
+    config.loss.reconstruction_weight = 1.0
+    config.model.update(architecture="joint", task="text")
     config.model.text.hidden = 96
     config.model.tokens.update(hidden=48, channels=32)
     config.optimizer.groups = [{"match": "^generator/", "clip_norm": 1.0}]

@@ -17,7 +17,7 @@ def get_config() -> ConfigDict:
     config.eval_every = config.checkpoint.every = 500
     config.eval_examples = 192
 
-    config.model.update(network="matcher", embedding=64, hidden=128)
+    config.model.update(architecture="matcher", embedding=64, decoder_hidden=128)
 
     config.optimizer.update(name="adamw", learning_rate=4e-3, weight_decay=0.01, clip_norm=20.0)
     config.optimizer.update(schedule="cosine", warmup_steps=50)

@@ -17,7 +17,7 @@ def get_config() -> ConfigDict:
     config.batch_size = 22
     config.eval_every = config.checkpoint.every = 2122  # An epoch.
 
-    config.data.demo_programs = 700_000
+    config.data.demo_examples = 700_000
 
     # Each of the original's trajectories is three batches, one of each length. Here every batch has all three.
     config.optimizer.update(name="adam", learning_rate=1e-3, clip_norm=20.0, accumulate=3 * NUM_TRAJ)

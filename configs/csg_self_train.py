@@ -15,7 +15,8 @@ def get_config() -> ConfigDict:
     config.log_every = 50
     config.eval_every = config.checkpoint.every = 200
 
-    config.model.update(network="matcher", embedding=64, hidden=128)
+    config.data.demo_examples = 400
+    config.model.update(architecture="matcher", embedding=64, decoder_hidden=128)
     config.self_training.update(round_steps=200, real_share=0.5, refine=2)
 
     config.optimizer.update(name="adamw", learning_rate=2e-3, weight_decay=0.01, clip_norm=20.0)

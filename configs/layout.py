@@ -18,7 +18,7 @@ def get_config() -> ConfigDict:
     config.checkpoint.metric = "loss"  # On the built-in sentences, unigram_f3 is at its top long before the end.
 
     config.data.update(max_tokens=16, buckets=1)
-    config.model.update(embedding=32, encoder_hidden=48, canvas=16, channels=[8, 16], hidden=32, grid=8)
+    config.model.update(embedding=32, encoder_hidden=48, canvas=16, channels=[8, 16], decoder_hidden=32, grid=8)
     config.model.additions = True
 
     config.optimizer.update(name="adamw", learning_rate=6e-3, weight_decay=0.01, clip_norm=5.0)

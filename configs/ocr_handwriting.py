@@ -23,7 +23,7 @@ def get_config() -> ConfigDict:
     config.model.guided = True
     config.model.feedforward = 512
     config.model.dropout = 0.05
-    config.model.image_dropout = 0.0
+    config.model.encoder_dropout = 0.0
     config.decode.method = "joint"
     config.decode.beam = 4
     config.optimizer.learning_rate = 2e-3

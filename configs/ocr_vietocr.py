@@ -42,7 +42,7 @@ def get_config() -> ConfigDict:
     config.model.encoder_layers = 6
     config.model.decoder_layers = 6
     config.model.dropout = 0.1
-    config.model.image_dropout = 0.5
+    config.model.encoder_dropout = 0.5
     config.loss.label_smoothing = 0.1
     config.decode.max_length = 129
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import jtrain.recipes
+from jtrain.core.shipped import describe_config, find_config, shipped_configs
 from jtrain.errors import InputError, Interrupted, TrainingError
 
 logger = logging.getLogger("jtrain.main")
@@ -25,6 +26,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Return 0, or 2 for a mistake in the input, 1 for a run that cannot go on, and 128 + N after signal N."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    # As under `python -m`, a user's own recipe is found in the working directory. Here it can shadow nothing.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
     try:
         rest, overrides = _split_overrides(sys.argv[1:] if arguments is None else arguments)
         if (rest and rest[0].startswith("--") and rest[0] != "--help") or (overrides and not rest):
@@ -90,6 +94,15 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("folder", metavar="FOLDER")
     pack = add("pack", _pack, "write the data as a sharded TFDS data set")
     pack.add_argument("folder", metavar="FOLDER")
+    add("show", _show, "print a config with all of its keys")
+    summary = "print the shipped configs, with a line each"
+    commands.add_parser("list", help=summary, description=summary).set_defaults(command=_list)
+    summary = "print a table of several runs, and draw their curves"
+    compare = commands.add_parser("compare", help=summary, description=summary, allow_abbrev=False)
+    compare.set_defaults(command=_compare)
+    compare.add_argument("runs", metavar="RUN", nargs="+")
+    compare.add_argument("--metric", help="the validation metric to draw; default: the first run's checkpoint.metric")
+    compare.add_argument("--chart", metavar="FILE", default="compare.png", help="a PNG file; default: compare.png")
     for package in pkgutil.iter_modules(jtrain.recipes.__path__):
         # A recipe's `commands` must be as quick to import as this module.
         if importlib.util.find_spec(module := f"jtrain.recipes.{package.name}.commands"):
@@ -148,7 +161,8 @@ def _predict(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
         if "error" in row:
             failures, first = failures + 1, first or f"{row['input']} {row['error']}"
     if failures:
-        raise InputError(f"{first}." + f" {failures - 1} more inputs failed: see their rows." * (failures > 1))
+        # A reason may end in a command, which a full stop would spoil.
+        raise InputError(first + f"\n{failures - 1} more inputs failed: see their rows." * (failures > 1))
 
 
 def _preview(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
@@ -172,6 +186,41 @@ def _pack(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     from jtrain.core.packing import pack
 
     pack(jtrain.get_config(options.config, overrides), options.folder)
+
+
+def _show(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    from jtrain.core.config import flatten
+
+    keys, file = flatten(jtrain.get_config(options.config, overrides)), find_config(options.config)
+    for line in describe_config(file).splitlines() if file else ():
+        print(f"# {line}".rstrip())
+    for key in sorted(keys, key=lambda key: ("." in key, key)):
+        print(f"{key} = {keys[key]!r}")
+
+
+def _list(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    _refuse_overrides("list", overrides)
+    configs = shipped_configs()
+    for name, file in configs.items():
+        print(name.ljust(max(map(len, configs)) + 1), describe_config(file).splitlines()[0])
+
+
+def _compare(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    _refuse_overrides("compare", overrides)
+    if not options.chart.lower().endswith(".png"):
+        raise InputError(f"--chart is {options.chart}, but must end in .png.")
+    from jtrain.core import comparison
+    from jtrain.runs.folder import RunFolder
+
+    runs = [*map(comparison.read_run, options.runs)]
+    chart, (folder, name) = comparison.draw_chart(runs, options.metric), os.path.split(options.chart)
+    print(comparison.tabulate(runs), flush=True)
+    print(f"Chart: {RunFolder(folder or '.').write(name, chart)}", file=sys.stderr)
+
+
+def _refuse_overrides(command: str, overrides: dict[str, Any]) -> None:
+    if overrides:
+        raise InputError(f"{command} takes no config keys. Leave --config.{next(iter(overrides))} out.")
 
 
 if __name__ == "__main__":

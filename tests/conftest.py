@@ -8,6 +8,8 @@ import pytest
 
 # Set before JAX is imported, and inherited by the processes that tests start.
 os.environ["JTRAIN_CACHE"] = CACHE = tempfile.mkdtemp(prefix="jtrain-tests-")
+# The models are tiny, so nearly all the time would go to optimising programs that then run for an instant.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

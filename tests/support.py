@@ -46,7 +46,7 @@ TINY_OCR = {
     "model.heads": 2,
     "model.encoder_layers": 1,
     "model.dropout": 0.0,
-    "model.image_dropout": 0.0,
+    "model.encoder_dropout": 0.0,
     "optimizer.warmup_steps": 10,
 }
 TINY_VIETOCR = TINY_OCR | {"model.decoder_layers": 1, "decode.max_length": 5}

@@ -1,6 +1,5 @@
 """What the benchmarks compute and write. Nothing here is timed."""
 
-
 import pytest
 from PIL import Image
 

@@ -1,9 +1,12 @@
 import argparse
+import ast
 import json
 import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +14,9 @@ import safetensors.numpy
 import torch
 from PIL import Image
 
+import jtrain
+from jtrain.core.config import flatten
+from jtrain.errors import EXTRAS
 from jtrain.main import main
 from tests.support import LABELS, TINY_OCR, TINY_SEQ2SEQ, finish, flags, rows, start, write_lines
 
@@ -37,7 +43,7 @@ def test_the_main_job_trains_on_three_lines_and_says_how_to_predict(tmp_path):
 @pytest.mark.parametrize("config", ["ocr_vietocr", "ocr_vietocr_seq2seq"])
 def test_the_vietocr_configs_train_on_demo_data_and_say_so(config, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    _, err = call(capsys, "train", f"--config={config}", *flags(TINY_SEQ2SEQ | {"steps": 2, "data.demo_lines": 20}))
+    _, err = call(capsys, "train", f"--config={config}", *flags(TINY_SEQ2SEQ | {"steps": 2, "data.demo_examples": 20}))
     assert "built-in demo data" in err
     trained, validated = rows(tmp_path / f"runs/{config}-demo")
     assert np.isfinite([trained["loss"], validated["loss"]]).all() and not trained["skipped"]
@@ -134,6 +140,28 @@ def test_weights_that_do_not_fit_or_are_not_safe_are_refused(tmp_path, capsys):
     assert not (tmp_path / "run").exists()
 
 
-def test_help_does_not_import_jax():
-    script = "import sys, jtrain.main\ntry: jtrain.main.main(['--help'])\nfinally: assert 'jax' not in sys.modules"
-    assert b"predict" in subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout
+def test_show_prints_every_key_with_its_override(capsys):
+    assert main(["show", "--config=xor", "--config.model.hidden=[3]"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    keys = {line.split(" = ")[0]: ast.literal_eval(line.split(" = ")[1]) for line in lines if line[0] != "#"}
+    assert "exclusive or" in lines[0] and keys == flatten(jtrain.get_config("xor", {"model.hidden": [3]}))
+
+
+def test_compare_keeps_odd_names_as_text_and_refuses_what_it_cannot_draw(ocr_run, tmp_path, capsys):
+    odd, chart = shutil.copytree(ocr_run[0], tmp_path / "_a|b $\\x$"), f"--chart={tmp_path}/chart.png"
+    assert main(["compare", str(ocr_run[0]), str(odd), chart]) == 0
+    assert "_a\\|b $" in capsys.readouterr().out and (tmp_path / "chart.png").exists()
+    assert "nearest is cer" in call(capsys, "compare", odd, "--metric=cre", chart, code=2)[1]
+    (odd / "metrics.jsonl").unlink()
+    assert "has no metrics" in call(capsys, "compare", odd, chart, code=2)[1]
+
+
+def test_the_extras_that_messages_name_are_the_projects():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert EXTRAS.items() <= project["optional-dependencies"].items()
+
+
+@pytest.mark.parametrize(("command", "text"), [("--help", b"predict"), ("list", b"learns exclusive or")])
+def test_help_and_list_do_not_import_jax(command, text):
+    script = f"import sys, jtrain.main\ntry: jtrain.main.main(['{command}'])\nfinally: assert 'jax' not in sys.modules"
+    assert text in subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout

@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 
 from jtrain.core.defaults import DEFAULTS, LAUNCH_KEYS, PATH_KEYS, RULES, Rule, is_under
 from jtrain.core.recipe import find_recipe
+from jtrain.core.shipped import find_config, shipped_configs
 from jtrain.core.yaml_configs import translate_yaml
 from jtrain.data import hub, records
 from jtrain.errors import InputError, nearest
@@ -162,10 +163,11 @@ def _absolute(path: Any) -> Any:
 
 
 def _run_config_file(name: str | os.PathLike[str]) -> ConfigDict | Mapping[str, Any]:
-    shipped = _shipped_configs()
-    file = Path(name) if Path(name).is_file() else shipped.get(os.fspath(name))
-    if file is None:
-        raise InputError(f"There is no config {name}. Give a .py or .yml file's path, or one of: {', '.join(shipped)}.")
+    if (file := find_config(name)) is None:
+        raise InputError(
+            f"There is no config {name}. The nearest is {nearest(Path(name).stem, shipped_configs())}. "
+            "Give a .py or .yml file's path, or a name from `jtrain list`."
+        )
     try:
         make = runpy.run_path(os.fspath(file)).get("get_config")
         config = make() if callable(make) else None
@@ -175,10 +177,3 @@ def _run_config_file(name: str | os.PathLike[str]) -> ConfigDict | Mapping[str, 
     if not isinstance(config, ConfigDict | Mapping):
         raise InputError(f"{file} must be a Python file with a get_config() that returns the config.")
     return config
-
-
-def _shipped_configs() -> dict[str, Path]:
-    package = Path(__file__).parents[1]
-    # A wheel holds the configs inside the package; a checkout, beside it.
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    return {file.stem: file for file in sorted(folder.glob("*.py"))}

@@ -10,7 +10,7 @@ import numpy as np
 
 from jtrain.core.devices import Devices
 from jtrain.core.recipe import TUNED, Recipe, Variables
-from jtrain.core.steps import eval_step
+from jtrain.core.steps import eval_step, infer_step
 from jtrain.core.terms import Tally
 from jtrain.data.batches import BatchReader, prefetch, stack
 from jtrain.data.plan import plan_prediction, plan_single_pass
@@ -29,7 +29,7 @@ class Evaluator:
     def __init__(self, recipe: Recipe, devices: Devices) -> None:
         self._recipe, self._devices = recipe, devices
         self._eval_step = devices.jit(functools.partial(eval_step, recipe=recipe))
-        self._infer = devices.jit(recipe.infer)
+        self._infer = devices.jit(functools.partial(infer_step, recipe=recipe))
         self._read_tuned = devices.jit(lambda variables: variables[TUNED])
 
     def evaluate(

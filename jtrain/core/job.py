@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from jtrain.core import starts, weights
+from jtrain.core import contract, starts, weights
 from jtrain.core.config import training_paths
 from jtrain.core.devices import Devices
 from jtrain.core.evaluation import Evaluator
@@ -97,6 +97,7 @@ class Job:
         )
 
     def _check_data(self) -> None:
+        contract.check_sources(self.recipe, self.training, self.validation)
         if not len(self.training):
             raise InputError("There are no training examples.")
         for section, criterion in self.criteria.items():

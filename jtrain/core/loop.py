@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jtrain.core import runtime, steps
+from jtrain.core import contract, runtime, steps
 from jtrain.core.checkpoints import CheckpointWriter
 from jtrain.core.job import Job
 from jtrain.core.journal import Journal
@@ -120,6 +120,8 @@ class Loop:
         healthy = not self._state.skipped_in_a_row or math.isfinite(metrics.get("loss", math.nan))
         if is_last or interrupted or stopped or (healthy and (save or metrics)):
             self._save(metrics)
+        for section in self._job.criteria if metrics else ():
+            contract.check_metric(self._job.recipe, section, metrics)
         if metrics and not (is_last or interrupted or stopped):
             self._journal.write_report(self.step, self._writer.best_step())
         self._meter.restart_clock()

@@ -18,7 +18,7 @@ from ml_collections import ConfigDict
 from jtrain.core.terms import Terms
 from jtrain.data.records import Record
 from jtrain.data.source import Example, Source
-from jtrain.errors import InputError, nearest
+from jtrain.errors import InputError, import_named, nearest
 from jtrain.runs.folder import RunFolder
 from jtrain.runs.pictures import Gallery, Picture
 
@@ -230,10 +230,9 @@ def find_recipe(name: str) -> type[Recipe]:
         return importlib.import_module(f"{_BUILT_IN}.{name}.recipe").RECIPE
     if "." not in name and ":" not in name:
         raise InputError(f"There is no recipe {name!r}. The nearest is {nearest(name, built_in)!r}.")
-    try:
-        found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"The recipe {name} cannot be imported: {error}. Is its package on PYTHONPATH?") from None
+    found = import_named("recipe", name)
     if not (isinstance(found, type) and issubclass(found, Recipe)):
         raise InputError(f"{name} is not a subclass of jtrain.Recipe.")
+    if missing := sorted(found.__abstractmethods__):
+        raise InputError(f"{name} lacks {', '.join(missing)}, which every recipe must define.")
     return found

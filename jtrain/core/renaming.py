@@ -48,6 +48,32 @@ class Renamer:
             self.move(f"{name}.weight_{theirs}_{layer}", f"params/{path}/{ours}_kernel", (1, 0))
             self.move(f"{name}.bias_{theirs}_{layer}", f"params/{path}/{ours}_bias")
 
+    def both_ways(self, name: str, path: str) -> None:
+        self.recurrent(name, f"{path}/forward")
+        self.recurrent(name, f"{path}/backward", "l0_reverse")
+
+    def backbone(self, prefix: str = "") -> None:
+        """Take all that is left as convolutions and BatchNorms, which keep their names."""
+        for layer in {name.rpartition(".")[0] for name in self.rest}:
+            (self.norm if f"{layer}.running_mean" in self.rest else self.conv)(layer, prefix + layer)
+
+    def additive_attention(self, name: str, score: str, path: str, state_size: int) -> None:
+        """One layer reads the state and the memory side by side. Ours are two: the memory's runs only once."""
+        if (both := self.rest.get(f"{name}.weight")) is not None and both.ndim == 2:
+            self._moved[f"params/{path}/query/kernel"] = both[:, :state_size].T
+            self.rest[f"{name}.weight"] = both[:, state_size:]
+        self.dense(name, f"{path}/key")
+        if score in self.rest:
+            self._moved[f"params/{path}/score/kernel"] = self.rest.pop(score).reshape(-1, 1)
+
+    def transformer_layer(self, name: str, path: str, is_decoder: bool) -> None:
+        self.attention(f"{name}.self_attn", f"{path}/self_attention")
+        self.attention(f"{name}.multihead_attn", f"{path}/cross_attention")
+        self.dense(f"{name}.linear1", f"{path}/feedforward/expand")
+        self.dense(f"{name}.linear2", f"{path}/feedforward/contract")
+        for number, branch in enumerate(["self_residual", *["cross_residual"] * is_decoder, "feedforward/residual"], 1):
+            self.norm(f"{name}.norm{number}", f"{path}/{branch}/norm")
+
     def attention(self, name: str, path: str) -> None:
         """PyTorch stacks the query, key and value projections in one tensor."""
         parts = "query", "key", "value"

@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 from ml_collections import ConfigDict
 
-from jtrain.core import checkpoints, hosts, runtime, weights
+from jtrain.core import checkpoints, contract, hosts, runtime, weights
 from jtrain.core.config import ConfigLike, flatten, for_saving, get_config, path_keys
 from jtrain.core.defaults import INFERENCE_KEYS, is_under
 from jtrain.core.devices import Devices
@@ -45,10 +45,15 @@ class Run:
 
     def stream(self, inputs: Iterable[Any]) -> Iterator[dict[str, Any]]:
         """Yield the rows of `predict` as they are ready, without holding all inputs in memory."""
-        return self._recipe.predict(inputs, functools.partial(self._evaluator.infer, self._variables))
+        with contract.in_own_terms(type(self._recipe)):
+            yield from self._recipe.predict(inputs, functools.partial(self._evaluator.infer, self._variables))
 
     def evaluate(self, predictions: PathLike | None = None) -> dict[str, float]:
         """Score all of the validation data. `predictions` names a file for each example's result, as JSON Lines."""
+        with contract.in_own_terms(type(self._recipe)):
+            return self._evaluate(predictions)
+
+    def _evaluate(self, predictions: PathLike | None) -> dict[str, float]:
         sources = self._recipe.validation_data()
         if not sources:
             raise InputError("This run has no validation data. Name some with --config.data.valid.")
@@ -70,8 +75,7 @@ class Run:
         target, tensors = RunFolder(folder), self.weights()
         _write_weights(target, self._recipe, tensors)
         for name, content in self._recipe.programs(tensors):
-            write_whole(target.path / name, content)
-            logger.info("Wrote %s.", os.path.join(str(target), name))
+            logger.info("Wrote %s.", target.write(name, content))
 
 
 def load(

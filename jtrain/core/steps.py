@@ -10,6 +10,7 @@ import optax
 from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
+from jtrain.core import contract
 from jtrain.core.optimizers import Params
 from jtrain.core.recipe import Batch, Recipe, Step, Variables
 from jtrain.core.state import TrainState, Watch
@@ -62,8 +63,13 @@ def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, StepReport]
 
 def eval_step(variables: Variables, batch: Batch, *, recipe: Recipe) -> tuple[Terms, dict[str, Array]]:
     """Return a batch's terms and the model's answers. It takes a state's `variables`, which is all an export has."""
-    terms, _ = recipe.loss(variables, batch, Step(training=False, key=jax.random.key(0)))
-    return terms, recipe.infer(variables, batch)
+    terms, _ = _checked_loss(recipe, variables, batch, Step(training=False, key=jax.random.key(0)))
+    return terms, infer_step(variables, batch, recipe=recipe)
+
+
+def infer_step(variables: Variables, batch: Batch, *, recipe: Recipe) -> dict[str, Array]:
+    contract.check_answers(recipe, answers := recipe.infer(variables, batch), batch)
+    return answers
 
 
 def after_eval(state: TrainState, costs: dict[str, Float[Array, ""]]) -> TrainState:
@@ -95,10 +101,14 @@ def _forward(
 ) -> tuple[Terms, Variables]:
     variables = {"params": state.optimizer.merge(state.params, trainable), **collections}
     progress = (state.updates + 1) / max(state.optimizer.steps, 1)
-    terms, changed = state.recipe.loss(
-        variables, batch, Step(training=True, key=key, number=state.step, progress=progress)
-    )
+    step = Step(training=True, key=key, number=state.step, progress=progress)
+    terms, changed = _checked_loss(state.recipe, variables, batch, step)
     return terms, collections | changed
+
+
+def _checked_loss(recipe: Recipe, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
+    contract.check_loss(recipe, result := recipe.loss(variables, batch, step), variables, step.training)
+    return result
 
 
 def _gradients(

@@ -28,6 +28,9 @@ class Term:
         cls, values: Float[Array, "*shape"], mask: Bool[Array, "*shape"], weight: float = 1.0, summed: bool = False
     ) -> "Term":
         """Sum `values` where `mask` holds."""
+        if jnp.shape(values) != jnp.shape(mask):
+            # Broadcasting would give a wrong total or a wrong count, and no error.
+            raise ValueError(f"Term.of got values of {list(jnp.shape(values))} and a mask of {list(jnp.shape(mask))}.")
         return cls(jnp.where(mask, values, 0).sum(dtype=jnp.float32), mask.sum(dtype=jnp.float32), weight, summed)
 
 

@@ -5,11 +5,12 @@ import io
 import json
 import logging
 
-from jtrain.core import checkpoints, hosts, resume, runtime
+from jtrain.core import checkpoints, contract, hosts, resume, runtime
 from jtrain.core.config import ConfigLike, for_saving, get_config
 from jtrain.core.job import Job
 from jtrain.core.journal import Journal
 from jtrain.core.loop import Loop
+from jtrain.core.recipe import find_recipe
 from jtrain.core.run import Run
 from jtrain.core.terms import Tally
 from jtrain.errors import InputError, Interrupted, TrainingError
@@ -28,7 +29,7 @@ def train(config: ConfigLike, workdir: PathLike) -> Run:
     config = get_config(config)
     runtime.start(config)
     folder = RunFolder(workdir)
-    with contextlib.ExitStack() as stack:
+    with contract.in_own_terms(find_recipe(config.recipe)), contextlib.ExitStack() as stack:
         hosts.on_first(lambda: stack.enter_context(folder.locked()))
         # The logs cannot be opened until the step to resume from is known.
         with copy_messages(first_messages := io.StringIO()):

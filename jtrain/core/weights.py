@@ -13,9 +13,10 @@ import safetensors.numpy
 from etils import epath
 from flax import traverse_util
 
+from jtrain.core import contract
 from jtrain.core.recipe import Recipe, Variables, Weights
 from jtrain.data.vocabulary import RESERVED, Vocabulary
-from jtrain.errors import InputError
+from jtrain.errors import InputError, name_extra
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +37,8 @@ def init_key(seed: Any) -> jax.Array:
 
 
 def variable_shapes(recipe: Recipe) -> Variables:
-    return jax.eval_shape(recipe.init, init_key(0))
+    contract.check_variables(recipe, shapes := jax.eval_shape(recipe.init, init_key(0)))
+    return shapes
 
 
 def summarise(params: Variables, frozen: frozenset[str]) -> str:
@@ -81,7 +83,7 @@ def _load_with_torch(path: str) -> tuple[Weights, dict[str, Any]]:
     try:
         import torch
     except ImportError:
-        raise InputError(f"Reading {path} needs PyTorch. In jtrain's checkout, run: pip install '.[torch]'") from None
+        raise InputError(f"Reading {path} needs {name_extra('torch')}") from None
     try:
         with torch.serialization.safe_globals(_numpy_numbers()):
             content = torch.load(path, map_location="cpu", weights_only=True)

@@ -13,6 +13,7 @@ import numpy as np
 
 from jtrain.data.plan import Indices, TrainingPlan
 from jtrain.data.source import Example, Source
+from jtrain.errors import InputError
 
 HostBatch = dict[str, np.ndarray]
 
@@ -43,6 +44,12 @@ def stack(examples: Sequence[Example], rows: int, real: int) -> HostBatch:
 
     The rest repeat the first example: zeros could make a loss NaN, which no mask would hide.
     """
+    shapes = [{name: list(np.shape(x)) for name, x in example.items()} for example in examples]
+    if other := next((own for own in shapes if own != shapes[0]), None):
+        raise InputError(
+            f"One batch has an example of {shapes[0]} and another of {other}. "
+            "Pad them alike in Source.example, or number their kinds in Source.buckets."
+        )
     padded = [*examples, *[examples[0]] * (rows - len(examples))]
     return {name: np.stack([example[name] for example in padded]) for name in examples[0]} | {
         "mask": np.arange(rows) < real

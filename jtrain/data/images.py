@@ -9,6 +9,9 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from jtrain.data.folders import find_files
+from jtrain.errors import name_extra
+
 MAX_PIXELS = 64_000_000
 SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".jp2"),
@@ -56,7 +59,7 @@ def _decode_dicom(content: bytes, too_large: ImageError) -> Image.Image:
     try:
         from jtrain.data import dicom
     except ImportError:
-        raise ImageError("is DICOM, which needs pydicom. In jtrain's checkout, run: pip install '.[dicom]'") from None
+        raise ImageError(f"is DICOM, which needs {name_extra('dicom')}") from None
     dataset = dicom.read(content)
     if "PixelData" not in dataset or int(dataset.get("NumberOfFrames") or 1) != 1:
         raise ImageError("is DICOM, but does not hold exactly one image")
@@ -98,22 +101,5 @@ def encode_png(image: Image.Image) -> bytes:
     return buffer.getvalue()
 
 
-def find_images(folder: str, also: tuple[str, ...] = (), above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Yield the images in a folder and below it, in name order, leaving out hidden files and folders.
-
-    Files that end in one of `also` count too. A folder that cannot be listed is yielded itself, so that reading it
-    reports why.
-    """
-    if (real := os.path.realpath(folder)) in above:
-        return  # A link back up the tree.
-    try:
-        names = os.listdir(folder)  # Bare names: as `Path`s, a large folder's would take several times the memory.
-    except OSError:
-        yield folder
-        return
-    names.sort()
-    for path in (os.path.join(folder, name) for name in names if not name.startswith(".")):
-        if os.path.isdir(path):
-            yield from find_images(path, also, above | {real})
-        elif path.lower().endswith((*SUFFIXES, *also)):
-            yield path
+def find_images(folder: str) -> Iterator[str]:
+    return find_files(folder, SUFFIXES)

@@ -17,6 +17,7 @@ import numpy as np
 from etils import epath
 from tqdm import tqdm
 
+from jtrain.data.handles import Reopens
 from jtrain.errors import InputError
 
 PREFIX = "tfds:"
@@ -36,16 +37,15 @@ def parse_address(address: str) -> tuple[str, str]:
     return match[1], match[2]
 
 
-class Split:
+class Split(Reopens):
     """One split of a prepared data set. NAME is its folder, or its name under `data_dir` or TFDS's own."""
+
+    handle = "_source"
 
     def __init__(self, address: str, data_dir: str | None) -> None:
         self._address = address
         name, self._split = parse_address(address)
         self._folder = _find(name, data_dir)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_source"}
 
     def __len__(self) -> int:
         return len(self._source)

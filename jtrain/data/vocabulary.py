@@ -1,5 +1,6 @@
 """Characters or words to ids, and back."""
 
+import collections
 from collections.abc import Iterable, Sequence
 
 PAD, START, END, UNKNOWN = range(4)
@@ -19,9 +20,10 @@ class Vocabulary:
     def missing_from(self, tokens: Iterable[str]) -> list[str]:
         return sorted(set(tokens) - self._ids.keys())
 
-    def extended(self, tokens: Iterable[str]) -> "Vocabulary":
-        """Add the tokens that are new, in the order of their first appearance. The others keep their ids."""
-        return Vocabulary(list(dict.fromkeys([*self.tokens, *tokens])))
+    def extended(self, tokens: Iterable[str], least: int = 1) -> "Vocabulary":
+        """Add the new tokens that come `least` times or more, as they first appear. The others keep their ids."""
+        common = (token for token, count in collections.Counter(tokens).items() if count >= least)
+        return Vocabulary(list(dict.fromkeys([*self.tokens, *common])))
 
     def encode(self, tokens: Iterable[str]) -> list[int]:
         return [self._ids.get(token, UNKNOWN) for token in tokens]

@@ -44,18 +44,41 @@ class _Search(NamedTuple):
     cache: Cache
 
 
+def previous_tokens(targets: Int[Array, "b t"], start_id: int) -> Int[Array, "b t"]:
+    """Return a decoder's inputs under teacher forcing."""
+    return jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=start_id)
+
+
+def for_each_hypothesis(tree: Any, width: int) -> Any:
+    return jax.tree.map(lambda x: jnp.repeat(x, width, axis=0), tree)
+
+
+def search(
+    next_scores: NextScores,
+    cache: Cache,
+    limits: Int[Array, " b"],
+    max_length: int,
+    start_id: int,
+    end_id: int,
+    width: int,
+) -> Decoded:
+    """At a width of 1 this is `greedy`, which never reorders the cache."""
+    arguments = next_scores, cache, limits, max_length, start_id, end_id
+    return greedy(*arguments) if width == 1 else beam_search(*arguments, width)
+
+
 def greedy(
     next_scores: NextScores, cache: Cache, limits: Int[Array, " b"], max_length: int, start_id: int, end_id: int
 ) -> Decoded:
     """Take the likeliest token at each step. A row stops at `end_id`, or after its limit (at most `max_length`)."""
 
-    def advance(search: _Search) -> _Search:
-        scores, cache = next_scores(search.previous, search.position, search.cache)
+    def advance(state: _Search) -> _Search:
+        scores, cache = next_scores(state.previous, state.position, state.cache)
         probabilities = jax.nn.softmax(scores)
-        return _emit(search._replace(cache=cache), probabilities.argmax(-1), probabilities.max(-1), limits, end_id)
+        return _emit(state._replace(cache=cache), probabilities.argmax(-1), probabilities.max(-1), limits, end_id)
 
     return lax.while_loop(
-        lambda search: search.running.any(), advance, _begin(cache, limits, max_length, start_id)
+        lambda state: state.running.any(), advance, _begin(cache, limits, max_length, start_id)
     ).result
 
 
@@ -79,24 +102,24 @@ def beam_search(
     leaders = jnp.arange(batch) * width
 
     def advance(carry: tuple[_Search, Float[Array, " rows"]]) -> tuple[_Search, Float[Array, " rows"]]:
-        search, scores = carry
-        steps, cache = next_scores(search.previous, search.position, search.cache)
+        state, scores = carry
+        steps, cache = next_scores(state.previous, state.position, state.cache)
         size = steps.shape[-1]
         # A finished hypothesis has one continuation, at no cost, so it competes with its score unchanged.
         stay = jnp.where(jnp.arange(size) == 0, 0, -jnp.inf)
-        steps = jnp.where(search.running[:, None], steps, stay)
+        steps = jnp.where(state.running[:, None], steps, stay)
         scores, choices = lax.top_k((scores[:, None] + steps).reshape(batch, -1), width)
         parents, tokens = (leaders[:, None] + choices // size).ravel(), (choices % size).ravel()
-        running, result, cache = jax.tree.map(lambda x: x[parents], (search.running, search.result, cache))
-        search = search._replace(running=running, result=result, cache=cache)
-        return _emit(search, tokens, jax.nn.softmax(steps)[parents, tokens], limits, end_id), scores.ravel()
+        running, result, cache = jax.tree.map(lambda x: x[parents], (state.running, state.result, cache))
+        state = state._replace(running=running, result=result, cache=cache)
+        return _emit(state, tokens, jax.nn.softmax(steps)[parents, tokens], limits, end_id), scores.ravel()
 
     # Scores only fall, so nothing can overtake a leader that has finished.
     first_scores = jnp.full(batch * width, -jnp.inf).at[leaders].set(0)
     carry = _begin(cache, limits, max_length, start_id), first_scores
     kept = slice(None) if keep_all else leaders
-    search, _ = lax.while_loop(lambda carry: carry[0].running[kept].any(), advance, carry)
-    return jax.tree.map(lambda x: x[kept], search.result)
+    state, _ = lax.while_loop(lambda carry: carry[0].running[kept].any(), advance, carry)
+    return jax.tree.map(lambda x: x[kept], state.result)
 
 
 def sample(
@@ -125,13 +148,13 @@ def _begin(cache: Cache, limits: Int[Array, " rows"], max_length: int, start_id:
 
 
 def _emit(
-    search: _Search,
+    state: _Search,
     tokens: Int[Array, " rows"],
     probabilities: Float[Array, " rows"],
     limits: Int[Array, " rows"],
     end_id: int,
 ) -> _Search:
-    position, running, result = search.position, search.running, search.result
+    position, running, result = state.position, state.running, state.result
     ended = running & (tokens == end_id)
     result = Decoded(
         result.tokens.at[:, position].set(jnp.where(running, tokens, 0)),
@@ -140,4 +163,4 @@ def _emit(
         result.truncated & ~ended,
     )
     has_room = position + 1 < jnp.minimum(limits, result.tokens.shape[1])
-    return _Search(position + 1, tokens, running & ~ended & has_room, result, search.cache)
+    return _Search(position + 1, tokens, running & ~ended & has_room, result, state.cache)

@@ -68,6 +68,14 @@ class Gru(_Gated):
         return (1 - update) * new + update * state
 
 
+def both_ways(
+    forward: Gru, backward: Gru, x: Float[Array, "b s in"], mask: Bool[Array, "b s"]
+) -> tuple[Float[Array, "b s 2*d"], Float[Array, "b 2*d"]]:
+    """Return both directions' states side by side: at each position, and where each ends."""
+    (ahead, last), (back, first) = forward(x, mask), backward(x, mask, reverse=True)
+    return jnp.concatenate([ahead, back], -1), jnp.concatenate([last, first], -1)
+
+
 class Lstm(_Gated):
     """The gates are ordered input, forget, cell, output. A state is the output and the cell."""
 

@@ -45,6 +45,11 @@ class RunFolder:
     def __str__(self) -> str:
         return self.name
 
+    def write(self, name: str, content: bytes) -> str:
+        """Write a file here, and return its path as the user would type it."""
+        write_whole(self.path / name, content)
+        return os.path.join(self.name, name)
+
     def read_record(self) -> RunRecord:
         if not self.config_file.exists():
             raise InputError(f"{self} is not a run or an export: it has no config.json.")

@@ -6,7 +6,7 @@ import re
 import zlib
 
 from jtrain.errors import TrainingError
-from jtrain.runs.folder import RunFolder, write_whole
+from jtrain.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -25,13 +25,12 @@ class Outputs:
         if self._has_failed:
             return None
         try:
-            write_whole(self._folder.path / name, content)
+            return self._folder.write(name, content)
         except TrainingError as error:
             cause = getattr(error.__cause__, "strerror", error.__cause__)
             logger.warning("Cannot write in %s (%s). Name another folder with --output.", self._folder, cause)
             self._has_failed = True
             return None
-        return os.path.join(str(self._folder), name)
 
 
 def file_stem(title: str, identity: bytes) -> str:

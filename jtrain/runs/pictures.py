@@ -1,13 +1,18 @@
 """Captioned pictures, which recipes make and the report and the preview show."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
 FONT_FOLDER = Path(matplotlib.get_data_path()) / "fonts" / "ttf"
+PADDING_COLOUR = (170, 185, 205)
+
+Item = TypeVar("Item")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +30,26 @@ class Gallery:
     pictures: Sequence[Picture]
 
 
+@functools.cache
+def caption_font(size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(FONT_FOLDER / "DejaVuSans.ttf", size)
+
+
+def spread(items: Sequence[Item], count: int) -> Sequence[Item]:
+    return items[:: max(len(items) // count, 1)][:count]
+
+
+def sample_and_worst(
+    noun: str, items: Sequence[Item], score: Callable[[Item], float], draw: Callable[[Item], Picture], count: int
+) -> list[Gallery]:
+    """Return a gallery of items from all over, and one of those with the lowest scores."""
+    chosen = {f"Sample {noun}": spread(items, count), f"Worst {noun}": sorted(items, key=score)[:count]}
+    return [Gallery(title, [*map(draw, some)]) for title, some in chosen.items()]
+
+
 def draw_sheet(galleries: Sequence[Gallery], min_width: int = 1200) -> Image.Image:
     """Lay galleries out on one page, left to right and top to bottom."""
-    font = ImageFont.truetype(FONT_FOLDER / "DejaVuSans.ttf", 14)
+    font = caption_font(14)
     gap, line_height = 12, 20
     width = max([min_width, *(picture.image.width + 2 * gap for gallery in galleries for picture in gallery.pictures)])
     placed: list[tuple[tuple[int, int], Image.Image | str]] = []

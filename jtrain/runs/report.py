@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 from PIL import Image
@@ -58,22 +59,25 @@ def _plot(rows: Sequence[Row], name: str) -> str:
         if points := [(row["step"], row[name]) for row in known if row["split"] == split]:
             marker = "o" if split == "valid" or len(points) == 1 else None
             axes.plot(*zip(*points, strict=True), color=colour, marker=marker, markersize=3, label=split)
-    values = [row[name] for row in known]
+    style_curves(axes, [row[name] for row in known if name != "learning_rate"])
+    if known:
+        axes.legend(frameon=False, fontsize=8)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg")
+    return _address("image/svg+xml", buffer)
+
+
+def style_curves(axes: Axes, values: Sequence[float]) -> None:
     # Losses and error rates fall by orders of magnitude, and it is their tail that a reader wants to see.
-    if values and min(values) > 0 and values[0] > 20 * min(values) and name != "learning_rate":
+    if values and min(values) > 0 and values[0] > 20 * min(values):
         axes.set_yscale("log")
         axes.yaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_formatter=NullFormatter())
         axes.yaxis.set_major_formatter("{x:g}")
-    if values:
-        axes.legend(frameon=False, fontsize=8)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.set_xlabel("step", fontsize=8)
     axes.tick_params(labelsize=8)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg")
-    return _address("image/svg+xml", buffer)
 
 
 def _png_address(image: Image.Image) -> str:

@@ -58,7 +58,7 @@ def test_what_cannot_be_shown_is_explained(monkeypatch):
     content = dicom()
     monkeypatch.delattr("jtrain.data.dicom")
     monkeypatch.setitem(sys.modules, "jtrain.data.dicom", None)
-    with pytest.raises(images.ImageError, match=r"pip install '\.\[dicom\]'"):
+    with pytest.raises(images.ImageError, match=r"`dicom`.* -m pip install 'pydicom>=3'"):
         images.decode(content)
 
 

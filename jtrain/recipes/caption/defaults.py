@@ -21,7 +21,7 @@ DEFAULTS: dict[str, Any] = {
         "standardise": True,
         "max_seconds": 120.0,
         "buckets": 3,
-        "demo_clips": 3000,
+        "demo_examples": 3000,
     },
     "audio": {
         "rate": 44100,
@@ -52,7 +52,7 @@ DEFAULTS: dict[str, Any] = {
         "tune_word_vectors": True,
     },
     "loss": {"label_smoothing": 0.0, "scheduled_sampling": str, "final_teacher_forcing": float},
-    "scst": {"reward": str, "temperature": 1.0},
+    "reinforce": {"reward": str, "temperature": 1.0},
     "decode": {"beam": 1, "max_length": 20},
     "metrics": {"spice": False},
     "predict": {"submission": str},
@@ -75,7 +75,7 @@ _RULES = {
     "data.min_count": at_least(1),
     "data.max_seconds": between(0.1, 3600),
     "data.buckets": at_least(1),
-    "data.demo_clips": at_least(1),
+    "data.demo_examples": at_least(1),
     "audio.rate": between(1000, 384_000),
     "audio.fft": between(16, 65_536),
     "audio.window": at_least(2),
@@ -99,10 +99,10 @@ _RULES = {
     **dict.fromkeys(("model.encoder_dropout", "model.dropout", "loss.label_smoothing"), FRACTION),
     "loss.scheduled_sampling": one_of("linear", "exponential"),
     "loss.final_teacher_forcing": between(0, 1),
-    "scst.reward": Rule(
+    "reinforce.reward": Rule(
         lambda name: name in ("cider", "spider") or ":" in name, "cider, spider or package.module:function"
     ),
-    "scst.temperature": POSITIVE,
+    "reinforce.temperature": POSITIVE,
     "decode.beam": between(1, 100),
     "decode.max_length": between(1, 1000),
 }
@@ -136,5 +136,5 @@ def check_config(config: ConfigDict) -> None:
     watched = {config[section].metric for section in ("checkpoint", "plateau", "early_stopping")}
     if watched & {"spice", "spider"} and not config.metrics.spice:
         raise InputError("spice and spider are computed only with --config.metrics.spice=True.")
-    if data.language == "zh" and (config.metrics.spice or config.scst.reward == "spider"):
+    if data.language == "zh" and (config.metrics.spice or config.reinforce.reward == "spider"):
         raise InputError("SPICE parses English alone. Use cider for Chinese captions.")

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from jtrain.nn.conv import Conv
 from jtrain.nn.dropout import Dropout
 from jtrain.nn.norm import BatchNorm
-from jtrain.nn.recurrent import Gru
+from jtrain.nn.recurrent import Gru, both_ways
 from jtrain.nn.remat import remat_if
 from jtrain.nn.vgg import length_mask, pool
 
@@ -63,11 +63,8 @@ class Crnn(Encoder):
             x, lengths = _pool_by_fourth_power(x, window), lengths // window[0]
         x = Dropout(self.dropout)(x, training=training).swapaxes(2, 3).reshape(*x.shape[:2], -1)
         mask = self._visible(lengths, x.shape[1])
-        directions = [
-            Gru(x.shape[-1], self.hidden, self.dtype, name=name)(x, mask, reverse=name == "backward")[0]
-            for name in ("forward", "backward")
-        ]
-        steps, mask = jnp.concatenate(directions, axis=-1), length_mask(lengths, x.shape[1])
+        forward, backward = (Gru(x.shape[-1], self.hidden, self.dtype, name=name) for name in ("forward", "backward"))
+        steps, mask = both_ways(forward, backward, x, mask)[0], length_mask(lengths, x.shape[1])
         return Heard(steps, mask, _mean(steps, mask))
 
 

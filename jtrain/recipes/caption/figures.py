@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import matplotlib
 import numpy as np
 from jaxtyping import Float
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from jtrain.data.source import Example
 from jtrain.data.vocabulary import Vocabulary
@@ -15,12 +15,11 @@ from jtrain.recipes.caption.frontend import Frames
 from jtrain.recipes.caption.metrics import Cider
 from jtrain.recipes.caption.prediction import read_words
 from jtrain.recipes.caption.words import join_words
-from jtrain.runs.pictures import FONT_FOLDER, Gallery, Picture
+from jtrain.runs.pictures import PADDING_COLOUR, Gallery, Picture, caption_font, sample_and_worst
 
 _CLIPS_IN_A_GALLERY = 6
 _MOST_REFERENCES = 5
 _WIDTH, _HEIGHT, _MARGIN, _ROW = 480, 96, 96, 14
-_PADDING_COLOUR = (170, 185, 205)
 
 
 def draw_results(
@@ -48,15 +47,13 @@ def draw_results(
         facts = {"CIDEr": f"{scores[index]:.2f}", "Seconds": f"{seconds:.1f}", "Clip": os.path.basename(clip.name)}
         return Picture(image, facts, texts)
 
-    spread = list(outputs)[:: max(len(outputs) // _CLIPS_IN_A_GALLERY, 1)]
-    chosen = {"Sample clips": spread, "Worst clips": sorted(scores, key=scores.__getitem__)}
-    return [Gallery(title, [*map(draw, indices[:_CLIPS_IN_A_GALLERY])]) for title, indices in chosen.items()]
+    return sample_and_worst("clips", list(outputs), scores.__getitem__, draw, _CLIPS_IN_A_GALLERY)
 
 
 def draw_example(example: Example, caption: str) -> Picture:
     """Show the padding in a colour of its own, since the model sees none of it."""
     frames, length = example["frames"], int(example["length"])
-    image = Image.new("RGB", (_WIDTH, _HEIGHT), _PADDING_COLOUR)
+    image = Image.new("RGB", (_WIDTH, _HEIGHT), PADDING_COLOUR)
     image.paste(_spectrogram(frames[:length], max(_WIDTH * length // len(frames), 1)))
     return Picture(image, {"Caption": caption})
 
@@ -71,7 +68,7 @@ def _add_attention(spectrogram: Image.Image, attention: Float[np.ndarray, "t s"]
     """Put a row under the spectrogram for each word, darkest where the decoder listened most."""
     image = Image.new("RGB", (_MARGIN + _WIDTH, _HEIGHT + _ROW * len(labels)), "white")
     image.paste(spectrogram, (_MARGIN, 0))
-    font = ImageFont.truetype(FONT_FOLDER / "DejaVuSans.ttf", 12)
+    font = caption_font(12)
     for row, (label, weights) in enumerate(zip(labels, attention, strict=False)):
         top = _HEIGHT + _ROW * row
         image.paste(_paint(weights[None] / max(weights.max(), 1e-6), "Blues", (_WIDTH, _ROW - 1)), (_MARGIN, top + 1))

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 import h5py
 
 from jtrain.data import tables, text
+from jtrain.data.folders import find_files
+from jtrain.data.handles import open_hdf5
 from jtrain.data.problems import Problem, report_problems
 from jtrain.errors import InputError
 from jtrain.recipes.caption.frontend import SUFFIXES, ClipError
@@ -63,7 +65,7 @@ def list_sounds(address: str, root: str | None) -> Listing:
     if not os.path.exists(address):
         raise InputError(f"{address}: there is no such file or folder.")
     if os.path.isdir(address):
-        return _walk(address)
+        return ((os.path.relpath(path, address), SoundFile(path)) for path in find_files(address, SUFFIXES))
     folder, suffix = root or os.path.dirname(address), os.path.splitext(address)[1].lower()
     if suffix in _HDF5:
         return _list_hdf5(address)
@@ -77,27 +79,10 @@ def list_sounds(address: str, root: str | None) -> Listing:
     )
 
 
-def _walk(folder: str) -> Listing:
-    seen = set()
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        # A link may lead back to a folder above it.
-        seen.add(os.path.realpath(parent))
-        folders[:] = sorted(
-            name for name in folders if name[0] != "." and os.path.realpath(os.path.join(parent, name)) not in seen
-        )
-        for name in sorted(files):
-            if name.lower().endswith(SUFFIXES) and not name.startswith("._"):
-                path = os.path.join(parent, name)
-                yield os.path.relpath(path, folder), SoundFile(path)
-
-
 def _list_hdf5(path: str) -> Listing:
     names: list[str] = []
-    try:
-        with h5py.File(path, "r") as file:
-            file.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read as HDF5: {error}") from None
+    with open_hdf5(path) as file:
+        file.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
     return ((name, Hdf5Matrix(path, name)) for name in names)
 
 

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from jtrain.core.inference import infer_in_order
 from jtrain.core.recipe import Infer
 from jtrain.data.buckets import round_up_coarsely
 from jtrain.data.source import Example
@@ -27,7 +27,6 @@ logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
-_CLIPS_AT_A_TIME = 256
 _FEWEST_FRAMES = 64
 
 
@@ -56,10 +55,7 @@ def hear(
             return str(error)
         return framing(frames, round_up_coarsely(len(frames), max(_FEWEST_FRAMES, framing.stride)))
 
-    prepared = ((name, prepare(sound)) for name, sound in _expand(inputs, root))
-    while chunk := list(itertools.islice(prepared, _CLIPS_AT_A_TIME)):
-        outputs = iter(infer([example for _, example in chunk if not isinstance(example, str)]))
-        yield from ((name, example if isinstance(example, str) else next(outputs)) for name, example in chunk)
+    return infer_in_order(((name, prepare(sound)) for name, sound in _expand(inputs, root)), infer)
 
 
 def _expand(inputs: Iterable[Any], root: str | None) -> Iterator[tuple[str | int, Sound | np.ndarray]]:

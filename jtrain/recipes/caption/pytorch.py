@@ -22,7 +22,7 @@ def convert_audiocaption(tensors: Weights, config: ConfigDict) -> Weights:
         renamer.recurrent("decoder.model", "decoder/gru")
         renamer.dense("decoder.classifier", "output")
     if model.decoder == "attention_gru":
-        _move_attention(renamer, model.decoder_hidden)
+        renamer.additive_attention("decoder.attn.h2attn", "decoder.attn.v", "decoder/attention", model.decoder_hidden)
     return renamer.result()
 
 
@@ -34,8 +34,7 @@ def _move_crnn(renamer: Renamer, stages: int) -> None:
             renamer.conv(f"encoder.features.{position}.block.1", f"encoder/conv_{stage}_{index}")
             position += 1
         position += 1  # The pool.
-    renamer.recurrent("encoder.gru", "encoder/forward")
-    renamer.recurrent("encoder.gru", "encoder/backward", "l0_reverse")
+    renamer.both_ways("encoder.gru", "encoder")
 
 
 def _move_cnn10(renamer: Renamer, stages: int) -> None:
@@ -47,29 +46,8 @@ def _move_cnn10(renamer: Renamer, stages: int) -> None:
     renamer.dense("encoder.embedding", "encoder/summary")
 
 
-def _move_attention(renamer: Renamer, hidden: int) -> None:
-    """One layer reads the state and an encoder step side by side. Ours are two, so that the step's is computed once."""
-    rest = renamer.rest
-    if (
-        "decoder.attn.v" in rest
-        and "decoder.attn.h2attn.weight" in rest
-        and rest["decoder.attn.h2attn.weight"].ndim == 2
-    ):
-        both = rest["decoder.attn.h2attn.weight"]
-        rest["query.weight"], rest["decoder.attn.h2attn.weight"] = both[:, :hidden], both[:, hidden:]
-        rest["score.weight"] = rest.pop("decoder.attn.v")[None]
-    for name, path in (("query", "query"), ("decoder.attn.h2attn", "key"), ("score", "score")):
-        renamer.dense(name, f"decoder/attention/{path}")
-
-
 def _move_transformer(renamer: Renamer, layers: int) -> None:
     renamer.rest.pop("decoder.pos_encoder.pe", None)
     for layer in range(layers):
-        name, path = f"decoder.model.layers.{layer}", f"decoder/stack/layers_{layer}"
-        renamer.attention(f"{name}.self_attn", f"{path}/self_attention")
-        renamer.attention(f"{name}.multihead_attn", f"{path}/cross_attention")
-        renamer.dense(f"{name}.linear1", f"{path}/feedforward/expand")
-        renamer.dense(f"{name}.linear2", f"{path}/feedforward/contract")
-        for number, branch in enumerate(("self_residual", "cross_residual", "feedforward/residual"), 1):
-            renamer.norm(f"{name}.norm{number}", f"{path}/{branch}/norm")
+        renamer.transformer_layer(f"decoder.model.layers.{layer}", f"decoder/stack/layers_{layer}", is_decoder=True)
     renamer.dense("decoder.outputlayer", "output")

@@ -1,11 +1,9 @@
 """Audio captioning: a clip in, a sentence out."""
 
-import collections
 import functools
 import io
 import logging
 import math
-import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, cast
 
@@ -36,7 +34,7 @@ from jtrain.recipes.caption.rewards import Reward
 from jtrain.recipes.caption.sets import ClipSets
 from jtrain.recipes.caption.sounds import SoundFile
 from jtrain.recipes.caption.writing import Writer
-from jtrain.runs.folder import RunFolder, write_whole
+from jtrain.runs.folder import RunFolder
 from jtrain.runs.pictures import Gallery, Picture
 
 logger = logging.getLogger(__name__)
@@ -71,7 +69,7 @@ class CaptionRecipe(Recipe):
 
     @functools.cached_property
     def _reward(self) -> Reward:
-        return Reward(self.config.scst.reward, self._sets.training().clips, self.vocabulary)
+        return Reward(self.config.reinforce.reward, self._sets.training().clips, self.vocabulary)
 
     def fit_assets(self, inherited: Assets) -> Assets:
         config, scaler = self.config, inherited.get("scaler")
@@ -94,14 +92,14 @@ class CaptionRecipe(Recipe):
         data = self.config.data
         if data.vocabulary:
             return Vocabulary(words.read_vocabulary(data.vocabulary))
-        if known and self.config.scst.reward:
+        if known and self.config.reinforce.reward:
             return Vocabulary(known)  # A new word's untrained row would only add noise to the samples.
-        counts = collections.Counter(word for clip in self._sets.captioned() for text in clip.captions for word in text)
-        return Vocabulary(known).extended(word for word, count in counts.items() if count >= data.min_count)
+        written = (word for clip in self._sets.captioned() for text in clip.captions for word in text)
+        return Vocabulary(known).extended(written, data.min_count)
 
     def training_data(self) -> ClipSource:
         config = self.config
-        reference_words = self._reward.words if config.scst.reward else None
+        reference_words = self._reward.words if config.reinforce.reward else None
         settings = self._features, self._framing, self.vocabulary, config.data.buckets
         return ClipSource(self._sets.training(), *settings, SpecAugment(**config.augment), reference_words)
 
@@ -124,7 +122,7 @@ class CaptionRecipe(Recipe):
         return variables
 
     def pretrained(self) -> None:
-        if self.config.scst.reward:
+        if self.config.reinforce.reward:
             raise InputError(
                 "Self-critical training starts from a trained model. Train one by cross-entropy first, as in "
                 "`jtrain train --config=caption`, and name its run, as in --config.init_from=runs/caption-demo."
@@ -140,8 +138,8 @@ class CaptionRecipe(Recipe):
         writer = Writer(self.model, variables, dropout_key if step.training else None)
         # A padded row has no frames, which keeps it out of BatchNorm.
         heard, changed = writer.encode(batch["frames"], jnp.where(batch["mask"], batch["length"], 0))
-        if step.training and self.config.scst.reward:
-            temperature = self.config.scst.temperature
+        if step.training and self.config.reinforce.reward:
+            temperature = self.config.reinforce.temperature
             return losses.self_critical(writer, heard, batch, sampling_key, self._reward, temperature), changed
         step = Step(step.training, sampling_key, step.number, step.progress)
         return losses.cross_entropy(writer, heard, batch, step, self.config.loss), changed
@@ -210,8 +208,7 @@ class CaptionRecipe(Recipe):
             return sound.path if isinstance(sound, SoundFile) else self.config.data.audio
         rate = self.config.audio.rate
         soundfile.write(content := io.BytesIO(), DemoSound("valid", 0).samples(rate), rate, format="WAV")
-        write_whole(folder.path / "sample.wav", content.getvalue())
-        return os.path.join(str(folder), "sample.wav")
+        return folder.write("sample.wav", content.getvalue())
 
     def import_weights(self, tensors: Weights) -> Weights:
         data = self.config.data
@@ -226,7 +223,7 @@ class CaptionRecipe(Recipe):
 
     def adapt_weights(self, weights: Weights, assets: Assets, fresh: Weights) -> Weights:
         weights = move_token_rows(weights, fresh, TOKEN_AXES, Vocabulary(assets.get("vocabulary", [])), self.vocabulary)
-        if self.config.scst.reward:
+        if self.config.reinforce.reward:
             check_fit(weights, fresh, self.config.init_from, "Set the model keys to those that it was trained with.")
         return weights
 

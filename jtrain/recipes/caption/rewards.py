@@ -1,6 +1,5 @@
 """What self-critical training maximises: CIDEr-D on the device, or a Python scorer through a host callback."""
 
-import pkgutil
 from collections.abc import Callable, Sequence
 
 import jax
@@ -10,7 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from jtrain.data.vocabulary import PAD, Vocabulary
-from jtrain.errors import InputError
+from jtrain.errors import InputError, import_named
 from jtrain.recipes.caption import spice
 from jtrain.recipes.caption.captions import Clip
 from jtrain.recipes.caption.cider import GramTree, cider_on_device
@@ -32,7 +31,7 @@ class Reward:
                 )
             self._tree = GramTree.of([[*map(self.words.encode, clip.captions)] for clip in clips])
         if name != "cider":
-            self._scorer = spice.score_spice if name == "spider" else _import_scorer(name)
+            self._scorer = spice.score_spice if name == "spider" else import_named("reward", name)
             # Inside the compiled step, a scorer's error would be buried in the runtime's.
             examples = [" ".join(caption) for caption in clips[0].captions]
             self._call_scorer(examples[:1] * 2, [examples] * 2)
@@ -76,10 +75,3 @@ class Reward:
         if scores.shape != (len(candidates),):
             raise InputError(f"{self._name} returned the shape {list(scores.shape)} for {len(candidates)} candidates.")
         return scores
-
-
-def _import_scorer(name: str) -> Scorer:
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"The reward {name} cannot be imported: {error}. Is its package on PYTHONPATH?") from None

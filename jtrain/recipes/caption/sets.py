@@ -11,6 +11,7 @@ from jaxtyping import Int
 from ml_collections import ConfigDict
 
 from jtrain.data.problems import Problem, report_problems
+from jtrain.data.splits import is_held_out
 from jtrain.errors import InputError
 from jtrain.recipes.caption import demo
 from jtrain.recipes.caption.captions import Clip, read_captions
@@ -70,12 +71,12 @@ class ClipSets:
         keys = np.array([zlib.crc32(clip.name.encode(errors="replace")) for clip in self._whole_training.clips])
         if self._data.valid or not self._data.train or not self._data.valid_share:
             return np.zeros(len(keys), bool)
-        held = keys < np.sort(keys)[min(max(round(self._data.valid_share * len(keys)), 2), len(keys) - 1)]
+        held = is_held_out(keys, self._data.valid_share, least=2)  # CIDEr is undefined on one clip.
         logger.info("data.valid is not set, so %d of the %d clips are set aside for it.", held.sum(), len(keys))
         return held
 
     def _demo_sounds(self, split: str) -> list[demo.DemoSound]:
-        count = self._data.demo_clips if split == "train" else min(self._data.demo_clips, demo.VALIDATION_CLIPS)
+        count = self._data.demo_examples if split == "train" else min(self._data.demo_examples, demo.VALIDATION_CLIPS)
         return [demo.DemoSound(split, number) for number in range(count)]
 
     def _read_captions(self, split: str) -> tuple[list[Clip], list[Problem]]:

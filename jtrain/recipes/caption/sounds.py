@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from jtrain.data import cache
-from jtrain.errors import InputError
+from jtrain.errors import InputError, name_extra
 from jtrain.recipes.caption.frontend import ClipError, Frames, FrontEnd
 
 
@@ -83,9 +83,7 @@ class KaldiMatrix(Sound):
         try:
             import kaldi_native_io
         except ImportError:
-            raise InputError(
-                "Kaldi archives need an extra. In jtrain's checkout, run: pip install '.[kaldi]'"
-            ) from None
+            raise InputError(f"Kaldi archives need {name_extra('kaldi')}") from None
         if not os.path.isfile(self.path):
             raise ClipError("cannot be read (there is no such file)")
         # Kaldi runs a name that starts or ends with a bar as a command. This one starts at the root and ends in digits.

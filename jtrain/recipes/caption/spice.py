@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from jtrain.errors import InputError
+from jtrain.errors import InputError, name_extra
 
 _JARS = ("stanford-corenlp-3.6.0.jar", "stanford-corenlp-3.6.0-models.jar")
 
@@ -20,8 +20,8 @@ def check_installed() -> None:
         missing += [f"{jar}, from Stanford CoreNLP 3.6.0, in {folder}" for jar in _JARS if not (folder / jar).is_file()]
     else:
         missing += [
-            "pycocoevalcap: in jtrain's checkout, pip install '.[spice]'",
-            f"{' and '.join(_JARS)}, in its spice/lib",
+            name_extra("spice"),
+            f"{' and '.join(_JARS)}, in pycocoevalcap's spice/lib",
         ]
     if missing:
         raise InputError("SPICE needs these, and jtrain downloads none of them:\n  " + "\n  ".join(missing))

@@ -31,7 +31,7 @@ class Writer:
         self, heard: Heard, targets: Int[Array, "b t"]
     ) -> tuple[Float[Array, "b t v"], Float[Array, "b t s"] | None]:
         """Return each target's logits given the true words before it, and any attention."""
-        return self._apply("follow", 1, heard, _previous(targets), mutable=["intermediates"])[0]
+        return self._apply("follow", 1, heard, decoding.previous_tokens(targets, START), mutable=["intermediates"])[0]
 
     def follow_partly(
         self, heard: Heard, targets: Int[Array, "b t"], is_forced: Bool[Array, " t"]
@@ -44,14 +44,13 @@ class Writer:
             scores, cache = next_scores(jnp.where(forced, true, own), index, cache)
             return (scores.argmax(-1), cache), scores
 
-        previous = _previous(targets).T
+        previous = decoding.previous_tokens(targets, START).T
         _, scores = lax.scan(advance, (previous[0], cache), (jnp.arange(len(previous)), previous, is_forced))
         return scores.swapaxes(0, 1)
 
     def search(self, heard: Heard, real: Bool[Array, " b"], length: int, beam: int = 1) -> decoding.Decoded:
-        next_scores, cache = self._stepper(jax.tree.map(lambda x: jnp.repeat(x, beam, axis=0), heard), length)
-        arguments = next_scores, cache, jnp.where(real, length, 0), length, START, END
-        return decoding.greedy(*arguments) if beam == 1 else decoding.beam_search(*arguments, beam)
+        next_scores, cache = self._stepper(decoding.for_each_hypothesis(heard, beam), length)
+        return decoding.search(next_scores, cache, jnp.where(real, length, 0), length, START, END, beam)
 
     def sample(self, heard: Heard, key: PRNGKeyArray, length: int, temperature: float) -> decoding.Sampled:
         return decoding.sample(*self._stepper(heard, length, temperature), key, len(heard.mask), length, START, END)
@@ -68,7 +67,3 @@ class Writer:
     def _apply(self, method: str, stream: Int[Array, ""] | int, *arguments: Any, **options: Any) -> Any:
         rngs = {} if self.key is None else {"dropout": jax.random.fold_in(self.key, stream)}
         return self.model.apply(self.variables, *arguments, method=method, training=bool(rngs), rngs=rngs, **options)
-
-
-def _previous(targets: Int[Array, "b t"]) -> Int[Array, "b t"]:
-    return jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=START)

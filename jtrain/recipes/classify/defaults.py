@@ -21,7 +21,7 @@ DEFAULTS: dict[str, Any] = {
         "valid_where": str,
         "valid_share": 0.1,
         "skip_bad_rows": False,
-        "demo_images": 4000,
+        "demo_examples": 4000,
         "size": 64,
         "crop": int,
         "mean": [0.485, 0.456, 0.406],
@@ -31,7 +31,7 @@ DEFAULTS: dict[str, Any] = {
     "model": {"backbone": "resnet18", "width": 64, "pretrained": str, "fine_tune": "all", "frozen_batch_norm": False},
     "loss": {"uncertain": "ignore"},
     "metrics": {"tasks": [], "threshold": "f1", "resamples": 1000},
-    "predict": {"maps": str},
+    "predict": {"maps": False, "output": str},
     "checkpoint": {"metric": "auroc"},
 }
 
@@ -54,7 +54,7 @@ _RULES = {
     "data.train_where": _FILTER,
     "data.valid_where": _FILTER,
     "data.valid_share": FRACTION,
-    "data.demo_images": at_least(1),
+    "data.demo_examples": at_least(1),
     "data.size": between(32, 4096),
     "data.crop": at_least(32),
     "data.mean": _channels(lambda value: 0 <= value <= 1, "from 0 to 1"),

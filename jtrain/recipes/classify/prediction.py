@@ -1,22 +1,22 @@
 """Probabilities, decisions and activation maps for a user's images."""
 
 import itertools
-import os
-import re
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from etils import epath
+from jaxtyping import UInt8
 from scipy import special
 
+from jtrain.core.inference import infer_in_order
 from jtrain.core.recipe import Infer
 from jtrain.data import image_inputs, images
 from jtrain.data.source import Example
 from jtrain.recipes.classify.data import Framing
 from jtrain.recipes.classify.figures import draw_map
 from jtrain.recipes.classify.labelled import Tasks
-from jtrain.runs.folder import write_whole
+from jtrain.runs.outputs import Outputs, file_stem
 
 _IMAGES_AT_A_TIME = 128
 
@@ -32,38 +32,32 @@ def describe(output: Example, tasks: Tasks) -> dict[str, Any]:
 
 
 def predict_images(
-    inputs: Iterable[Any], infer: Infer, framing: Framing, tasks: Tasks, maps: str | None
+    inputs: Iterable[Any], infer: Infer, framing: Framing, tasks: Tasks, maps: Outputs | None
 ) -> Iterator[dict[str, Any]]:
-    def prepare(item: Any) -> np.ndarray | str:
+    def prepare(name: str | int, item: Any) -> tuple[tuple[str | int, Example], Example | str]:
         try:
-            return framing(image_inputs.open_image(item))
+            example = {"image": framing(image_inputs.open_image(item))}
         except images.ImageError as error:
-            return str(error)
+            return (name, {}), str(error)
+        return (name, example), example
 
-    prepared = ((number, name, prepare(item)) for number, (name, item) in enumerate(image_inputs.expand(inputs), 1))
-    while chunk := list(itertools.islice(prepared, _IMAGES_AT_A_TIME)):
-        outputs = iter(infer([{"image": pixels} for *_, pixels in chunk if not isinstance(pixels, str)]))
-        for number, name, pixels in chunk:
-            if isinstance(pixels, str):
-                yield {"input": name, "error": pixels}
-                continue
-            output = next(outputs)
-            row = {"input": name} | describe(output, tasks)
-            if maps:
-                # Inputs in different folders often share a name, as all of CheXpert's do.
-                stem = os.path.join(maps, f"{number}-{_plain(os.path.splitext(os.path.basename(str(name)))[0])}")
-                row["maps"] = _write_maps(stem, pixels, output, tasks)
-            yield row
+    prepared = itertools.starmap(prepare, image_inputs.expand(inputs))
+    for (name, example), output in infer_in_order(prepared, infer, _IMAGES_AT_A_TIME):
+        if isinstance(output, str):
+            yield {"input": name, "error": output}
+            continue
+        drawn = {"maps": _write_maps(maps, str(name), example["image"], output, tasks)} if maps else {}
+        yield {"input": name} | describe(output, tasks) | drawn
 
 
-def _write_maps(stem: str, pixels: np.ndarray, output: Example, tasks: Tasks) -> dict[str, str]:
+def _write_maps(
+    folder: Outputs, name: str, pixels: UInt8[np.ndarray, "h w 3"], output: Example, tasks: Tasks
+) -> dict[str, str | None]:
     files = {}
     for task in [output["logits"].argmax()] if tasks.exclusive else range(len(tasks.names)):
-        name = tasks.names[task]
-        files[name] = os.path.expanduser(f"{stem}-{task + 1}-{_plain(name)}.png")
-        write_whole(epath.Path(files[name]), images.encode_png(draw_map(pixels, output["maps"][..., task])))
+        # Inputs in different folders often share a name, as all of CheXpert's do.
+        identity = ascii((name, tasks.names[task])).encode() + pixels.tobytes()
+        stem = file_stem(f"{Path(name).stem[:20]} {tasks.names[task]}", identity)
+        picture = draw_map(pixels, output["maps"][..., task])
+        files[tasks.names[task]] = folder.write(f"{stem}.png", images.encode_png(picture))
     return files
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"\W+", "_", name)[:40]

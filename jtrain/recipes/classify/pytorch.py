@@ -33,9 +33,7 @@ def convert(tensors: Weights, expected: Mapping[str, Any], backbone: str) -> Wei
         renamer.rest |= {name: x for name, x in tensors.items() if name.startswith("fc.")}
     for head in _HEADS:
         renamer.dense(head, "head")
-    for layer in {name.rpartition(".")[0] for name in renamer.rest}:
-        move = renamer.norm if f"{layer}.running_mean" in renamer.rest else renamer.conv
-        move(layer, f"backbone/{layer}")
+    renamer.backbone("backbone/")
     converted = renamer.result()
     found, wanted = ({path: x for path, x in side.items() if "/backbone/" in path} for side in (converted, expected))
     if not found.keys() & wanted.keys():

@@ -27,7 +27,8 @@ from jtrain.recipes.classify.labelled import Tasks, task_key
 from jtrain.recipes.classify.metrics import Cases
 from jtrain.recipes.classify.model import Classifier, classification_loss, log_odds
 from jtrain.recipes.classify.sets import ImageSets, has_dense_set
-from jtrain.runs.folder import RunFolder, write_whole
+from jtrain.runs.folder import RunFolder
+from jtrain.runs.outputs import Outputs
 from jtrain.runs.pictures import Gallery, Picture
 
 logger = logging.getLogger(__name__)
@@ -183,15 +184,15 @@ class ClassifyRecipe(Recipe):
         return figures.draw_example(example, self.tasks.names)
 
     def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[dict[str, Any]]:
-        return prediction.predict_images(inputs, infer, self._framing, self.tasks, self.config.predict.maps)
+        maps = Outputs(self.config.predict.output, self.folder) if self.config.predict.maps else None
+        return prediction.predict_images(inputs, infer, self._framing, self.tasks, maps)
 
     def sample_input(self, folder: RunFolder) -> str:
         # A run folder gets passed around, so a user's image, perhaps a patient's, is named and not copied into it.
         selection = self._sets.training()
         if os.path.isfile(name := selection.images.names[selection.rows[0]]):
             return name
-        write_whole(folder.path / "sample.png", encode_png(selection.images.image(selection.rows[0])))
-        return os.path.join(str(folder), "sample.png")
+        return folder.write("sample.png", encode_png(selection.images.image(selection.rows[0])))
 
     def import_weights(self, tensors: Weights) -> Weights:
         converted = pytorch.convert(tensors, by_path(variable_shapes(self)), self.config.model.backbone)

@@ -94,7 +94,7 @@ class ImageSets:
         data, address = self._data, self._data[split]
         known = tasks.names if tasks else data.tasks
         if address is None:
-            return DemoImages(split, data.demo_images, known, data.votes)
+            return DemoImages(split, data.demo_examples, known, data.votes)
         if not (address.startswith(records.PREFIX) or os.path.isdir(address)):
             where = data.train_where if split == "train" else data.valid_where
             return Table(address, data, where, known, tasks.exclusive if tasks else None)

@@ -91,7 +91,7 @@ class QuestionSource(Source):
 
 _REMEDIES = {
     "question": "",
-    "program": " Without programs, train model.kind=joint from a trained generator, or a baseline.",
+    "program": " Without programs, train model.architecture=joint from a trained generator, or a baseline.",
     "answer": " Use `jtrain predict` on a test split, and model.task=expressions on referring expressions.",
 }
 

@@ -30,17 +30,18 @@ DEFAULTS: dict[str, Any] = {
         "min_count": 1,
         "local_copy": str,
         "buckets": 1,
-        "demo_scenes": 16_000,
+        "demo_examples": 16_000,
     },
     "features": {"backbone": str, "weights": "timm/resnet101.tv_in1k", "size": 224, "stages": 3, "shape": list},
     "start": {"generator": str, "engine": str},
     "train": {"generator": True, "engine": True, "encoder_only": False, "on_programs": False},
-    "loss": {"answers": 1.0, "reconstruction": 0.0},
+    "loss": {"answer_weight": 1.0, "reconstruction_weight": 0.0},
     "reinforce": {"decay": 0.9, "temperature": 1.0},
     "model": {
-        "kind": "joint",
+        "architecture": "joint",
         "task": "questions",
-        "text": {"embedding": 300, "hidden": 256, "layers": 2, "dropout": 0.0, "word_vectors": str},
+        "text": {"embedding": 300, "hidden": 256, "layers": 2, "dropout": 0.0},
+        "word_vectors": str,
         "pixels": {"size": [64, 80], "channels": [32, 64], "tower": False},
         "mask": {"size": [320, 320], "widths": [128, 128, 32, 4]},
         "tokens": {"hidden": 98, "channels": 32},
@@ -63,6 +64,7 @@ DEFAULTS: dict[str, Any] = {
         "generator": str,
         "images": str,
         "output": str,
+        "submission": str,
         "tokens": str,
         "modules": False,
     },
@@ -77,7 +79,7 @@ def _sizes(count: int) -> Rule:
 _RULES = {
     **dict.fromkeys(
         (
-            *(f"data.{key}" for key in ("first", "valid_first", "min_count", "buckets", "demo_scenes")),
+            *(f"data.{key}" for key in ("first", "valid_first", "min_count", "buckets", "demo_examples")),
             *(f"model.text.{key}" for key in ("embedding", "hidden", "layers")),
             *("model.engine.stem_layers", "model.baseline.width", "model.baseline.attention"),
         ),
@@ -96,11 +98,11 @@ _RULES = {
     "features.stages": between(1, 4),
     "features.shape": _sizes(3),
     "reinforce.temperature": POSITIVE,
-    "model.kind": one_of("generator", "engine", "joint", *BASELINES),
+    "model.architecture": one_of("generator", "engine", "joint", *BASELINES),
     "model.task": one_of("questions", "expressions", "text"),
     **dict.fromkeys(("model.pixels.size", "model.mask.size", "data.scene_size"), _sizes(2)),
     **dict.fromkeys(("model.tokens.hidden", "model.tokens.channels"), at_least(1)),
-    **dict.fromkeys(("loss.answers", "loss.reconstruction"), at_least(0)),
+    **dict.fromkeys(("loss.answer_weight", "loss.reconstruction_weight"), at_least(0)),
     **dict.fromkeys(
         ("model.pixels.channels", "model.mask.widths"),
         Rule(lambda widths: bool(widths) and whole_numbers(1).holds(widths), "a list of widths"),
@@ -113,15 +115,15 @@ _RULES = {
 
 
 def has_generator(config: ConfigDict) -> bool:
-    return config.model.kind in ("generator", "joint") or bool(config.start.generator)
+    return config.model.architecture in ("generator", "joint") or bool(config.start.generator)
 
 
 def has_engine(config: ConfigDict) -> bool:
-    return config.model.kind in ("engine", "joint")
+    return config.model.architecture in ("engine", "joint")
 
 
 def sees_images(config: ConfigDict) -> bool:
-    return config.model.kind not in ("generator", "lstm")
+    return config.model.architecture not in ("generator", "lstm")
 
 
 def draws_masks(config: ConfigDict) -> bool:
@@ -133,18 +135,18 @@ def reads_letters(config: ConfigDict) -> bool:
 
 
 def reinforces(config: ConfigDict) -> bool:
-    return config.model.kind == "joint" and not config.train.on_programs
+    return config.model.architecture == "joint" and not config.train.on_programs
 
 
 def trains_generator(config: ConfigDict) -> bool:
-    return config.model.kind in ("generator", "joint") and config.train.generator
+    return config.model.architecture in ("generator", "joint") and config.train.generator
 
 
 def check_config(config: ConfigDict) -> None:
     check_rules(flatten(config), _RULES)
-    kind, data, train = config.model.kind, config.data, config.train
+    kind, data, train = config.model.architecture, config.data, config.train
     if (config.start.engine and not has_engine(config)) or (config.start.generator and kind in BASELINES):
-        raise InputError(f"A key under start names a network that model.kind={kind} does not have.")
+        raise InputError(f"A key under start names a network that model.architecture={kind} does not have.")
     if train.encoder_only and kind not in BASELINES:
         raise InputError("train.encoder_only is for the baselines. A module network has train.engine=False.")
     if kind not in BASELINES and not (trains_generator(config) or (has_engine(config) and train.engine)):
@@ -152,6 +154,8 @@ def check_config(config: ConfigDict) -> None:
     if (data.images and not (data.train or data.valid)) or (data.valid_images and not data.valid):
         raise InputError("Images are named, but no questions about them. Name those in data.train or data.valid.")
     if kind in BASELINES and config.model.task == "expressions":
-        raise InputError("A baseline cannot draw masks. Set model.kind to engine or joint.")
-    if has_engine(config) and not (config.loss.answers or (reads_letters(config) and config.loss.reconstruction)):
+        raise InputError("A baseline cannot draw masks. Set model.architecture to engine or joint.")
+    if has_engine(config) and not (
+        config.loss.answer_weight or (reads_letters(config) and config.loss.reconstruction_weight)
+    ):
         raise InputError("The keys under loss leave nothing to train. Only model.task=text has a reconstruction.")

@@ -19,9 +19,9 @@ from jtrain.core import weights
 from jtrain.core.recipe import Variables
 from jtrain.core.renaming import Renamer
 from jtrain.data import cache, hub
+from jtrain.data.handles import open_hdf5
 from jtrain.errors import InputError, TrainingError
 from jtrain.nn.backbones import Resnet
-from jtrain.recipes.clevr.questions import open_hdf5
 from jtrain.recipes.clevr.stores import DONE, NAMES, FileStore
 
 logger = logging.getLogger(__name__)
@@ -53,8 +53,7 @@ class Extractor:
         left_out = ("fc.", *(f"layer{stage}." for stage in range(stages + 1, 5)))
         tensors = weights.read_pytorch(hub.weights_file(source)).tensors
         renamer = Renamer({name: tensor for name, tensor in tensors.items() if not name.startswith(left_out)})
-        for layer in {name.rpartition(".")[0] for name in renamer.rest}:
-            (renamer.norm if f"{layer}.running_mean" in renamer.rest else renamer.conv)(layer, layer)
+        renamer.backbone()
         remedy = "Set features.backbone to its network."
         weights.check_fit(renamer.result(), weights.by_path(self._shapes[1]), source, remedy)
         return jax.device_put(weights.as_variables(renamer.result()))

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from jtrain.data.source import Example
 from jtrain.recipes.clevr import metrics, overlays, programs
 from jtrain.recipes.clevr.data import QuestionSource
 from jtrain.recipes.clevr.model import Vocabularies
 from jtrain.recipes.clevr.tokens import spell
-from jtrain.runs.pictures import FONT_FOLDER, Gallery, Picture
+from jtrain.runs.pictures import Gallery, Picture, caption_font
 
 _SHOWN, _SKETCH_SIDE = 6, 80
 _PHOTO_HEIGHT, _COLUMN, _ROW, _GAP = 192, 150, 24, 4
@@ -32,7 +32,7 @@ def draw_results(source: QuestionSource, outputs: Mapping[int, Example], vocabul
                 photos.insert(0, overlays.show_region(_enlarged(photo) if photo else None, found))
                 captions = {"Expression": row["question"], "IoU": f"{row['iou']:.2f} (the truth is on the right)"}
             if "answer" in row:
-                captions |= {"Answer": f"{row['answer']} ({row['probability']:.0%})", "Truth": row["label"]}
+                captions |= {"Answer": f"{row['answer']} ({row['confidence']:.0%})", "Truth": row["label"]}
             program, true_program = row.get("program"), row.get("true_program")
             below = {"True program": true_program} if program and true_program and program != true_program else {}
             own.append(
@@ -88,7 +88,7 @@ def _draw_tree(root: programs.Tree) -> Image.Image:
     """The outermost function is at the top, and each leaf has a column."""
     nodes: list[tuple[str, float, int, list[float]]] = []
 
-    font = ImageFont.truetype(FONT_FOLDER / "DejaVuSans.ttf", 11)
+    font = caption_font(11)
     column = max(_COLUMN, *(int(font.getlength(token)) + 12 for token in root.prefix()))
 
     def place(tree: programs.Tree, depth: int) -> float:

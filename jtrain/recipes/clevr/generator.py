@@ -57,8 +57,8 @@ class Programmer:
         return self._apply("__call__", 0, questions, previous)
 
     def search(self, questions: Questions, real: Bool[Array, " b"], length: int, beam: int) -> decoding.Decoded:
-        arguments = *self._stepper(questions, beam, 1), jnp.where(real, length, 0), length, START, END
-        return decoding.greedy(*arguments) if beam == 1 else decoding.beam_search(*arguments, beam)
+        next_scores, cache = self._stepper(questions, beam, 1)
+        return decoding.search(next_scores, cache, jnp.where(real, length, 0), length, START, END, beam)
 
     def sample(self, questions: Questions, key: PRNGKeyArray, length: int, temperature: float) -> decoding.Sampled:
         return decoding.sample(*self._stepper(questions, 1, temperature), key, len(questions), length, START, END)
@@ -66,7 +66,7 @@ class Programmer:
     def _stepper(
         self, questions: Questions, beam: int, temperature: float
     ) -> tuple[decoding.NextScores, decoding.Cache]:
-        code, blank = jax.tree.map(lambda x: jnp.repeat(x, beam, axis=0), self._apply("begin", 0, questions))
+        code, blank = decoding.for_each_hypothesis(self._apply("begin", 0, questions), beam)
 
         def next_scores(previous: Array, position: Array, states: decoding.Cache) -> tuple[Array, decoding.Cache]:
             logits, states = self._apply("step", position + 1, previous, code, states)

@@ -55,9 +55,9 @@ def on_answers(
     is_learning = step.training and (config.train.engine if model.engine else not config.train.encoder_only)
     logits, changed = model.answer(variables, batch, ids, answer_key if is_learning else None)
     entropy, rewards = _judge_masks(logits, batch["region"]) if "region" in batch else _judge(logits, batch["answer"])
-    terms["answer_loss"], changed = Term.of(entropy, real, config.loss.answers), dict(changed)
-    if model.reader and config.loss.reconstruction:
-        terms |= on_letters(model, variables, batch, config.loss.reconstruction)
+    terms["answer_loss"], changed = Term.of(entropy, real, config.loss.answer_weight), dict(changed)
+    if model.reader and config.loss.reconstruction_weight:
+        terms |= on_letters(model, variables, batch, config.loss.reconstruction_weight)
     if not step.training:
         return terms, changed
     if not (sampled and trains_generator(config)):

@@ -1,11 +1,9 @@
 """Predicted masks as picture files."""
 
-import os
-import zlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
-from etils import epath
 from PIL import Image
 
 from jtrain.core.recipe import Infer
@@ -15,17 +13,17 @@ from jtrain.data.vocabulary import Vocabulary
 from jtrain.recipes.clevr import masks, overlays, programs
 from jtrain.recipes.clevr.metrics import Row
 from jtrain.recipes.clevr.tokens import padded
-from jtrain.runs.folder import write_whole
+from jtrain.runs.outputs import Outputs, file_stem
 
 
 class MaskWriter:
-    def __init__(self, folder: str, each_module: bool, functions: Vocabulary, infer: Infer) -> None:
+    def __init__(self, folder: Outputs, each_module: bool, functions: Vocabulary, infer: Infer) -> None:
         self._folder, self._each_module, self._functions, self._infer = folder, each_module, functions, infer
 
     def __call__(self, row: Row, example: Example, result: Example, photo: Image.Image | None) -> Row:
         # The checksum keeps apart two expressions about one image, and images of one name in two folders.
-        checksum = zlib.crc32(example["image"].tobytes() + ascii((row.get("question"), row["program"])).encode())
-        name = f"{os.path.splitext(os.path.basename(str(row['input'])))[0][:50]}-{checksum:08x}"
+        identity = example["image"].tobytes() + ascii((row.get("question"), row["program"])).encode()
+        name = file_stem(Path(str(row["input"])).stem, identity)
         region = _region(result, photo)
         written: Row = {
             "area": float(region.mean()),
@@ -45,10 +43,8 @@ class MaskWriter:
             "modules": [{"function": x.token, "overlay": file} for x, file in zip(trees, files, strict=True)]
         }
 
-    def _write(self, name: str, picture: Image.Image) -> str:
-        file = os.path.join(self._folder, f"{name}.png")
-        write_whole(epath.Path(os.path.expanduser(file)), encode_png(picture))
-        return file
+    def _write(self, name: str, picture: Image.Image) -> str | None:
+        return self._folder.write(f"{name}.png", encode_png(picture))
 
 
 def _region(result: Example, photo: Image.Image | None) -> masks.Region:

@@ -12,9 +12,10 @@ from jaxtyping import Bool, Int, Shaped
 from PIL import Image
 
 from jtrain.data import text
+from jtrain.data.handles import Reopens, open_hdf5
 from jtrain.errors import InputError
 from jtrain.recipes.clevr import programs, symbolic
-from jtrain.recipes.clevr.questions import ABSENT, MOST_OBJECTS, Questions, as_bits, open_hdf5
+from jtrain.recipes.clevr.questions import ABSENT, MOST_OBJECTS, Questions, as_bits
 
 Region = Bool[np.ndarray, "h w"]
 
@@ -38,16 +39,15 @@ class LabelMasks(Masks):
         return np.array(is_meant, bool)[self._labels[questions.images[row]]]
 
 
-class StoredMasks(Masks):
+class StoredMasks(Masks, Reopens):
+    handle = "_masks"
+
     def __init__(self, questions: Questions, size: Sequence[int]) -> None:
         self._file, self._size = questions.origin, size
         with open_hdf5(self._file) as opened:
             masks = opened.get("answers")
             if not (isinstance(masks, h5py.Dataset) and masks.ndim == 3 and len(masks) > questions.numbers.max()):
                 raise InputError(f"{self._file} needs a data set `answers`, with a mask for each expression.")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_masks"}
 
     @functools.cached_property
     def _masks(self) -> h5py.Dataset:
@@ -118,11 +118,11 @@ def _read_scenes(file: str) -> dict[int, dict[str, Any]]:
 
 
 def _read_runs(scene: Mapping[str, Any], size: Sequence[int]) -> list[Int[np.ndarray, " runs"]]:
-    found = [np.array(scene["obj_mask"][str(index + 1)].split(","), np.int32) for index in range(len(scene["objects"]))]
+    found = [[*map(int, scene["obj_mask"][str(index + 1)].split(","))] for index in range(len(scene["objects"]))]
     for runs in found:
-        if runs.min() < 0 or runs.sum() != size[0] * size[1]:
-            raise ValueError(f"a mask has {runs.sum():,} pixels, but data.scene_size is {list(size)}")
-    return found
+        if min(runs) < 0 or sum(runs) != size[0] * size[1]:
+            raise ValueError(f"a mask has {sum(runs):,} pixels, but data.scene_size is {list(size)}")
+    return [np.array(runs, np.int32) for runs in found]
 
 
 def decode(runs: Int[np.ndarray, " runs"], size: Sequence[int]) -> Region:

@@ -21,7 +21,7 @@ def describe(output: Example, vocabularies: Vocabularies) -> Row:
     if "scores" in output:
         chances = scipy.special.softmax(output["scores"])
         (answer,) = vocabularies.answers.spell([int(chances.argmax())], RESERVED_TOKENS)
-        row |= {"answer": answer, "probability": float(chances.max())}
+        row |= {"answer": answer, "confidence": float(chances.max())}
     if "program" in output:
         row["program"] = " ".join(spell(output["program"], vocabularies.functions))
     return row | ({"truncated": bool(output["truncated"])} if "truncated" in output else {})

@@ -81,6 +81,6 @@ def build_reasoner(config: ConfigDict, vocabularies: Vocabularies, from_pixels: 
         engine = Engine(
             (*RESERVED_TOKENS, *vocabularies.functions.tokens), answers, EngineSpec(**model.engine), *shared, mask
         )
-    if model.kind in BASELINES:
-        baseline = Baseline(model.kind, words, answers, text, BaselineSpec(**model.baseline), *shared)
+    if model.architecture in BASELINES:
+        baseline = Baseline(model.architecture, words, answers, text, BaselineSpec(**model.baseline), *shared)
     return Reasoner(generator, engine, baseline, reader)

@@ -2,11 +2,11 @@
 
 import numpy as np
 from jaxtyping import Float, Int
-from PIL import Image, ImageDraw, ImageFilter, ImageFont
+from PIL import Image, ImageDraw, ImageFilter
 
 from jtrain.recipes.clevr.letters import ALPHABET
 from jtrain.recipes.clevr.masks import Region
-from jtrain.runs.pictures import FONT_FOLDER
+from jtrain.runs.pictures import caption_font
 
 
 def show_region(photo: Image.Image | None, region: Region) -> Image.Image:
@@ -20,7 +20,7 @@ def show_region(photo: Image.Image | None, region: Region) -> Image.Image:
 
 
 def show_letters(photo: Image.Image, ids: Int[np.ndarray, " n"], places: Float[np.ndarray, "n 2"]) -> Image.Image:
-    shown, font = photo.convert("RGB"), ImageFont.truetype(FONT_FOLDER / "DejaVuSans.ttf", 13)
+    shown, font = photo.convert("RGB"), caption_font(13)
     for index, (x, y) in zip(ids[ids > 0], places * photo.size, strict=False):
         ImageDraw.Draw(shown).text(
             (x, y), ALPHABET[index - 1], "white", font, "mm", stroke_width=1, stroke_fill="black"

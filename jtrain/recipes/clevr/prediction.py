@@ -2,11 +2,10 @@
 
 import functools
 import io
-import itertools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import h5py
 import numpy as np
@@ -16,8 +15,10 @@ from ml_collections import ConfigDict
 from PIL import Image
 
 import jtrain
+from jtrain.core.inference import infer_in_order
 from jtrain.core.recipe import Infer
 from jtrain.data import image_inputs, images
+from jtrain.data.handles import open_hdf5
 from jtrain.data.source import Example
 from jtrain.errors import InputError, nearest
 from jtrain.recipes.clevr import letters, programs, questions, stores
@@ -28,16 +29,15 @@ from jtrain.recipes.clevr.metrics import Row, describe
 from jtrain.recipes.clevr.model import Vocabularies
 from jtrain.recipes.clevr.sets import QuestionSets, usual_address
 from jtrain.recipes.clevr.tokens import padded, split_typed
-from jtrain.runs.folder import write_whole
+from jtrain.runs.folder import RunFolder, write_whole
+from jtrain.runs.outputs import Outputs
 
 logger = logging.getLogger(__name__)
-
-_AT_A_TIME = 256
 
 
 class _Job(NamedTuple):
     row: Row
-    example: Example | None
+    example: Example | str
     photo: Callable[[], Image.Image | None] = lambda: None
 
 
@@ -46,32 +46,31 @@ class Predictor:
         self, config: ConfigDict, vocabularies: Vocabularies, sets: QuestionSets, view: stores.View, infer: Infer
     ) -> None:
         self._config, self._vocabularies, self._sets, self._view, self._infer = config, vocabularies, sets, view, infer
-        self._takes_programs = config.model.kind == "engine" and not has_generator(config)
+        self._takes_programs = config.model.architecture == "engine" and not has_generator(config)
 
-    def __call__(self, inputs: Iterable[Any]) -> Iterator[Row]:
+    def __call__(self, inputs: Iterable[Any], run: RunFolder | None) -> Iterator[Row]:
         settings, kept, write_masks = self._config.predict, list[Example](), None
         if draws_masks(self._config):
-            write_masks = MaskWriter(
-                settings.output or "masks", settings.modules, self._vocabularies.functions, self._infer
-            )
-        elif settings.modules:
-            raise InputError("--modules shows masks, which only a model of referring expressions draws.")
-        elif settings.output and os.path.exists(settings.output) and not _holds_predictions(settings.output):
+            if settings.submission:
+                raise InputError("--submission holds answers and programs, and this model draws masks. Use --output.")
+            folder = Outputs(settings.output, run)
+            write_masks = MaskWriter(folder, settings.modules, self._vocabularies.functions, self._infer)
+        elif settings.modules or settings.output:
             raise InputError(
-                f"{settings.output} exists, and holds something other than predictions. Name another --output."
+                "--modules and --output are for masks, which only a model of referring expressions draws. "
+                "For a file of answers, use --submission."
             )
-        prepared = self._prepare(inputs)
-        while chunk := list(itertools.islice(prepared, _AT_A_TIME)):
-            results = iter(self._infer([job.example for job in chunk if job.example]))
-            for row, example, photo in chunk:
-                if not example:
-                    yield row
-                    continue
-                row |= describe(result := next(results), self._vocabularies)
-                kept += [result] if settings.output and not write_masks else []
-                yield row | write_masks(row, example, result, photo()) if write_masks else row
+        elif (file := settings.submission) and os.path.exists(file) and not _holds_predictions(file):
+            raise InputError(f"{file} exists, and holds something other than predictions. Name another --submission.")
+        for job, result in infer_in_order(((job, job.example) for job in self._prepare(inputs)), self._infer):
+            if isinstance(result, str):
+                yield job.row | {"error": result}
+                continue
+            row = job.row | describe(result, self._vocabularies)
+            kept += [result] if settings.submission else []
+            yield row | write_masks(row, cast(Example, job.example), result, job.photo()) if write_masks else row
         if kept:
-            _write_predictions(kept, settings.output)
+            _write_predictions(kept, settings.submission)
 
     def _prepare(self, inputs: Iterable[Any]) -> Iterator[_Job]:
         settings = self._config.predict
@@ -94,7 +93,7 @@ class Predictor:
                     example = ids | {"image": self._see(image)} | self._letters_of(name, given.get("tokens"))
                     yield _Job(row, example, functools.partial(image_inputs.open_image, image))
                 except images.ImageError as error:
-                    yield _Job(row | {"error": str(error)}, None)
+                    yield _Job(row, str(error))
 
     @functools.cached_property
     def _letters(self) -> letters.Letters:
@@ -122,7 +121,7 @@ class Predictor:
         return extractor([stores.resize(image, extractor.size)])[0]
 
     def read_text(self, question: str | None, program: str | None) -> tuple[Row, Example]:
-        if program and self._config.model.kind not in ("engine", "joint"):
+        if program and self._config.model.architecture not in ("engine", "joint"):
             raise InputError("Only an engine runs programs. Ask with --question.")
         if program:
             return {}, {"program": self.program_ids(programs.read_program(program))}
@@ -148,7 +147,7 @@ class Predictor:
             self._generator_run = jtrain.load(self._config.predict.generator)
         if (
             self._generator_run.config.recipe != self._config.recipe
-            or self._generator_run.config.model.kind != "generator"
+            or self._generator_run.config.model.architecture != "generator"
         ):
             raise InputError(f"--generator names {self._config.predict.generator}, which is not a generator's run.")
         return self._generator_run
@@ -188,7 +187,7 @@ class Predictor:
 
 
 def _holds_predictions(file: str) -> bool:
-    with questions.open_hdf5(file) as opened:
+    with open_hdf5(file) as opened:
         return set(opened) <= {"scores", "probs", "predicted_programs"}
 
 

@@ -43,7 +43,8 @@ def from_nodes(nodes: Sequence[Mapping[str, Any]]) -> list[str]:
     while waiting:
         node = nodes[index := waiting.pop()]
         name, values = node.get("function") or node["type"], node.get("value_inputs") or node.get("side_inputs")
-        tokens.append(f"{name}[{','.join(values)}]" if values else name)
+        name, values = name.strip(), [values] if isinstance(values, str) else values
+        tokens.append(f"{name}[{','.join(str(value).strip() for value in values)}]" if values else name)
         if len(node["inputs"]) != arity(name) or not all(0 <= earlier < index for earlier in node["inputs"]):
             raise ValueError(f"{name} needs {arity(name)} earlier nodes as its inputs, but has {node['inputs']}")
         if len(tokens) > MOST_TOKENS:

@@ -68,7 +68,7 @@ def translate(notes: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], Asset
     if "model.classifier.pool" in keys:
         keys["model.classifier.pool"] = _POOLS.get(keys["model.classifier.pool"], 1)
     keys["model.classifier.projection"] = keys.get("model.classifier.projection") or 0
-    return keys | {"model.kind": kind, "model.engine.kernel": 3, "model.engine.modules": "residual"}, assets
+    return keys | {"model.architecture": kind, "model.engine.kernel": 3, "model.engine.modules": "residual"}, assets
 
 
 def convert(tensors: Weights, config: ConfigDict, functions: Vocabulary) -> Weights:
@@ -93,7 +93,7 @@ def convert(tensors: Weights, config: ConfigDict, functions: Vocabulary) -> Weig
                 renamer, "classifier", "engine", projection + linears, ["summary/norm"] * len(projection) + norms
             )
         _move_modules(renamer, [*RESERVED_TOKENS, *functions.tokens], model.engine.width)
-    if model.kind in BASELINES:
+    if model.architecture in BASELINES:
         _move_reader(renamer, "rnn.embed", "rnn.rnn", "baseline/encoder", model.text.layers)
         _move_sequence(renamer, "classifier", "baseline", linears, ["norm", *norms])
         for block in range(model.baseline.blocks):

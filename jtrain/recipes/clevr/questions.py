@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jtrain.data import cache, text
+from jtrain.data.handles import open_hdf5
 from jtrain.data.vocabulary import Vocabulary
 from jtrain.errors import InputError
 from jtrain.recipes.clevr import programs
@@ -191,10 +192,3 @@ def _read_hdf5(file: str, vocabularies: Mapping[str, Sequence[str]]) -> Question
             tokens[name] = Tokens(ids.astype(np.int32).reshape(count, -1), vocabulary)
     images, families = (arrays.get(name, np.full(count, ABSENT)) for name in wanted[3:])
     return Questions(file, tokens, np.arange(count), images, families, np.full(count, ABSENT), {})
-
-
-def open_hdf5(file: str) -> h5py.File:
-    try:
-        return h5py.File(file, "r")
-    except OSError as error:
-        raise InputError(f"{file} cannot be read as HDF5: {error}") from None

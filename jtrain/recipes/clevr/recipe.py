@@ -3,7 +3,6 @@
 import functools
 import json
 import logging
-import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, cast
 
@@ -39,7 +38,7 @@ from jtrain.recipes.clevr.programs import SCENE
 from jtrain.recipes.clevr.questions import HDF5, Questions
 from jtrain.recipes.clevr.sets import QuestionSets
 from jtrain.recipes.clevr.stores import FeatureStore, Store, View
-from jtrain.runs.folder import RunFolder, write_whole
+from jtrain.runs.folder import RunFolder
 from jtrain.runs.pictures import Gallery, Picture
 
 logger = logging.getLogger(__name__)
@@ -84,7 +83,7 @@ class ClevrRecipe(Recipe):
         self._word_vectors: Float[np.ndarray, "words d"] | None = None
         self._training: QuestionSource | None = None
         self._sample: QuestionSource | None = None
-        kind = config.model.kind
+        kind = config.model.architecture
         self._needs = ["words"] * (kind != "engine" or has_generator(config))
         self._needs += ["functions"] * (kind == "generator" or not self._needs)
         self._needs += ["answers"] * (kind != "generator" and not draws_masks(config))
@@ -115,8 +114,8 @@ class ClevrRecipe(Recipe):
                     logger.info("The vocabulary gains %d %s, such as %r.", len(new), name, new[0])
                 assets[name] = Vocabulary(assets[name]).extended(common).tokens
         assets["functions"] = Vocabulary(assets["functions"]).extended([SCENE]).tokens
-        if config.model.text.word_vectors and not is_import:
-            self._word_vectors = read_word_vectors(config.model.text.word_vectors, Vocabulary(assets["words"]))
+        if config.model.word_vectors and not is_import:
+            self._word_vectors = read_word_vectors(config.model.word_vectors, Vocabulary(assets["words"]))
             if (size := self._word_vectors.shape[1]) != config.model.text.embedding:
                 raise InputError(f"The word vectors have {size} numbers each. Set model.text.embedding to that.")
         return assets | (self._fit_view(inherited) if sees_images(config) else {})
@@ -183,7 +182,7 @@ class ClevrRecipe(Recipe):
         return [path for path in paths if not path.startswith(tuple(trained))]
 
     def loss(self, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
-        if self.config.model.kind == "generator":
+        if self.config.model.architecture == "generator":
             return losses.on_programs(self.model, variables, batch, step.key if step.training else None), {}
         return losses.on_answers(self.model, variables, batch, step, self.config)
 
@@ -196,8 +195,8 @@ class ClevrRecipe(Recipe):
             outputs = {"program": found.tokens, "truncated": found.truncated}
         elif self.model.engine:
             outputs = {"program": batch["program"]}
-        if self.config.model.kind != "generator":
-            ids = batch["question"] if self.config.model.kind in BASELINES else outputs["program"]
+        if self.config.model.architecture != "generator":
+            ids = batch["question"] if self.config.model.architecture in BASELINES else outputs["program"]
             logits, _ = self.model.answer(variables, batch, ids)
             outputs |= _mask_outputs(logits, batch) if draws_masks(self.config) else {"scores": logits}
         return outputs
@@ -220,7 +219,7 @@ class ClevrRecipe(Recipe):
         return figures.draw_example(example, self.vocabularies)
 
     def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[dict[str, Any]]:
-        return self.predictor(infer)(inputs)
+        return self.predictor(infer)(inputs, self.folder)
 
     def predictor(self, infer: Infer) -> Predictor:
         return Predictor(self.config, self.vocabularies, self._sets, self._view, infer)
@@ -245,12 +244,11 @@ class ClevrRecipe(Recipe):
             return [text]
         if not (photo := store.photo(int(questions.images[0]))):
             return ["IMAGE", flag, text]
-        write_whole(folder.path / "sample.png", encode_png(photo))
-        arguments = [os.path.join(str(folder), "sample.png"), flag, text]
+        arguments = [folder.write("sample.png", encode_png(photo)), flag, text]
         if not (letters := self._training.letters):
             return arguments
-        write_whole(folder.path / "sample.json", json.dumps({"tokens": [letters.listed(questions.images[0])]}).encode())
-        return [*arguments, "--tokens", os.path.join(str(folder), "sample.json")]
+        listed = json.dumps({"tokens": [letters.listed(questions.images[0])]})
+        return [*arguments, "--tokens", folder.write("sample.json", listed.encode())]
 
     def import_weights(self, tensors: Weights) -> Weights:
         baseline = {f"{losses.REINFORCE}/reward/baseline": np.zeros((), np.float32)} if reinforces(self.config) else {}

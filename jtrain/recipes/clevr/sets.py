@@ -9,6 +9,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jtrain.data import text
+from jtrain.data.splits import is_held_out
 from jtrain.errors import InputError
 from jtrain.recipes.clevr import demo, stores
 from jtrain.recipes.clevr.extraction import Extractor
@@ -117,7 +118,7 @@ class QuestionSets:
         return "train" if name == "train" else self.validation_split
 
     def demo_count(self, split: str) -> int:
-        return self._data.demo_scenes if split == "train" else min(self._data.demo_scenes, demo.VALIDATION_SCENES)
+        return self._data.demo_examples if split == "train" else min(self._data.demo_examples, demo.VALIDATION_SCENES)
 
     def _open_store(self, name: str, from_pixels: bool) -> stores.Store:
         if address := self.address(split := self._split(name)):
@@ -141,10 +142,10 @@ class QuestionSets:
         """The last images' questions, so that no image is in both sets and the first n questions stay the same."""
         whole = self.whole("train")
         groups = whole.numbers if whole.images.min() <= ABSENT else whole.images
-        distinct = np.unique(groups)
-        if self.validation_split == "valid" or not self._data.valid_share or len(distinct) < 2:
+        if self.validation_split == "valid":
             return np.zeros(len(whole), bool)
-        held = groups >= distinct[-min(max(round(self._data.valid_share * len(distinct)), 1), len(distinct) - 1)]
+        if not (held := is_held_out(-groups.astype(np.int64), self._data.valid_share)).any():
+            return held
         logger.info("data.valid is not set, so %d of the %d questions are set aside for it.", held.sum(), len(held))
         return held
 

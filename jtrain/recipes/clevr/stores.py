@@ -8,7 +8,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -16,8 +16,9 @@ from jaxtyping import UInt8
 from PIL import Image
 
 from jtrain.data import cache, images, text
+from jtrain.data.handles import Reopens, open_hdf5
 from jtrain.errors import InputError
-from jtrain.recipes.clevr.questions import ABSENT, Questions, open_hdf5
+from jtrain.recipes.clevr.questions import ABSENT, Questions
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +71,9 @@ class FileStore(Store):
             raise InputError(f"{self.files[image]} {error}.") from None
 
 
-class FeatureStore(Store):
+class FeatureStore(Store, Reopens):
+    handle = "_features"
+
     def __init__(self, file: str, photos: Store | None = None) -> None:
         self._file, self._photos = file, photos
         with open_hdf5(file) as opened:
@@ -81,9 +84,6 @@ class FeatureStore(Store):
                 raise InputError(f"{file} is not finished. Run the same `jtrain features` command again.")
             self._count, self.shape = len(features), (*features.shape[2:], features.shape[1])
             self._names: list[str] = list(opened[NAMES].asstr()[()]) if NAMES in opened else []
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_features"}
 
     @functools.cached_property
     def _features(self) -> h5py.Dataset:

@@ -19,14 +19,13 @@ DEFAULTS: dict[str, Any] = {
         "centre": True,
         "fill": True,
         "up": str,
-        "demo_programs": 66_000,
-        "demo_shapes": 400,
+        "demo_examples": 66_000,
     },
     "model": {
-        "network": "csgnet",
+        "architecture": "csgnet",
         "channels": [32, 64, 128, 256, 256],
         "embedding": 128,
-        "hidden": 1500,
+        "decoder_hidden": 1500,
         "dropout": 0.2,
     },
     "self_training": {"round_steps": int, "real_share": 0.0, "refine": 0},
@@ -35,17 +34,17 @@ DEFAULTS: dict[str, Any] = {
     "checkpoint": {"metric": "iou"},
 }
 
+_MOST_DEMO_SHAPES = 100_000
 _RULES = {
     "data.valid_share": FRACTION,
     "data.grid": Rule(lambda grid: grid in (16, 32, 64), "16, 32 or 64"),
     "data.max_tokens": between(1, MOST_TOKENS),
     "data.up": one_of("x", "y", "z"),
-    "data.demo_programs": between(1, 10_000_000),
-    "data.demo_shapes": between(1, 100_000),
-    "model.network": one_of("csgnet", "matcher"),
+    "data.demo_examples": between(1, 10_000_000),
+    "model.architecture": one_of("csgnet", "matcher"),
     "model.channels": whole_numbers(1),
     "model.embedding": at_least(1),
-    "model.hidden": at_least(1),
+    "model.decoder_hidden": at_least(1),
     "model.dropout": FRACTION,
     "self_training.round_steps": at_least(1),
     "self_training.real_share": between(0, 1),
@@ -59,7 +58,9 @@ _RULES = {
 def check_config(config: ConfigDict) -> None:
     check_rules(flatten(config), _RULES)
     data, model = config.data, config.model
-    if model.network == "csgnet" and not 1 <= len(model.channels) < data.grid.bit_length():
+    if config.self_training.round_steps and not data.train and data.demo_examples > _MOST_DEMO_SHAPES:
+        raise InputError(f"Self-training has at most {_MOST_DEMO_SHAPES:,} built-in shapes. Lower data.demo_examples.")
+    if model.architecture == "csgnet" and not 1 <= len(model.channels) < data.grid.bit_length():
         raise InputError(
             f"Each of model.channels halves data.grid, so there must be 1 to {data.grid.bit_length() - 1}."
         )

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 import numpy as np
 from jaxtyping import Bool
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from jtrain.recipes.csg import renderer
 from jtrain.recipes.csg.voxels import Solid
-from jtrain.runs.pictures import FONT_FOLDER
+from jtrain.runs.pictures import caption_font
 
 _WIDTH, _HEIGHT, _TITLE = 200, 220, 20
 _OVERSAMPLING = 2
@@ -22,7 +22,7 @@ _PROJECTION = np.array([[-0.72, 0.3], [0.56, 0.39], [0, -0.8]])
 def draw_solids(solids: Mapping[str, Solid]) -> Image.Image:
     """Set solids side by side, each from the front and from the back, under their titles."""
     sheet = Image.new("RGB", (2 * _WIDTH * len(solids), _TITLE + _HEIGHT), "white")
-    font = ImageFont.truetype(FONT_FOLDER / "DejaVuSans.ttf", 13)
+    font = caption_font(13)
     for number, ((title, solid), colour) in enumerate(zip(solids.items(), itertools.cycle(_COLOURS))):
         voxels, left = renderer.unpack(solid), 2 * _WIDTH * number
         sheet.paste(_draw(voxels[::-1, ::-1], colour), (left, _TITLE))

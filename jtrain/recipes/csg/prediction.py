@@ -1,16 +1,16 @@
 """Programs for a user's shapes."""
 
 import dataclasses
-import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
+from jtrain.core.inference import infer_in_order
 from jtrain.core.recipe import Infer
 from jtrain.data.images import encode_png
 from jtrain.data.source import Example
@@ -22,7 +22,6 @@ from jtrain.runs.outputs import Outputs, file_stem
 
 Row = dict[str, Any]
 
-_SHAPES_AT_A_TIME = 256
 _LONGEST_QUOTE = 200
 _render = jax.jit(renderer.render, static_argnums=1)
 
@@ -49,11 +48,10 @@ class Predictor:
 
     def __call__(self, inputs: Iterable[Any], infer: Infer) -> Iterator[Row]:
         shapes = (shape for position, item in enumerate(inputs) for shape in self._expand(item, position))
-        while chunk := list(itertools.islice(shapes, _SHAPES_AT_A_TIME)):
-            outputs = iter(infer([{"solid": solid} for _, solid in chunk if not isinstance(solid, str)]))
-            for name, solid in chunk:
-                answer = {"error": solid} if isinstance(solid, str) else self._answer(name, solid, next(outputs))
-                yield {"input": name} | answer
+        prepared = (((name, solid), solid if isinstance(solid, str) else {"solid": solid}) for name, solid in shapes)
+        for (name, solid), output in infer_in_order(prepared, infer):
+            answer = {"error": output} if isinstance(output, str) else self._answer(name, cast(Solid, solid), output)
+            yield {"input": name} | answer
 
     def _answer(self, name: str, solid: Solid, output: Example) -> Row:
         row, program = describe(output), output["program"]

@@ -27,7 +27,7 @@ from jtrain.recipes.csg.sets import CsgSets, CsgSource
 from jtrain.recipes.csg.voxels import Framing, Solid
 from jtrain.runs.folder import RunFolder
 from jtrain.runs.outputs import Outputs
-from jtrain.runs.pictures import Gallery, Picture
+from jtrain.runs.pictures import Gallery, Picture, sample_and_worst
 
 BEST = "best_programs"
 """The collection in which self-training keeps each shape's best program so far, and its IoU."""
@@ -63,9 +63,9 @@ class CsgRecipe(Recipe):
 
     def build_model(self) -> CsgNet | Matcher:
         model, grid = self.config.model, self.config.data.grid
-        if model.network == "matcher":
-            return Matcher(grid, model.embedding, model.hidden, self.dtype)
-        sizes = tuple(model.channels), model.embedding, model.hidden
+        if model.architecture == "matcher":
+            return Matcher(grid, model.embedding, model.decoder_hidden, self.dtype)
+        sizes = tuple(model.channels), model.embedding, model.decoder_hidden
         return CsgNet(grid, *sizes, model.dropout, self.dtype, self.config.remat)
 
     def init(self, key: PRNGKeyArray) -> Variables:
@@ -168,9 +168,7 @@ class CsgRecipe(Recipe):
             texts = {"Input": os.path.basename(name), "Output": language.spell(program)}
             return Picture(image, {"IoU": f"{outputs[index]['iou']:.2f}"}, texts)
 
-        spread = list(outputs)[:: max(len(outputs) // _SHAPES_IN_A_GALLERY, 1)]
-        chosen = {"Sample shapes": spread, "Worst shapes": sorted(outputs, key=lambda x: float(outputs[x]["iou"]))}
-        return [Gallery(title, [*map(draw, indices[:_SHAPES_IN_A_GALLERY])]) for title, indices in chosen.items()]
+        return sample_and_worst("shapes", list(outputs), lambda x: float(outputs[x]["iou"]), draw, _SHAPES_IN_A_GALLERY)
 
     def picture(self, example: Example) -> Picture:
         program = {"Program": language.spell(language.instructions()[example["tokens"]])} if "tokens" in example else {}
@@ -189,7 +187,7 @@ class CsgRecipe(Recipe):
         return self.config.data.train if self._self_trains and self.config.data.train else demo.SAMPLE
 
     def import_weights(self, tensors: Weights) -> Weights:
-        if self.config.model.network != "csgnet" or self._self_trains:
+        if self.config.model.architecture != "csgnet" or self._self_trains:
             raise InputError("The original's weights are CSGNet's. Import them with --config=csg_net first.")
         return convert_csgnet(tensors, len(self.config.model.channels))
 

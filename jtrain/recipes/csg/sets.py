@@ -5,12 +5,12 @@ import logging
 import os
 import zlib
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from jtrain.data import text
+from jtrain.data.folders import find_files
 from jtrain.data.problems import Problem, report_problems
 from jtrain.data.splits import is_held_out
 from jtrain.errors import InputError
@@ -18,6 +18,8 @@ from jtrain.recipes.csg import demo, language, sampler, voxels
 from jtrain.recipes.csg.data import ProgramSource, ShapeSource
 
 logger = logging.getLogger(__name__)
+
+_LISTS = (".txt", ".txt.gz")
 
 CsgSource = ProgramSource | ShapeSource
 
@@ -44,7 +46,7 @@ class CsgSets:
         """Examples are held out by their content, so that copies stay together whatever the seed or their order."""
         data = self._data
         if not data.train:
-            return self._built_in("train", data.demo_shapes if self._wants_shapes else data.demo_programs), None
+            return self._built_in("train", data.demo_examples), None
         whole = self._read(data.train)
         if isinstance(whole, ShapeSource) and not self._wants_shapes:
             raise InputError(f"{data.train} has shapes, and no programs to learn from. Use --config=csg_self_train.")
@@ -102,13 +104,12 @@ def list_files(path: str) -> list[str]:
     if not os.path.isdir(path):
         return [path]
     # The original keeps a cache of primitives beside its expression lists.
-    found = sorted(x.relative_to(path) for x in Path(path).rglob("*") if x.is_file() and x.name != "primitives.h5")
-    files = [os.path.join(path, file) for file in found if not any(part.startswith(".") for part in file.parts)]
-    return [file for file in files if file.lower().endswith(voxels.SUFFIXES)] or [*filter(is_expression_list, files)]
+    shapes = [file for file in find_files(path, voxels.SUFFIXES) if os.path.basename(file) != "primitives.h5"]
+    return shapes or [*find_files(path, _LISTS)]
 
 
 def is_expression_list(path: str) -> bool:
-    return path.lower().endswith((".txt", ".txt.gz"))
+    return path.lower().endswith(_LISTS)
 
 
 def read_expressions(file: str) -> Iterator[tuple[int, str]]:

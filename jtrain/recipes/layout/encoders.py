@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from jtrain.nn.bert import Bert
 from jtrain.nn.conv import Conv, patches
-from jtrain.nn.recurrent import Gru
+from jtrain.nn.recurrent import Gru, both_ways
 
 _STEM_SIZE = 7
 
@@ -33,9 +33,9 @@ class GruEncoder(nn.Module):
     def __call__(self, tokens: Int[Array, "b s"], mask: Bool[Array, "b s"], *, training: bool) -> Text:
         embed = nn.Embed(self.words, self.embedding, self.dtype, embedding_init=nn.initializers.normal(1), name="words")
         x = embed(tokens)
-        ahead, last = Gru(self.embedding, self.hidden, self.dtype, name="forward")(x, mask)
-        back, first = Gru(self.embedding, self.hidden, self.dtype, name="backward")(x, mask, reverse=True)
-        return Text(jnp.concatenate([ahead, back, x], -1) * mask[..., None], mask, jnp.concatenate([last, first], -1))
+        forward, backward = (Gru(self.embedding, self.hidden, self.dtype, name=way) for way in ("forward", "backward"))
+        states, summary = both_ways(forward, backward, x, mask)
+        return Text(jnp.concatenate([states, x], -1) * mask[..., None], mask, summary)
 
 
 class BertEncoder(nn.Module):

@@ -1,16 +1,15 @@
 """Layouts drawn as outlines: alone, step by step, and beside the truth."""
 
 import colorsys
-import functools
 import textwrap
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from jtrain.recipes.layout.metrics import Comparison, Graph
 from jtrain.recipes.layout.scenes import Layout
-from jtrain.runs.pictures import FONT_FOLDER
+from jtrain.runs.pictures import caption_font
 
 _SIDE, _GAP, _LINE = 240, 10, 17
 _FRAMES_ACROSS = 4
@@ -27,7 +26,7 @@ def draw_layout(
     layout: Layout, categories: Sequence[str], side: int = _SIDE, colours: Sequence[str] | None = None
 ) -> Image.Image:
     image = Image.new("RGB", (side, side), "white")
-    pen, font = ImageDraw.Draw(image), _font(max(11, side // 36))
+    pen, font = ImageDraw.Draw(image), caption_font(max(11, side // 36))
     pen.rectangle((0, 0, side - 1, side - 1), outline="#aab4c0")
     centres, halves = layout.boxes[:, :2], layout.boxes[:, 2:] / 2
     corners = (np.concatenate([centres - halves, centres + halves], 1).clip(0, 1) * (side - 1)).tolist()
@@ -79,7 +78,7 @@ def draw_matches(sentence: str, comparison: Comparison, categories: Sequence[str
 
 
 def _arrange(paragraphs: Sequence[str], panels: Sequence[Panel], across: int) -> Image.Image:
-    side, font = panels[0][1].width, _font(12)
+    side, font = panels[0][1].width, caption_font(12)
     width = across * (side + _GAP) + _GAP
     letters = int(width / _LETTER_WIDTH)
     heading = [line for text in paragraphs for line in textwrap.wrap(text, letters, max_lines=_MOST_TITLE_LINES)]
@@ -88,7 +87,7 @@ def _arrange(paragraphs: Sequence[str], panels: Sequence[Panel], across: int) ->
     sheet = Image.new("RGB", (width, top + _GAP * bool(heading) + -(-len(panels) // across) * pitch), "white")
     pen = ImageDraw.Draw(sheet)
     for row, line in enumerate(heading):
-        pen.text((_GAP, _GAP + row * _LINE), line, "black", _font(13))
+        pen.text((_GAP, _GAP + row * _LINE), line, "black", caption_font(13))
     for number, (lines, frame) in enumerate(panels):
         x, y = _GAP + number % across * (side + _GAP), top + _GAP * bool(heading) + number // across * pitch
         for row, line in enumerate(lines):
@@ -102,8 +101,3 @@ def _arrange(paragraphs: Sequence[str], panels: Sequence[Panel], across: int) ->
 def _class_colour(index: int) -> str:
     """Steps of the golden ratio keep neighbouring classes apart, and a class's colour the same in every picture."""
     return "#" + bytes(round(255 * part) for part in colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.9, 0.65)).hex()
-
-
-@functools.cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(FONT_FOLDER / "DejaVuSans.ttf", size)

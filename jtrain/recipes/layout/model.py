@@ -172,7 +172,12 @@ def build_model(config: ConfigDict, assets: Assets) -> LayoutModel:
     else:
         embedding = assets["vector_size"] or model.embedding
         text = GruEncoder(RESERVED + len(assets["vocabulary"]), embedding, model.encoder_hidden, dtype)
-    sizes = FIRST_CLASS + len(assets["categories"]), Grid(model.grid, model.canvas), tuple(model.channels), model.hidden
+    sizes = (
+        FIRST_CLASS + len(assets["categories"]),
+        Grid(model.grid, model.canvas),
+        tuple(model.channels),
+        model.decoder_hidden,
+    )
     return LayoutModel(text, *sizes, model.head == "box", model.additions, dtype, config.remat)
 
 

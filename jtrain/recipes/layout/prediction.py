@@ -1,7 +1,6 @@
 """Layouts for a user's sentences."""
 
 import dataclasses
-import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from jtrain.core.inference import infer_in_order
 from jtrain.core.recipe import Infer
 from jtrain.data import text
 from jtrain.data.images import encode_png
@@ -26,7 +26,6 @@ logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
-_SENTENCES_AT_A_TIME = 256
 _ATTENDED_WORDS = 3
 _LONGEST_QUOTE = 80
 
@@ -56,21 +55,18 @@ class Predictor:
     outputs: Outputs | None
 
     def __call__(self, inputs: Iterable[Any], infer: Infer) -> Iterator[Row]:
-        prepared = ((written, self._read(written)) for written in _expand(inputs))
-        while chunk := list(itertools.islice(prepared, _SENTENCES_AT_A_TIME)):
-            sentences = [sentence for _, sentence in chunk if isinstance(sentence, Sentence)]
-            outputs = iter(infer([sentence_example(sentence.ids, self.reader.most) for sentence in sentences]))
-            for written, sentence in chunk:
-                if isinstance(sentence, str):
-                    yield {"input": written[:_LONGEST_QUOTE] + "…" * (len(written) > _LONGEST_QUOTE), "error": sentence}
-                else:
-                    yield self._row(written, sentence, next(outputs))
+        for (written, sentence), output in infer_in_order(map(self._prepare, _expand(inputs)), infer):
+            if sentence and not isinstance(output, str):
+                yield self._row(written, sentence, output)
+            else:
+                yield {"input": written[:_LONGEST_QUOTE] + "…" * (len(written) > _LONGEST_QUOTE), "error": output}
 
-    def _read(self, written: str) -> Sentence | str:
+    def _prepare(self, written: str) -> tuple[tuple[str, Sentence | None], Example | str]:
         if fault := sentence_fault(written):
-            return f"is a sentence that {fault}"
-        sentence = self.reader(text.normalise(written))
-        return "has no word that the model knows" if sentence.is_blank else sentence
+            return (written, None), f"is a sentence that {fault}"
+        if (sentence := self.reader(text.normalise(written))).is_blank:
+            return (written, None), "has no word that the model knows"
+        return (written, sentence), sentence_example(sentence.ids, self.reader.most)
 
     def _row(self, written: str, sentence: Sentence, output: Example) -> Row:
         if sentence.is_cut:

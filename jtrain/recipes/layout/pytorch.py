@@ -49,8 +49,7 @@ def _move_gru(renamer: Renamer) -> None:
     if name in renamer.rest and renamer.rest[name].ndim == 2 and len(renamer.rest[name]) >= UNKNOWN:
         renamer.rest[name] = np.insert(renamer.rest[name], UNKNOWN, 0, 0)  # The original reserves one id fewer.
         renamer.move(name, WORD_VECTORS)
-    renamer.recurrent("text_encoder.rnn", "text/forward")
-    renamer.recurrent("text_encoder.rnn", "text/backward", "l0_reverse")
+    renamer.both_ways("text_encoder.rnn", "text")
 
 
 def _move_bert(renamer: Renamer) -> None:

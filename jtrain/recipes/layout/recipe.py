@@ -1,6 +1,5 @@
 """Text to layout: a sentence in, object boxes out."""
 
-import collections
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, cast
@@ -76,9 +75,8 @@ class LayoutRecipe(Recipe):
             vocabulary = Vocabulary(sentences.read_vocabulary(config.data.vocabulary))
         else:
             captions = (caption for scene in self._sets.training(categories) for caption in scene.captions)
-            counts = collections.Counter(word for caption in captions for word in sentences.split_words(caption))
-            common = (word for word, count in counts.items() if count >= config.data.min_count)
-            vocabulary = Vocabulary(inherited.get("vocabulary", [])).extended(common)
+            written = (word for caption in captions for word in sentences.split_words(caption))
+            vocabulary = Vocabulary(inherited.get("vocabulary", [])).extended(written, config.data.min_count)
         if not vocabulary.tokens:
             raise InputError(f"No word is in the captions {config.data.min_count} times. Lower data.min_count.")
         if config.model.word_vectors:

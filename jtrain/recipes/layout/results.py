@@ -15,7 +15,7 @@ from jtrain.recipes.layout.data import SceneSource
 from jtrain.recipes.layout.prediction import read_layout
 from jtrain.recipes.layout.scenes import Layout, Scene
 from jtrain.runs.folder import RunFolder, write_whole
-from jtrain.runs.pictures import Gallery, Picture
+from jtrain.runs.pictures import Gallery, Picture, sample_and_worst
 
 logger = logging.getLogger(__name__)
 
@@ -61,10 +61,7 @@ def draw_galleries(results: Sequence[Result], categories: Sequence[str]) -> list
         return Picture(image, scores | {"Image": str(result.scene.image_id)}, {"Caption": result.caption})
 
     distinct = list({result.scene.image_id: result for result in results}.values())
-    spread = distinct[:: max(len(distinct) // _SCENES_IN_A_GALLERY, 1)]
-    worst = sorted(distinct, key=lambda result: result.comparison.scores["unigram_f3"])
-    chosen = {"Sample scenes": spread, "Worst scenes": worst}
-    return [Gallery(title, [*map(draw, some[:_SCENES_IN_A_GALLERY])]) for title, some in chosen.items()]
+    return sample_and_worst("scenes", distinct, lambda x: x.comparison.scores["unigram_f3"], draw, _SCENES_IN_A_GALLERY)
 
 
 def write_scenes(results: Sequence[Result], categories: Sequence[str], folder: str) -> None:

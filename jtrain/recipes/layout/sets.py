@@ -1,6 +1,7 @@
 """From a config to scenes for training and validation."""
 
 import functools
+import itertools
 import logging
 import zlib
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
+from jtrain.data.splits import is_held_out
 from jtrain.recipes.layout import demo
 from jtrain.recipes.layout.coco import CocoFiles
 from jtrain.recipes.layout.scenes import Scene
@@ -36,7 +38,7 @@ class SceneSets:
         if data.train:
             return self._split(tuple(categories))[1]
         logger.info("data.valid is not set, so scores are on built-in demo data.")
-        return demo.demo_scenes("valid", data.demo_scenes)
+        return demo.demo_scenes("valid", data.demo_examples)
 
     @functools.cached_property
     def _files(self) -> CocoFiles:
@@ -46,10 +48,9 @@ class SceneSets:
         """Whole images are held out, by their ids, so that neither the seed nor the file's order matters."""
         data = self._data
         if not data.train:
-            return demo.demo_scenes("train", data.demo_scenes), []
+            return demo.demo_scenes("train", data.demo_examples), []
         scenes = self._files.scenes(categories, data.min_area, data.skip_bad_rows)
         del self._files  # The parsed JSON of a large set takes gigabytes.
-        count = 0 if data.valid or not data.valid_share else max(round(data.valid_share * len(scenes)), 1)
-        order = np.argsort([zlib.crc32(str(scene.image_id).encode()) for scene in scenes], kind="stable")
-        held = set(order[: min(count, len(scenes) - 1)].tolist())
-        return [x for row, x in enumerate(scenes) if row not in held], [scenes[row] for row in sorted(held)]
+        keys = np.array([zlib.crc32(str(scene.image_id).encode()) for scene in scenes])
+        held = is_held_out(keys, 0 if data.valid else data.valid_share)
+        return [*itertools.compress(scenes, ~held)], [*itertools.compress(scenes, held)]

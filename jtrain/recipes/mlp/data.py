@@ -12,18 +12,18 @@ from jaxtyping import Float
 from ml_collections import ConfigDict
 
 from jtrain.core.config import check_rules, flatten
-from jtrain.core.defaults import one_of, whole_numbers
+from jtrain.core.defaults import FRACTION, one_of, whole_numbers
 from jtrain.data.numeric import NumericTable, read_numeric
 from jtrain.data.source import Example, Source
+from jtrain.data.splits import is_held_out
 from jtrain.errors import InputError
 from jtrain.recipes.mlp import demo
 
 logger = logging.getLogger(__name__)
 
-DEFAULTS = {"demo": "xor", "header": bool, "target": str, "regression": False, "ignore": []}
-_RULES = {"data.demo": one_of("xor", "fizzbuzz"), "model.hidden": whole_numbers(1)}
+DEFAULTS = {"demo": "xor", "header": bool, "target": str, "regression": False, "ignore": [], "valid_share": 0.1}
+_RULES = {"data.valid_share": FRACTION, "data.demo": one_of("xor", "fizzbuzz"), "model.hidden": whole_numbers(1)}
 _MOST_CLASSES = 100
-_SET_ASIDE = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,9 +111,9 @@ def _table(config: ConfigDict, split: str) -> NumericTable:
     table = read_numeric(config.data.train, config.data.header)
     # A fixed draw, so that the seed does not change which rows are set aside. A few rows cannot spare any.
     count = len(table.rows)
-    if not (held := np.random.default_rng(0).permutation(count) < int(_SET_ASIDE * count)).any():
+    if not (held := is_held_out(np.random.default_rng(0).permutation(count), config.data.valid_share, least=0)).any():
         if split == "valid":
-            logger.warning("%s has too few rows to set any aside, so the scores are on the training rows.", table.file)
+            logger.warning("No row of %s is set aside, so the scores are on the training rows.", table.file)
         return table
     if split == "valid":
         logger.info("data.valid is not set, so %d of the %d rows are set aside for it.", held.sum(), count)

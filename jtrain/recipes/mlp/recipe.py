@@ -1,16 +1,15 @@
-"""Linear and tanh layers under summed squared error. The shortest whole recipe, and so the one to copy."""
+"""Linear and tanh layers under summed squared error."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Float, PRNGKeyArray
 
 import jtrain
+from jtrain.core.inference import infer_in_order
 from jtrain.recipes.mlp import data
 
 
@@ -62,12 +61,10 @@ class MlpRecipe(jtrain.Recipe):
 
     def predict(self, inputs: Iterable[Any], infer: Any) -> Iterator[dict[str, Any]]:
         rows = data.read_inputs(inputs, self.config, self.columns)
-        while chunk := list(itertools.islice(rows, 1024)):
-            outputs = iter(infer([{"x": x} for _, x in chunk if isinstance(x, np.ndarray)]))
-            for name, x in chunk:
-                yield {"input": name} | (
-                    {"error": x} if isinstance(x, str) else self.columns.describe(next(outputs)["y"])
-                )
+        for name, output in infer_in_order(((name, x if isinstance(x, str) else {"x": x}) for name, x in rows), infer):
+            yield {"input": name} | (
+                {"error": output} if isinstance(output, str) else self.columns.describe(output["y"])
+            )
 
     def sample_input(self, folder: object) -> str:
         return data.sample_input(self.config)

@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 
 from jtrain.data import records, text
 from jtrain.data.problems import Problem, report_problems
+from jtrain.data.splits import is_held_out
 from jtrain.data.vocabulary import Vocabulary, describe_characters
 from jtrain.errors import InputError
 from jtrain.recipes.ocr import demo, lmdb_records, rendered
@@ -145,10 +146,7 @@ class Corpus:
         """Chosen by the images' checksums: the same for any seed or row order, and copies stay on one side."""
         (whole,) = self.whole("train")
         checksums = whole.lines.checksums[whole.rows]
-        distinct = np.unique(checksums)
-        share = self._data.valid_share
-        count = min(max(round(share * len(distinct)), int(share > 0)), len(distinct) - 1, MOST_SET_ASIDE)
-        rows = whole.rows[checksums < distinct[count]]
+        rows = whole.rows[is_held_out(checksums, self._data.valid_share, most=MOST_SET_ASIDE)]
         if len(rows):
             logger.info("data.valid is not set, so %d of the %d lines are set aside for it.", len(rows), len(checksums))
         return rows
@@ -158,7 +156,7 @@ class Corpus:
         if address is None and self._renders:
             return rendered.RenderedLines(*self._rendered_alone[split], split, self._crop)
         if address is None:
-            return demo.DemoLines(split, self._data.demo_lines, self._crop)
+            return demo.DemoLines(split, self._data.demo_examples, self._crop)
         if address.startswith(records.PREFIX):
             return PackedLines(records.Split(address, root), address, self._crop)
         folder = os.path.dirname(address) if os.path.basename(address) == lmdb_records.DATA_FILE else address

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int, UInt8
 
 from jtrain.nn.conv import Conv
 from jtrain.nn.dropout import Dropout
-from jtrain.nn.recurrent import Gru
+from jtrain.nn.recurrent import Gru, both_ways
 from jtrain.nn.transformer import Encoder, TransformerSpec, position_code, scale_and_place
 from jtrain.nn.vgg import Vgg, length_mask
 from jtrain.recipes.ocr.resnet import Resnet
@@ -37,7 +37,7 @@ class ImageEncoder(nn.Module):
     channels: Sequence[int]
     depths: Sequence[int]
     pools: Sequence[Sequence[int]]
-    image_dropout: float
+    encoder_dropout: float
 
     @nn.nowrap
     def vgg(self, pooling: Literal["mean", "max"], use_bias: bool) -> Vgg:
@@ -62,7 +62,7 @@ class CompactEncoder(ImageEncoder):
         x = x.reshape(*x.shape[:3], -1)
         x, lengths = self.vgg("max", use_bias=False)(x, widths // PATCH, training=training)
         x = x.swapaxes(1, 2).reshape(batch, x.shape[2], -1)
-        x = spec.dense(spec.features, "project")(Dropout(self.image_dropout)(x, training=training))
+        x = spec.dense(spec.features, "project")(Dropout(self.encoder_dropout)(x, training=training))
         mask = length_mask(lengths, x.shape[1])
         for index in range(self.layers):
             inner = jnp.where(mask[..., None], spec.layer_norm(f"context_norm_{index}")(x), 0)
@@ -85,7 +85,7 @@ class VietocrEncoder(ImageEncoder):
             self.backbone: nn.Module = Resnet(self.spec.features, self.spec.dtype, self.spec.remat)
             return
         self.backbone = self.vgg("mean", use_bias=True)
-        self.backbone_dropout = Dropout(self.image_dropout)
+        self.backbone_dropout = Dropout(self.encoder_dropout)
         self.project = nn.Dense(
             self.spec.features,
             dtype=self.spec.dtype,
@@ -125,8 +125,7 @@ class GruEncoder(VietocrEncoder):
     def __call__(self, images: UInt8[Array, "b h w 3"], widths: Int[Array, " b"], *, training: bool) -> Frames:
         x, mask = self.features(images, widths, training=training)
         x = self.dropout(x, training=training)
-        both_ways = zip(self.forward(x, mask), self.backward(x, mask, reverse=True), strict=True)
-        memory, summary = (jnp.concatenate(pair, axis=-1) for pair in both_ways)
+        memory, summary = both_ways(self.forward, self.backward, x, mask)
         return Frames(memory, mask, summary=summary)
 
 

@@ -13,10 +13,9 @@ from jtrain.data.vocabulary import Vocabulary
 from jtrain.recipes.ocr import metrics
 from jtrain.recipes.ocr.data import LineSource
 from jtrain.recipes.ocr.reading import Reading
-from jtrain.runs.pictures import Gallery, Picture
+from jtrain.runs.pictures import PADDING_COLOUR, Gallery, Picture, spread
 
 _LINES_IN_A_GALLERY = 12
-_PADDING_COLOUR = (170, 185, 205)
 
 
 def draw_results(source: LineSource, readings: Mapping[int, Reading]) -> list[Gallery]:
@@ -38,7 +37,7 @@ def draw_results(source: LineSource, readings: Mapping[int, Reading]) -> list[Ga
     suspects = [index for index in wrong if verdicts[index].suspect_label]
     confusions = metrics.find_confusions({index: (source.texts[index], readings[index].text) for index in wrong})
     galleries = {
-        "Sample lines": map(draw, list(readings)[:: max(len(readings) // _LINES_IN_A_GALLERY, 1)]),
+        "Sample lines": map(draw, spread(list(readings), _LINES_IN_A_GALLERY)),
         "Worst lines": map(draw, sorted(wrong, key=lambda index: -verdicts[index].edits)),
         "Commonest confusions": map(draw_confusion, confusions.items()),
         "Labels that are probably wrong": map(
@@ -55,5 +54,5 @@ def _visible(character: str) -> str:
 def draw_example(example: Example, vocabulary: Vocabulary) -> Picture:
     """Show the padding in a colour of its own, since the model sees none of it."""
     pixels = np.broadcast_to(example["image"], (*example["image"].shape[:2], 3)).copy()
-    pixels[:, example["width"] :] = _PADDING_COLOUR
+    pixels[:, example["width"] :] = PADDING_COLOUR
     return Picture(Image.fromarray(pixels), {"Label": vocabulary.decode(example["targets"].tolist())})

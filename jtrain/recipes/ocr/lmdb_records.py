@@ -7,6 +7,7 @@ from typing import Any
 
 import lmdb
 
+from jtrain.data.handles import Reopens
 from jtrain.errors import InputError
 
 DATA_FILE = "data.mdb"
@@ -16,14 +17,13 @@ _FIELDS = {"image": b"image-", "text": b"label-", "name": b"path-"}
 _open_environments: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
-class LmdbRecords:
+class LmdbRecords(Reopens):
     """The records are found by their keys, since VietOCR's `num-samples` is one too low. Others count from 1."""
+
+    handle = "_environment"
 
     def __init__(self, folder: str) -> None:
         self._folder, self._file = folder, os.path.realpath(os.path.join(folder, DATA_FILE))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_environment"}
 
     def __len__(self) -> int:
         return len(self._numbers)

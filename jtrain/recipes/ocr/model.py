@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int, UInt8
 from ml_collections import ConfigDict
 
+from jtrain.nn import decoding
 from jtrain.nn.decoding import Cache
 from jtrain.nn.dropout import Dropout
 from jtrain.nn.recurrent import AdditiveAttention, Gru
@@ -71,7 +71,7 @@ class TransformerRecogniser(Recogniser):
 
     def stepper(self, frames: Frames, beam: int, max_length: int) -> tuple[NextLogits, Cache]:
         memory = self.decoder.remember(frames.memory, frames.mask)
-        memory = jax.tree.map(lambda x: jnp.repeat(x, beam, axis=0), memory)
+        memory = decoding.for_each_hypothesis(memory, beam)
 
         def next_logits(
             tokens: Int[Array, " rows"], position: Int[Array, ""], centres: Float[Array, " rows"] | None, cache: Cache
@@ -126,7 +126,7 @@ class GruRecogniser(Recogniser):
 
     def stepper(self, frames: Frames, beam: int, max_length: int) -> tuple[NextLogits, Cache]:
         keys = self.attention.keys(frames.memory)
-        keys, frames = jax.tree.map(lambda x: jnp.repeat(x, beam, axis=0), (keys, frames))
+        keys, frames = decoding.for_each_hypothesis((keys, frames), beam)
 
         def next_logits(
             tokens: Int[Array, " rows"], position: Int[Array, ""], centres: Float[Array, " rows"] | None, state: Cache
@@ -140,7 +140,7 @@ class GruRecogniser(Recogniser):
 def build_recogniser(config: ConfigDict, vocabulary_size: int) -> Recogniser:
     keys, dtype, compact = config.model, jnp.dtype(config.precision), is_compact(config)
     spec = TransformerSpec(keys.features, keys.heads, keys.feedforward, keys.dropout, compact, dtype, config.remat)
-    image = spec, tuple(keys.channels), tuple(keys.depths), tuple(map(tuple, keys.pools)), keys.image_dropout
+    image = spec, tuple(keys.channels), tuple(keys.depths), tuple(map(tuple, keys.pools)), keys.encoder_dropout
     input_dropout = keys.dropout if keys.input_dropout is None else keys.input_dropout
     vietocr = *image, keys.backbone == "resnet", input_dropout
     if keys.head == "seq2seq":

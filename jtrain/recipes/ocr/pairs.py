@@ -5,6 +5,7 @@ import logging
 import os
 
 from jtrain.data import images, text
+from jtrain.data.folders import find_files
 from jtrain.data.image_scan import Crop, scan_files
 from jtrain.data.problems import Problem
 from jtrain.errors import InputError
@@ -59,7 +60,7 @@ class PairedLines(Lines):
 def _list_files(folder: str) -> tuple[dict[str, str], dict[str, list[str]]]:
     """Return the label files by their stems, and the images by each stem that a label for them could have."""
     labels, pictures = {}, collections.defaultdict(list)
-    for path in images.find_images(folder, also=(_LABEL,)):
+    for path in find_files(folder, (*images.SUFFIXES, _LABEL)):
         if os.path.isdir(path):
             raise InputError(f"{path}: this folder cannot be listed. Mend its permissions.")
         name = text.normalise(path)

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from jtrain.core.recipe import Variables, Weights
 from jtrain.core.weights import as_variables
+from jtrain.errors import name_extra
 from jtrain.recipes.ocr.defaults import has_ctc, is_compact, strides
 from jtrain.recipes.ocr.model import Recogniser
 from jtrain.recipes.ocr.search import search
@@ -24,7 +25,7 @@ def build(model: Recogniser, weights: Weights, config: ConfigDict) -> Iterator[t
     if not has_ctc(config):
         return
     if importlib.util.find_spec("onnx") is None:
-        logger.info("For an ONNX model too, run this in jtrain's checkout and export again: pip install '.[onnx]'")
+        logger.info("An ONNX model is left out, since it needs %s", name_extra("onnx"))
         return
     from jtrain.recipes.ocr.onnx_graph import compact_ctc
 

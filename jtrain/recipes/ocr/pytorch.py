@@ -26,12 +26,6 @@ _EMBEDDINGS = {"transformer": "transformer.embed_tgt.weight", "seq2seq": "transf
 _FIRST_LAYERS = {"vgg": "cnn.model.features.0.weight", "resnet": "cnn.model.conv0_1.weight"}
 _BACKBONE = "encoder/backbone"
 _STACKS = {"encoder": "encoder/transformer", "decoder": "decoder"}
-_ATTENTIONS = {"self_attn": "self_attention", "multihead_attn": "cross_attention"}
-_LINEARS = {"linear1": "feedforward/expand", "linear2": "feedforward/contract"}
-_NORMS = {
-    "encoder": ("self_residual", "feedforward/residual"),
-    "decoder": ("self_residual", "cross_residual", "feedforward/residual"),
-}
 
 
 def convert_vietocr(tensors: Weights, config: ConfigDict, vocabulary_size: int) -> Weights:
@@ -46,7 +40,7 @@ def convert_vietocr(tensors: Weights, config: ConfigDict, vocabulary_size: int) 
         _move_vgg(renamer, config.model.depths)
     renamer.move(_EMBEDDINGS[config.model.head], "params/embed/embedding")
     if config.model.head == "seq2seq":
-        _move_seq2seq(renamer)
+        _move_seq2seq(renamer, config.model.decoder_hidden)
     else:
         _move_transformer(renamer)
     weights = renamer.result()
@@ -110,25 +104,13 @@ def _move_transformer(renamer: Renamer) -> None:
         prefix = f"transformer.transformer.{stack}"
         renamer.norm(f"{prefix}.norm", f"{root}/norm")
         for number in {match[1] for name in renamer.rest if (match := re.match(rf"{prefix}\.layers\.(\d+)\.", name))}:
-            name, path = f"{prefix}.layers.{number}", f"{root}/layers_{number}"
-            for theirs, ours in _ATTENTIONS.items():
-                renamer.attention(f"{name}.{theirs}", f"{path}/{ours}")
-            for theirs, ours in _LINEARS.items():
-                renamer.dense(f"{name}.{theirs}", f"{path}/{ours}")
-            for position, residual in enumerate(_NORMS[stack], 1):
-                renamer.norm(f"{name}.norm{position}", f"{path}/{residual}/norm")
+            renamer.transformer_layer(f"{prefix}.layers.{number}", f"{root}/layers_{number}", stack == "decoder")
 
 
-def _move_seq2seq(renamer: Renamer) -> None:
-    renamer.recurrent("transformer.encoder.rnn", "encoder/forward")
-    renamer.recurrent("transformer.encoder.rnn", "encoder/backward", layer="l0_reverse")
+def _move_seq2seq(renamer: Renamer, state_size: int) -> None:
+    renamer.both_ways("transformer.encoder.rnn", "encoder")
     renamer.dense("transformer.encoder.fc", "bridge")
     renamer.recurrent("transformer.decoder.rnn", "decoder")
     renamer.dense("transformer.decoder.fc_out", "output")
     attention = "transformer.decoder.attention"
-    # One matrix acts on the state and the memory side by side. The state is as wide as the result.
-    if (both := renamer.rest.get(f"{attention}.attn.weight")) is not None and both.ndim == 2:
-        renamer.rest |= {"query.weight": both[:, : len(both)], f"{attention}.attn.weight": both[:, len(both) :]}
-    renamer.dense("query", "attention/query")
-    renamer.dense(f"{attention}.attn", "attention/key")
-    renamer.dense(f"{attention}.v", "attention/score")
+    renamer.additive_attention(f"{attention}.attn", f"{attention}.v.weight", "attention", state_size)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jtrain.core.inference import infer_in_order
 from jtrain.core.recipe import Infer
 from jtrain.data import image_inputs, images
 from jtrain.data.image_scan import Crop
@@ -47,28 +48,28 @@ class Reader:
     vocabulary: Vocabulary
 
     def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[dict[str, Any]]:
-        named, warned = image_inputs.expand(inputs), False
         # Each input is shrunk as it is taken, so that a stream of large images is never held.
-        while chunk := [self._prepare(*pair) for pair in itertools.islice(named, _LINES_AT_A_TIME)]:
-            outputs = iter(infer([example for _, example in chunk if example is not None]))
-            for row, example in chunk:
-                if "warning" in row and not warned:
-                    logger.warning("%s %s Other such inputs are marked in their rows.", row["input"], row["warning"])
-                    warned = True
-                yield row if example is None else row | read_output(next(outputs), self.vocabulary)._asdict()
+        prepared, warned = itertools.starmap(self._prepare, image_inputs.expand(inputs)), False
+        for row, output in infer_in_order(prepared, infer, _LINES_AT_A_TIME):
+            if "warning" in row and not warned:
+                logger.warning("%s %s Other such inputs are marked in their rows.", row["input"], row["warning"])
+                warned = True
+            yield row | (
+                {"error": output} if isinstance(output, str) else read_output(output, self.vocabulary)._asdict()
+            )
 
-    def _prepare(self, name: str | int, item: Any) -> tuple[dict[str, Any], Example | None]:
+    def _prepare(self, name: str | int, item: Any) -> tuple[dict[str, Any], Example | str]:
         row: dict[str, Any] = {"input": name}
         try:
             image = image_inputs.open_image(item)
         except images.ImageError as error:
-            return row | {"error": str(error)}, None
+            return row, str(error)
         if ink.looks_like_page(image):
             row["warning"] = f"looks like several lines of text. {ink.PAGE_ADVICE}"
         image = self.crop.apply(image)
         if (width := int(self.geometry.natural_widths(np.array(image.size)))) > self.geometry.max_width:
             if not self.squeeze:
-                return row | {"error": self.geometry.too_wide(width)}, None
+                return row, self.geometry.too_wide(width)
             logger.warning("%s is squeezed: it %s.", name, self.geometry.too_wide(width))
         line = self.geometry.resize(image)
         return row, as_example(line, prediction_width(line.width))

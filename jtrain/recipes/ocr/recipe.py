@@ -4,7 +4,6 @@ import collections
 import functools
 import logging
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, cast
 
@@ -24,7 +23,7 @@ from jtrain.data.source import Example, Source
 from jtrain.data.text import normalise
 from jtrain.data.vocabulary import END, PAD, RESERVED, START, UNKNOWN, Vocabulary, describe_characters
 from jtrain.errors import InputError
-from jtrain.nn import ctc
+from jtrain.nn import ctc, decoding
 from jtrain.nn.losses import smoothed_cross_entropy
 from jtrain.recipes.ocr import figures, metrics, programs, vietocr_yaml
 from jtrain.recipes.ocr.augment import Augmentation
@@ -37,7 +36,7 @@ from jtrain.recipes.ocr.packed import as_records
 from jtrain.recipes.ocr.pytorch import TOKEN_AXES, convert_vietocr
 from jtrain.recipes.ocr.reading import Reader, Reading, read_output
 from jtrain.recipes.ocr.search import search
-from jtrain.runs.folder import RunFolder, write_whole
+from jtrain.runs.folder import RunFolder
 from jtrain.runs.pictures import Gallery, Picture
 
 logger = logging.getLogger(__name__)
@@ -156,7 +155,7 @@ class OcrRecipe(Recipe):
         return {"attention_loss" if terms else "loss": attention} | terms, dict(changed)
 
     def _decoder_inputs(self, targets: Int[Array, "b t"], step: Step) -> Int[Array, "b t"]:
-        previous = jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=START)
+        previous = decoding.previous_tokens(targets, START)
         if not (step.training and self.config.loss.input_noise):
             return previous
         hidden = jax.random.bernoulli(step.key, self.config.loss.input_noise, previous.shape)
@@ -197,8 +196,7 @@ class OcrRecipe(Recipe):
 
     def sample_input(self, folder: RunFolder) -> str:
         selection = self._corpus.validation() or self._corpus.training()
-        write_whole(folder.path / "sample.png", encode_png(selection.lines.image(selection.rows[0])))
-        return os.path.join(str(folder), "sample.png")
+        return folder.write("sample.png", encode_png(selection.lines.image(selection.rows[0])))
 
     def records(self) -> dict[str, Iterable[Record]]:
         splits = zip(self._corpus.splits, self._corpus.whole(*self._corpus.splits), strict=True)

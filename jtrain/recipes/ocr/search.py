@@ -47,9 +47,7 @@ def search(model: Recogniser, frames: Frames, real: Bool[Array, " b"], config: C
 
     cache = decoder_cache, None if emissions is None else _as_rows(emissions.empty_prefixes(beam))
     limits = jnp.where(real, limits, 0)
-    if beam == 1:
-        return decoding.greedy(next_scores, cache, limits, max_length, START, END)
-    return decoding.beam_search(next_scores, cache, limits, max_length, START, END, beam)
+    return decoding.search(next_scores, cache, limits, max_length, START, END, beam)
 
 
 def _as_rows(hypotheses: decoding.Cache) -> decoding.Cache:

@@ -41,7 +41,7 @@ _SAME_MEANING = {
     "transformer.decoder_hidden": "model.decoder_hidden",
     "transformer.decoder_embedded": "model.embedding",
     "transformer.dropout": "model.dropout",
-    "cnn.dropout": "model.image_dropout",
+    "cnn.dropout": "model.encoder_dropout",
     "optimizer.max_lr": "optimizer.learning_rate",
     "optimizer.pct_start": "optimizer.peak_at",
     "trainer.batch_size": "batch_size",

@@ -79,7 +79,9 @@ def test_cider_on_one_clip_says_why_it_is_undefined(trained, tmp_path, messages)
 
 def scst_keys(trained, **keys):
     keys = {"data.train": trained.file, "data.valid": trained.file, "init_from": trained.run, "steps": 6} | keys
-    return TINY | {"optimizer.schedule": "constant", "optimizer.learning_rate": 1e-3, "scst.temperature": 1.5} | keys
+    return (
+        TINY | {"optimizer.schedule": "constant", "optimizer.learning_rate": 1e-3, "reinforce.temperature": 1.5} | keys
+    )
 
 
 def test_self_critical_training_raises_the_reward_and_resumes_exactly(trained, tmp_path):
@@ -93,7 +95,7 @@ def test_self_critical_training_raises_the_reward_and_resumes_exactly(trained, t
 
 
 def test_a_python_reward_trains_on_two_devices(trained, tmp_path):
-    keys = scst_keys(trained, **{"scst.reward": "tests.recipes.caption.support:count_references", "batch_size": 3})
+    keys = scst_keys(trained, **{"reinforce.reward": "tests.recipes.caption.support:count_references", "batch_size": 3})
     finish(start("train", "--config=caption_scst", f"--workdir={tmp_path}", *flags(keys), devices=2))
     assert rows(tmp_path, "train")[-1]["reward"] == 1
 

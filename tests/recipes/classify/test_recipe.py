@@ -106,7 +106,9 @@ def test_a_resumed_run_ends_with_the_same_bits(trained, tmp_path):
 
 
 def test_activation_maps_average_to_the_logits_and_are_written_for_each_input(trained, tmp_path):
-    run = jtrain.load(trained[0], overrides={"predict.maps": tmp_path / "maps", "data.size": 96})
+    run = jtrain.load(
+        trained[0], overrides={"predict.maps": True, "predict.output": tmp_path / "maps", "data.size": 96}
+    )
     pixels = np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8)
     (output,) = run._evaluator.infer(run._variables, [{"image": pixels}])
     assert output["maps"].shape == (3, 3, 3)
@@ -201,7 +203,7 @@ def test_weights_of_another_network_are_an_error(trained, backbone, tmp_path, ch
 
 
 def test_raters_are_ranked_by_the_dense_set(tmp_path):
-    run = jtrain.train(jtrain.get_config("raters", TINY | {"steps": 2, "data.demo_images": 120}), tmp_path)
+    run = jtrain.train(jtrain.get_config("raters", TINY | {"steps": 2, "data.demo_examples": 120}), tmp_path)
     scores = run.evaluate(tmp_path / "rows.jsonl")
     dense = [
         row for row in map(json.loads, (tmp_path / "rows.jsonl").read_text().splitlines()) if row["set"] == "dense"

@@ -71,7 +71,7 @@ def test_every_form_gives_the_same_masks(release, tmp_path):
         for name, own in listed.items()
     }
     (tmp_path / "vocab.json").write_text(json.dumps(vocabulary | {"answer_token_to_idx": None}))
-    built_in = recipe_for("ref", None, data__demo_scenes=2, model__mask__size=[64, 80]).validation_data()["valid"]
+    built_in = recipe_for("ref", None, data__demo_examples=2, model__mask__size=[64, 80]).validation_data()["valid"]
     others = [recipe_for("ref", tmp_path / name, **keys).training_data() for name in ("bare.json", "train.h5")]
     for each in (source, built_in, *others):
         np.testing.assert_array_equal(regions_of(each), release.regions)

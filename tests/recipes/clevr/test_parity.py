@@ -58,7 +58,7 @@ def differentiate(variables, term_of):
 
 def assert_same_loss(recipe: ClevrRecipe, variables, batch, case):
     batch |= {"mask": np.ones(len(case.logits), bool)}
-    name = "loss" if recipe.config.model.kind == "generator" else "answer_loss"
+    name = "loss" if recipe.config.model.architecture == "generator" else "answer_loss"
     value, norm = differentiate(variables, lambda x: recipe.loss(x, batch, Step(True, jax.random.key(0)))[0][name])
     assert_near(value, case.loss)
     assert_near(norm, case.grad_norm)

@@ -89,7 +89,7 @@ def test_a_cones_outline_has_its_area():
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("probed")
-    jtrain.train(tiny("baseline", steps=20, data__demo_scenes=8), folder)
+    jtrain.train(tiny("baseline", steps=20, data__demo_examples=8), folder)
     return folder
 
 
@@ -131,9 +131,9 @@ def test_the_table_has_the_models_probabilities_and_the_true_answers(run, capsys
     (row,) = jtrain.load(run).predict(
         {"image": np.array(renderer.render(scene, 16, 24, world)), "question": "How many cubes are there?"}
     )
-    assert (row["answer"], row["probability"]) == (
+    assert (row["answer"], row["confidence"]) == (
         table[-1]["answer"],
-        pytest.approx(float(table[-1]["probability"]), abs=1e-3),
+        pytest.approx(float(table[-1]["confidence"]), abs=1e-3),
     )
 
 
@@ -151,9 +151,9 @@ def test_a_users_renderer_and_properties(run, tmp_path, capsys):
     expected = jtrain.load(run).predict(
         [{"image": paint(row), "question": "How many cubes are there?"} for row in table]
     )
-    assert len({row["probability"] for row in table}) > 1
+    assert len({row["confidence"] for row in table}) > 1
     np.testing.assert_allclose(
-        [float(row["probability"]) for row in table], [x["probability"] for x in expected], atol=1e-5
+        [float(row["confidence"]) for row in table], [x["confidence"] for x in expected], atol=1e-5
     )
     assert "no Blender" in probe(capsys, run, f"--renderer={__name__}:broken", code=2)
 

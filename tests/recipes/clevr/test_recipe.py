@@ -103,16 +103,16 @@ def test_padding_is_left_out_of_the_reward():
 def test_a_test_split_gives_the_originals_predictions_file(trained, joint, tmp_path, capsys):
     bare = [{key: record[key] for key in ("question", "image_index", "image_filename")} for record in trained.records]
     jtrain.load(joint[0]).export(tmp_path / "export")
-    more = "--images", trained.folder / "images", "--output", tmp_path / "out.h5"
+    more = "--images", trained.folder / "images", "--submission", tmp_path / "out.h5"
     printed, _ = predict(capsys, tmp_path / "export", save(tmp_path / "test.json", bare), *more)
     assert [row["answer"] for row in printed] == [record["answer"] for record in trained.records]
     with h5py.File(tmp_path / "out.h5") as file:
         assert file["predicted_programs"].shape == (8, 10) and file["scores"].shape == file["probs"].shape
-        np.testing.assert_allclose(file["probs"][()].max(1), [row["probability"] for row in printed], rtol=1e-6)
+        np.testing.assert_allclose(file["probs"][()].max(1), [row["confidence"] for row in printed], rtol=1e-6)
     alone, absent = jtrain.load(joint[0]).predict(
         [{"image": x, "question": bare[0]["question"]} for x in (trained.image, "no")]
     )
-    assert alone["probability"] == pytest.approx(printed[0]["probability"], abs=1e-5) and "error" in absent
+    assert alone["confidence"] == pytest.approx(printed[0]["confidence"], abs=1e-5) and "error" in absent
     with pytest.raises(InputError, match="has no answers"):
         jtrain.load(joint[0], overrides={"data.valid": tmp_path / "test.json", "data.valid_images": more[1]}).evaluate()
 
@@ -179,6 +179,6 @@ def test_a_start_that_cannot_work_is_refused(trained, tmp_path, name, keys, caus
 
 
 def test_two_devices_train_the_engine_as_one_does(tmp_path):
-    keys = TINY | RESIDUAL | {"steps": 2, "data.demo_scenes": 4, "batch_size": 7, "optimizer.name": "sgd"}
+    keys = TINY | RESIDUAL | {"steps": 2, "data.demo_examples": 4, "batch_size": 7, "optimizer.name": "sgd"}
     finish(start("train", "--config=clevr_engine", f"--workdir={tmp_path}/two", *flags(keys), devices=2))
     assert_close(latest_weights(tmp_path / "two"), jtrain.train(tiny("engine", **keys), tmp_path / "one").weights())

@@ -62,7 +62,7 @@ def case(tmp_path_factory):
     tensors = {name: torch.as_tensor(tensor) for name, tensor in state_dict(CASES / "csg_model").items()}
     saved = tensors | {"_encoder.0.weight": tensors["conv1.weight"], "batchnorm_fc_1.weight": torch.ones(3)}
     torch.save({f"module.{name}": tensor for name, tensor in saved.items()}, folder / "model.pth")
-    hidden = f"--config.model.hidden={manifest['hidden_size']}"
+    hidden = f"--config.model.decoder_hidden={manifest['hidden_size']}"
     assert main(["import", "--config=csg_net", hidden, f"{folder}/model.pth", f"--workdir={folder}/run"]) == 0
     run, lengths = jtrain.load(folder / "run"), manifest["program_lengths"]
 

@@ -17,7 +17,7 @@ from jtrain.recipes.csg.recipe import CsgRecipe
 from tests.support import assert_same_bits, latest_weights, rows
 
 TINY = {"batch_size": 4, "data.grid": 16, "data.max_tokens": 3, "decode.max_length": 4, "decode.beam": 3}
-TINY |= {"model.embedding": 16, "model.hidden": 32, "optimizer.warmup_steps": 5}
+TINY |= {"model.embedding": 16, "model.decoder_hidden": 32, "optimizer.warmup_steps": 5}
 PROGRAMS = ["sp(32,32,32,24)", "cu(24,24,24,32)sp(32,32,32,16)-", "cy(16,16,32,12,28)cu(48,48,32,24)+"]
 
 
@@ -75,7 +75,9 @@ def test_the_matchers_steps_give_what_its_one_pass_does(run):
 
 
 def test_the_grammar_makes_an_untrained_networks_beams_valid_and_the_best_fit_wins():
-    recipe = CsgRecipe(jtrain.get_config("csg_net", {"data.grid": 16, "model.channels": [2], "model.hidden": 8}))
+    recipe = CsgRecipe(
+        jtrain.get_config("csg_net", {"data.grid": 16, "model.channels": [2], "model.decoder_hidden": 8})
+    )
     solids = renderer.pack(np.random.default_rng(0).random((3, 16, 16, 16)) < 0.5)
 
     @jax.jit

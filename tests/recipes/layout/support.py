@@ -21,7 +21,7 @@ TINY = {
     "model.encoder_hidden": 8,
     "model.canvas": 8,
     "model.channels": [4, 4],
-    "model.hidden": 16,
+    "model.decoder_hidden": 16,
     "model.grid": 4,
     "decode.max_length": 4,
     "optimizer.warmup_steps": 5,

@@ -48,7 +48,7 @@ def case(request, tmp_path_factory):
     keys = {
         "model.canvas": manifest["input_size"][0],
         "model.grid": manifest["grid_size"][0],
-        "model.hidden": manifest["n_tgt_hidden"] * (1 + manifest["bidirectional"]),
+        "model.decoder_hidden": manifest["n_tgt_hidden"] * (1 + manifest["bidirectional"]),
         "model.embedding": manifest["n_embed"],
         "model.encoder_hidden": manifest["n_src_hidden"],
         "loss.attention_weight": manifest["attn_loss_weight"],

@@ -180,7 +180,7 @@ def test_prediction_widths_hold_the_line_and_are_few():
 
 
 def test_the_demo_validates_on_unseen_text_in_known_characters():
-    count = jtrain.get_config("ocr").data.demo_lines
+    count = jtrain.get_config("ocr").data.demo_examples
     training, validation = DemoLines("train", count), DemoLines("valid", count)
     assert not set(training.texts) & set(validation.texts)
     characters = set("".join(training.texts))

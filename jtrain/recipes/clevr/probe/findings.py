@@ -72,7 +72,7 @@ def _describe(search: Search, sample: samplers.Sample) -> Row:
         truth = ""
     return {
         "answer": search.answers[chances.argmax()],
-        "probability": float(chances.max()),
+        "confidence": float(chances.max()),
         "true_answer": truth,
         **{f"p({search.answers[index]})": float(chances[index]) for index in search.goal.answers},
         "log_likelihood": float(sample.log_likelihood),
@@ -96,7 +96,7 @@ def _table(rows: list[Row]) -> bytes:
     writer.writerow(rows[0] if rows else ("chain", "step"))
     # A spreadsheet would take such an answer for a formula.
     writer.writerows(
-        [f"'{x}" if isinstance(x, str) and x.startswith((*"=+-@",)) else x for x in row.values()] for row in rows
+        [f"'{x}" if isinstance(x, str) and x.startswith((*"=+-@\t\r",)) else x for x in row.values()] for row in rows
     )
     return content.getvalue().encode()
 

@@ -1,8 +1,6 @@
 """What the probed scenes are made of, and who draws them."""
 
-import pkgutil
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +11,7 @@ from PIL import Image
 
 from jtrain.data import image_inputs, text
 from jtrain.data.images import ImageError
-from jtrain.errors import InputError
+from jtrain.errors import InputError, import_named
 from jtrain.recipes.clevr import renderer, scenes, stores
 from jtrain.recipes.clevr.scenes import Properties, Scenes
 
@@ -47,7 +45,7 @@ class Camera:
     """The built-in renderer, or a user's function from a scene's description to an image."""
 
     def __init__(self, properties: Properties, own: str | None) -> None:
-        self._properties, self._own = properties, _import_renderer(own) if own else None
+        self._properties, self._own = properties, import_named("renderer", own) if own else None
         self.failure: InputError | None = None
         """What went wrong in the user's function, since no exception can leave a compiled program whole."""
         known = *renderer.SHAPES, *renderer.MATERIALS
@@ -87,10 +85,3 @@ class Camera:
         except Exception as error:
             self.failure = InputError(f"--renderer failed with {error!r}.")
         return None
-
-
-def _import_renderer(name: str) -> Callable[..., Any]:
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"The renderer {name} cannot be imported: {error}. Is its package on PYTHONPATH?") from None

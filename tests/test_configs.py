@@ -1,0 +1,97 @@
+"""Every shipped config, shrunk, through its whole life."""
+
+import concurrent.futures
+import multiprocessing
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import jtrain
+from jtrain.core.config import flatten
+from jtrain.core.shipped import shipped_configs
+from tests.recipes.caption.support import TINY as CAPTION
+from tests.recipes.classify.support import TINY as CLASSIFY
+from tests.recipes.clevr.support import TINY as CLEVR
+from tests.recipes.layout.support import TINY as LAYOUT
+from tests.recipes.layout.support import write_bert
+from tests.support import TINY_SEQ2SEQ, assert_same_bits, rows
+
+CSG = {"data.grid": 16, "decode.beam": 2, "model.channels": [2], "model.embedding": 8, "model.decoder_hidden": 8}
+SMALL_MASKS = {"model.mask.size": [8, 8], "model.mask.widths": [4], "model.baseline.attention": 8}
+SHRUNK = {
+    "ocr": TINY_SEQ2SEQ,
+    "classify": CLASSIFY | {"data.tasks": [], "metrics.tasks": [], "data.demo_examples": 40},
+    "caption": CAPTION,
+    "clevr": CLEVR | SMALL_MASKS | {"model.text.layers": 1, "data.demo_examples": 2, "data.valid_first": 4},
+    "layout": LAYOUT,
+    "csg": CSG,
+    "mlp": {},
+}
+SHORT = {"steps": 2, "eval_every": 1, "checkpoint.keep": 2, "batch_size": 4, "eval_examples": 4}
+FEW = {"data.buckets": 1, "data.demo_examples": 8}
+STARTS = {"caption_scst": "caption", "caption_clotho_scst": "caption_clotho", "csg_self_train": "csg"}
+
+
+def shrunk(name, folder):
+    config = jtrain.get_config(name)
+    keys = {key: value for key, value in FEW.items() if key in flatten(config)} | SHRUNK[config.recipe] | SHORT
+    keys["optimizer.accumulate"] = min(config.optimizer.accumulate, 2)
+    if config.model.get("bert"):
+        write_bert(folder / "bert")
+        keys["model.bert"] = folder / "bert"
+    if name in STARTS:
+        keys["init_from"] = folder / "start"
+        jtrain.train(jtrain.get_config(shrunk(STARTS[name], folder), {"steps": 0}), folder / "start")
+    return jtrain.get_config(config, keys)
+
+
+def sample_input(run):
+    sample = run._recipe.sample_input(run._recipe.folder)
+    first, *flags = [sample] if isinstance(sample, str) else sample
+    return first, {f"predict.{flag[2:]}": value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
+
+
+def live(name, folder, devices):
+    assert jax.device_count() == devices
+    config = shrunk(name, folder)
+    trained = jtrain.train(config, folder / "whole")
+    (item, keys), last = sample_input(trained), rows(folder / "whole", "valid")[-1]
+    assert np.isfinite(last["loss"]) and not rows(folder / "whole", "train")[-1]["skipped"]
+
+    shutil.rmtree(shutil.copytree(folder / "whole", folder / "resumed") / "checkpoints/2")
+    jtrain.train(config, folder / "resumed")
+    assert rows(folder / "resumed", "valid") == rows(folder / "whole", "valid")
+    keys |= {"predict.output": folder} if config.recipe in ("layout", "csg") or "clevr_ref" in name else {}
+    whole, resumed = (jtrain.load(folder / run, checkpoint="latest", overrides=keys) for run in ("whole", "resumed"))
+    assert_same_bits(resumed.weights(), whole.weights())
+
+    resumed.export(folder / "export")
+    exported = jtrain.load(folder / "export")
+    assert_same_bits(exported.weights(), whole.weights())
+    scores = exported.evaluate()
+    assert scores["count"] >= last["count"] and {config.checkpoint.metric, "loss"} <= scores.keys()
+    (predicted,) = exported.predict(item)
+    assert "error" not in predicted and [predicted] == whole.predict(item)
+
+
+def use_two_devices():
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+
+
+@pytest.fixture(scope="module")
+def two_devices():
+    """JAX's device count is fixed once it starts, so these need a process of their own."""
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), use_two_devices) as process:
+        yield process
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("name", shipped_configs())
+def test_it_trains_resumes_bit_for_bit_evaluates_predicts_exports_and_loads(name, devices, tmp_path, two_devices):
+    if devices == 1:
+        live(name, tmp_path, jax.device_count())
+    else:
+        two_devices.submit(live, name, tmp_path, 2).result()

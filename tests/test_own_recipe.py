@@ -1,0 +1,82 @@
+"""The code and commands of docs/own-recipe.md, and the mistakes that its reader may make."""
+
+import itertools
+import json
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.datasets import load_digits
+
+import jtrain
+from jtrain.main import main
+from tests.support import assert_close, assert_same_bits, finish, latest_weights, rows, start
+
+PAGE = (Path(__file__).parents[1] / "docs/own-recipe.md").read_text("utf-8")
+CODE, COMMANDS = (re.search(rf"```{kind}\n(.*?)```", PAGE, re.DOTALL)[1] for kind in ("python", "sh"))
+NUMBERS = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def in_a_users_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+
+def test_the_pages_commands_work_and_the_run_keeps_the_cores_promises(capsys):
+    Path("digits.py").write_text(CODE)
+    pixels, labels = load_digits(return_X_y=True)
+    Image.fromarray(np.uint8(pixels[labels == 7][-1] / 16 * 255).reshape(8, 8)).save("seven.png")
+    for command in COMMANDS.splitlines():
+        assert main(shlex.split(command)[1:]) == 0
+    *table, prediction = capsys.readouterr().out.splitlines()
+    assert json.loads(prediction) == {"input": "seven.png", "digit": 7}
+    best = [max(row["accuracy"] for row in rows(Path("runs", name), "valid")) for name in ("digits", "wide")]
+    cells = {line.split("|")[1].strip(): line.replace("|", " ").split()[-2:] for line in table}
+    assert min(best) > 0.88 and [*map(float, cells["accuracy"])] == pytest.approx(best, abs=1e-4)
+    assert cells["model.hidden"] == ["64", "256"] and "seed" not in cells
+    assert Image.open("compare.png").width > 600 and "accuracy" in Path("runs/digits/report.html").read_text()
+
+    shutil.rmtree(shutil.copytree("runs/digits", "resumed") + "/checkpoints/600")
+    jtrain.train("digits.py", "resumed")
+    assert_same_bits(latest_weights("resumed"), latest_weights("runs/digits"))
+    finish(start("train", "--config=digits.py", "--config.steps=5", "--workdir=two", devices=2))
+    assert_close(
+        latest_weights("two"), jtrain.train(jtrain.get_config("digits.py", {"steps": 5}), "one").weights(), 1e-3
+    )
+
+
+def test_the_page_uses_only_what_jtrain_exports():
+    assert set(re.findall(r"jtrain\.(\w+)", CODE)) <= set(jtrain.__all__) and "from jtrain" not in CODE
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("jnp.zeros((1, 64))", "jnp.zeros((1, 60))", r"in Digits.infer\n.*self.model.apply.*\n.*\(60, 64\)"),
+        ("of(losses, ", "of(losses[:, None], ", r"in Digits.loss\n.*\n.*values of \[32, 1\] and a mask of \[32\]"),
+        ("self.labels[index])}", "self.label[index])}", r"in Images.example\n.*\nAttributeError"),
+        ('jtrain.Term.of(losses, batch["mask"])', "losses.mean()", "Digits.loss must give 'loss' as one sum"),
+        ("accuracy}, {}", "accuracy}", "Digits.loss must return its terms and the changed collections"),
+        ("accuracy}, {}", "accuracy}, {'stats': losses}", "Digits.loss may change only.*not 'stats'"),
+        ('losses, batch["mask"])', 'losses, batch["mask"], 0)', "nothing to train on"),
+        ('{"logits": self', '{"mean": jnp.zeros(3), "logits": self', r"Digits.infer gives 'mean' the shape \[3\]"),
+        ('"accuracy": accuracy', '"right": accuracy', "'accuracy', but Digits's loss and score give only loss, right"),
+        ("(1, 64)))", "(1, 64)))['params']", "Digits.init must return"),
+        ("def predict", "def guess", "lacks predict"),
+        ('{"valid": Images(slice(1500, None))}', "Images(slice(9))", "Digits.validation_data must return"),
+        ("/ 16 + noise)", "/ 16 + noise)[index % 2 :]", r"'pixels': \[63\].*Source.buckets"),
+    ],
+)
+def test_a_mistake_is_reported_in_the_recipes_own_terms(old, new, message, capsys):
+    assert old in CODE
+    module = f"mistaken_{next(NUMBERS)}"
+    Path(f"{module}.py").write_text(CODE.replace(old, new).replace("digits:Digits", f"{module}:Digits"))
+    assert main(["train", f"--config={module}.py", "--config.steps=1"]) == 2
+    error = capsys.readouterr().err.partition("Error: ")[2]
+    assert re.search(message, error) and "site-packages" not in error
