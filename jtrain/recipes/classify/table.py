@@ -33,7 +33,7 @@ _NOT_TASKS = (
     "index",
     "unnamed:0",
 )
-_LABEL = re.compile(r"(\+?1|-?0|-1|-2)([.,]0*)?")
+_LABEL = re.compile(r"(\+?1|-?0|-1|-2)([.,]0*)?([eE][-+]?0+)?")
 _WORDS = {"": NEGATIVE, "true": 1, "false": 0}
 _MISSING = ("na", "n/a", "#n/a", "nan", "null", "?", "-")
 _MOST_CLASSES, _MOST_VIEWS = 1000, 5

@@ -45,11 +45,12 @@ def from_nodes(nodes: Sequence[Mapping[str, Any]]) -> list[str]:
         name, values = node.get("function") or node["type"], node.get("value_inputs") or node.get("side_inputs")
         name, values = name.strip(), [values] if isinstance(values, str) else values
         tokens.append(f"{name}[{','.join(str(value).strip() for value in values)}]" if values else name)
-        if len(node["inputs"]) != arity(name) or not all(0 <= earlier < index for earlier in node["inputs"]):
+        inputs = [*map(float, node["inputs"])]  # Some tools write 1 as 1.0, or as "1".
+        if len(inputs) != arity(name) or not all(0 <= earlier < index and earlier.is_integer() for earlier in inputs):
             raise ValueError(f"{name} needs {arity(name)} earlier nodes as its inputs, but has {node['inputs']}")
         if len(tokens) > MOST_TOKENS:
             raise ValueError(f"its program has more than {MOST_TOKENS} functions")
-        waiting += reversed(node["inputs"])
+        waiting += map(int, reversed(inputs))
     return tokens
 
 

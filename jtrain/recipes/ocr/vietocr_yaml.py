@@ -8,7 +8,7 @@ from typing import Any
 from flax import traverse_util
 from ml_collections import ConfigDict
 
-from jtrain.core.config import get_config
+from jtrain.core.config import flatten, get_config
 from jtrain.errors import InputError, nearest
 from jtrain.recipes.ocr.lmdb_records import DATA_FILE
 
@@ -109,10 +109,10 @@ def _read_plain_keys(file: str, theirs: Mapping[str, Any], base: ConfigDict) -> 
         if key not in theirs:
             continue
         try:
-            get_config(base, {our_key: theirs[key]})
+            value = flatten(get_config(base, {our_key: theirs[key]}))[our_key]
         except InputError as error:
             raise InputError(f"{file}: {str(error).replace(our_key, key, 1)}") from None
-        if ours.setdefault(our_key, theirs[key]) != theirs[key]:
+        if ours.setdefault(our_key, value) != value:
             raise InputError(f"{file}: {sources[our_key]} and {key} must be equal.")
         sources[our_key] = key
     return ours

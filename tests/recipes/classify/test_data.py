@@ -178,3 +178,10 @@ def test_real_x_rays_have_their_published_counts(real_data, tmp_path, messages):
     assert recipe.training_data().labels.sum(0).tolist() == [294, 163, 105, 39, 278]
     assert recipe.validation_data()["valid"].labels.sum(0).tolist() == [47, 42, 18, 13, 51]
     assert "training data too" not in messages.text
+
+
+def test_labels_as_numpy_saves_them_keep_their_columns(tmp_path):
+    file = write_chexpert(tmp_path)
+    clean = recipe_for(file).training_data().labels
+    file.write_text(file.read_text().replace(".0", ".000000000000000000e+00"))
+    np.testing.assert_array_equal(recipe_for(file).training_data().labels, clean)

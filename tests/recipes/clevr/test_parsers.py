@@ -28,6 +28,7 @@ def test_a_tree_comes_back_from_its_tokens_its_text_and_its_nodes():
     for tree in (grow(rng, 5) for _ in range(300)):
         nodes = as_nodes(tree, [])
         padded = [node | {"value_inputs": [f" {value} " for value in node["value_inputs"]]} for node in nodes]
+        padded = [node | {"inputs": [*map(rng.choice((str, float)), node["inputs"])]} for node in padded]
         for tokens in (programs.read_program(with_brackets(tree)), *map(programs.from_nodes, (nodes, padded))):
             assert programs.parse(tokens) == tree
 

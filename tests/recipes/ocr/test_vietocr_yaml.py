@@ -119,3 +119,8 @@ def test_a_misspelt_key_is_named(read, messages):
 def test_what_cannot_be_carried_over_is_refused(read, content, message):
     with pytest.raises(jtrain.InputError, match=message):
         read(content)
+
+
+def test_a_quoted_number_equals_a_bare_one(tmp_path):
+    (tmp_path / "quoted.yml").write_text(WHOLE.replace("d_model: 64", "d_model: '64'"))
+    assert jtrain.get_config(tmp_path / "quoted.yml").model.features == 64
