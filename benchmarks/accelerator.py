@@ -37,7 +37,8 @@ def list_parts(folder: Path) -> dict[str, list[str]]:
 
 def run_part(arguments: list[str], log: Path, limit: float) -> str:
     """Return `passed`, `failed` or `too slow`. A part that is stopped takes its peers with it."""
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    # With XLA_FLAGS set, the tests compile as users' runs do.
+    environment = {"XLA_FLAGS": ""} | os.environ | {"HF_HUB_OFFLINE": "1"}
     with log.open("wb") as output:
         command = [sys.executable, *arguments]
         process = subprocess.Popen(command, stdout=output, stderr=output, cwd=_ROOT, env=environment, process_group=0)

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -9,11 +10,17 @@ import pytest
 # Set before JAX is imported, and inherited by the processes that tests start.
 os.environ["JTRAIN_CACHE"] = CACHE = tempfile.mkdtemp(prefix="jtrain-tests-")
 # The models are tiny, so nearly all the time would go to optimising programs that then run for an instant.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
+# With XLA_FLAGS set, even to nothing, the tests compile as users' runs do.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_use_fusion_emitters=false",
+)
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+# Tracing makes millions of objects that live on, and each full collection would walk them all.
+gc.set_threshold(100_000, 20, 100)
 
 
 def pytest_unconfigure():

@@ -3,6 +3,7 @@
 import concurrent.futures
 import multiprocessing
 import shutil
+from unittest import mock
 
 import jax
 import numpy as np
@@ -31,7 +32,13 @@ SHRUNK = {
 }
 SHORT = {"steps": 2, "eval_every": 1, "checkpoint.keep": 2, "batch_size": 4, "eval_examples": 4}
 FEW = {"data.buckets": 1, "data.demo_examples": 8}
-STARTS = {"caption_scst": "caption", "caption_clotho_scst": "caption_clotho", "csg_self_train": "csg"}
+STARTS = {
+    "caption_scst": {"init_from": "caption"},
+    "caption_clotho_scst": {"init_from": "caption_clotho"},
+    "clevr_joint": {"start.generator": "clevr_generator"},
+    "clevr_joint_full": {"start.generator": "clevr_generator_full"},
+    "csg_self_train": {"init_from": "csg"},
+}
 
 
 def shrunk(name, folder):
@@ -41,9 +48,9 @@ def shrunk(name, folder):
     if config.model.get("bert"):
         write_bert(folder / "bert")
         keys["model.bert"] = folder / "bert"
-    if name in STARTS:
-        keys["init_from"] = folder / "start"
-        jtrain.train(jtrain.get_config(shrunk(STARTS[name], folder), {"steps": 0}), folder / "start")
+    for key, start in STARTS.get(name, {}).items():
+        keys[key] = folder / start
+        jtrain.train(jtrain.get_config(shrunk(start, folder), {"steps": 0}), keys[key])
     return jtrain.get_config(config, keys)
 
 
@@ -53,6 +60,7 @@ def sample_input(run):
     return first, {f"predict.{flag[2:]}": value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
 
 
+@mock.patch("jtrain.runs.report._plot", lambda *_: "")  # A tenth of the time, and tested elsewhere.
 def live(name, folder, devices):
     assert jax.device_count() == devices
     config = shrunk(name, folder)

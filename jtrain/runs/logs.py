@@ -7,14 +7,13 @@ import os
 import sys
 import tempfile
 import time
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorboardX import summary
-from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from jtrain.runs.folder import RunFolder, json_line, write_whole, writing
 
@@ -42,7 +41,9 @@ class RunLogs:
                 self._metrics_file.write_bytes(self._as_text(self.rows))
                 self.text_file.write_bytes(earlier_text.read_bytes() if earlier_text.exists() else b"")
             self.tensorboard.mkdir(exist_ok=True)
-            self._events = EventsWriter(os.fspath(self.tensorboard / "events"), f".{uuid.uuid4().hex[:8]}")
+            # TensorBoard reads files in the order of their names.
+            self._events = RecordWriter((self.tensorboard / f"events.out.tfevents.{time.time():.6f}").open("xb"))
+            self._add_event(0, file_version="brain.Event:2")
             # This event makes TensorBoard forget what a killed run logged after its last checkpoint.
             self._add_event(first_new_step, session_log=SessionLog(status=SessionLog.START))
 
@@ -52,8 +53,8 @@ class RunLogs:
         with writing(self._metrics_file), self._metrics_file.open("ab") as file:
             file.write(self._as_text([row]))
         with writing(self.tensorboard):
-            for name, value in values.items():
-                self._add_event(step, summary=summary.scalar(f"{split}/{name}", value))
+            scalars = [Summary.Value(tag=f"{split}/{name}", simple_value=value) for name, value in values.items()]
+            self._add_event(step, summary=Summary(value=scalars))
             self._events.flush()
 
     def sync(self) -> None:
@@ -71,7 +72,7 @@ class RunLogs:
         self.sync()
 
     def _add_event(self, step: int, **content: Any) -> None:
-        self._events.write_event(Event(wall_time=time.time(), step=step, **content))
+        self._events.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
 
     @staticmethod
     def _as_text(rows: list[Row]) -> bytes:

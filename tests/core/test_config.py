@@ -67,5 +67,5 @@ def test_a_fault_in_a_config_file_is_given_with_its_line(tmp_path):
     file.write_text("import jtrain\ndef get_config():\n    c = jtrain.default_config('ocr')\n    c.stepz = 1\n")
     with pytest.raises(jtrain.InputError, match=r'(?s)mine.py:4: .*stepz.*"steps"'):
         jtrain.get_config(file)
-    with pytest.raises(jtrain.InputError, match=r"one of: .*ocr, .*ocr_vietocr"):
-        jtrain.get_config("missing")
+    with pytest.raises(jtrain.InputError, match=r"The nearest is ocr_print\. .*`jtrain list`"):
+        jtrain.get_config("ocr_prnit")

@@ -1,11 +1,10 @@
 import io
-import struct
 import sys
 from importlib.util import find_spec
 
 import pytest
 from etils.epath import testing
-from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from jtrain.runs.console import Progress
 from jtrain.runs.folder import RunFolder, RunRecord
@@ -16,27 +15,19 @@ ROW = {"loss": 0.5, "learning_rate": 1e-3, "examples_per_second": 1234.0, "data_
 DESCRIPTION = "loss 0.5  lr 1.0e-03  1,234 ex/s  01:30 left  data wait 3%"
 
 
-def read_events(file):
-    content = io.BytesIO(file.read_bytes())
-    while header := content.read(12):
-        yield Event.FromString(content.read(struct.unpack("<QI", header)[0] + 4)[:-4])
-
-
 def test_resuming_drops_later_and_torn_rows_from_both_logs(tmp_path):
     with open_logs(RunFolder(tmp_path), None, "") as logs:
         for step in (1, 2, 3):
             logs.add(step, "train", {"loss": step / 2})
-    (first_file,) = (tmp_path / "tensorboard").iterdir()
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 4, "spl')
     with open_logs(RunFolder(tmp_path), 2, "") as logs:
         logs.add(3, "valid", {"loss": float("nan")})
     assert [(row["step"], row["loss"]) for row in rows(tmp_path)] == [(1, 0.5), (2, 1.0), (3, None)]
 
-    scalars = [(e.step, value.tag, value.simple_value) for e in read_events(first_file) for value in e.summary.value]
-    assert scalars == [(1, "train/loss", 0.5), (2, "train/loss", 1.0), (3, "train/loss", 1.5)]
-    (second_file,) = set((tmp_path / "tensorboard").iterdir()) - {first_file}
-    assert [event.step for event in read_events(second_file) if event.session_log.status == SessionLog.START] == [3]
+    shown = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [(event.step, event.value) for event in shown.Scalars("train/loss")] == [(1, 0.5), (2, 1.0)]
+    assert [event.step for event in shown.Scalars("valid/loss")] == [3]
 
 
 @pytest.mark.skipif(find_spec("tensorflow") is not None, reason="epath would use TensorFlow, and not the mock")

@@ -71,8 +71,11 @@ def test_lines_up_to_the_limit_are_read_to_their_end_and_wider_ones_refused(ocr_
     starts = range(4096 - 46, 0, -46)
     for start in starts:
         wide.paste(draw_line("cab"), (start, 0))
-    read, refused = jtrain.load(ocr_run[0]).predict([wide, Image.new("L", (4097, 32))])
-    assert read["text"].count("a") >= len(starts) and not read["truncated"]
+    other_end = wide.copy()
+    other_end.paste(draw_line("21"), (starts[0], 0))
+    read, other, refused = jtrain.load(ocr_run[0]).predict([wide, other_end, Image.new("L", (4097, 32))])
+    assert len(read["text"]) >= len(starts) and not read["truncated"]
+    assert read["confidences"][-3:] != other["confidences"][-3:]
     assert "4,097 px wide" in refused["error"]
 
 
