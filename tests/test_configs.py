@@ -39,6 +39,8 @@ STARTS = {
     "clevr_joint_full": {"start.generator": "clevr_generator_full"},
     "csg_self_train": {"init_from": "csg"},
 }
+# By device count: every recipe once.
+QUICK = {1: ("classify", "caption", "layout", "csg", "fizzbuzz"), 2: ("ocr", "clevr_engine", "xor")}
 
 
 def shrunk(name, folder):
@@ -48,6 +50,9 @@ def shrunk(name, folder):
     if config.model.get("bert"):
         write_bert(folder / "bert")
         keys["model.bert"] = folder / "bert"
+    if name in ("csg", "csg_net"):  # The built-in validation set takes minutes to search.
+        (folder / "valid.txt").write_text("sp(32,32,32,24)\ncu(24,24,24,32)sp(32,32,32,16)-\n")
+        keys["data.valid"] = folder / "valid.txt"
     for key, start in STARTS.get(name, {}).items():
         keys[key] = folder / start
         jtrain.train(jtrain.get_config(shrunk(start, folder), {"steps": 0}), keys[key])
@@ -96,8 +101,14 @@ def two_devices():
         yield process
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-@pytest.mark.parametrize("name", shipped_configs())
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    [
+        pytest.param(name, devices, marks=() if name in QUICK[devices] else pytest.mark.slow)
+        for name in shipped_configs()
+        for devices in (1, 2)
+    ],
+)
 def test_it_trains_resumes_bit_for_bit_evaluates_predicts_exports_and_loads(name, devices, tmp_path, two_devices):
     if devices == 1:
         live(name, tmp_path, jax.device_count())

@@ -1,20 +1,15 @@
 """ImageNet backbones. Layers have torchvision's names, dots included, so weights and layer lists carry over."""
 
-import functools
-import itertools
-
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
-from jtrain.nn.conv import Conv, every
+from jtrain.nn.conv import Conv
 from jtrain.nn.norm import BatchNorm, Moments
+from jtrain.nn.pooling import pool, stem_pool
 from jtrain.nn.remat import remat_if
-from jtrain.nn.vgg import pool
 
 RESNET_BLOCKS = {
     "resnet10": (1, 1, 1, 1),
@@ -66,7 +61,7 @@ class Resnet(Backbone):
                 x = net.norm(x, f"{name}.downsample.1", real, training)
             return nn.relu(x + branch)
 
-        x = _stem_pool(nn.relu(self.norm(self.conv(x, "conv1", self.width, 7, 2), "bn1", real, training)))
+        x = stem_pool(nn.relu(self.norm(self.conv(x, "conv1", self.width, 7, 2), "bn1", real, training)))
         apply = remat_if(self.remat, block, static=(2, 3, 4))
         for stage, blocks in enumerate(RESNET_BLOCKS[self.kind][: self.stages]):
             for index in range(blocks):
@@ -85,7 +80,7 @@ class Densenet121(Backbone):
             return net.conv(activate(net, x, f"{name}.norm2"), f"{name}.conv2", net.width // 2, 3)
 
         mask, apply = real[:, None, None], remat_if(self.remat, layer, static=(3,))
-        x = _stem_pool(activate(self, self.conv(x, "features.conv0", self.width, 7, 2), "features.norm0"))
+        x = stem_pool(activate(self, self.conv(x, "features.conv0", self.width, 7, 2), "features.norm0"))
         for block, layers in enumerate(_DENSENET_121_LAYERS, 1):
             # Every later layer of a block normalises the same channels, so their statistics are taken once.
             moments = Moments.of(x, mask)
@@ -101,41 +96,3 @@ class Densenet121(Backbone):
 
 def build_backbone(name: str, width: int, dtype: DTypeLike, remat: bool) -> Backbone:
     return Densenet121(width, dtype, remat) if name == "densenet121" else Resnet(width, dtype, remat, name)
-
-
-@jax.custom_vjp
-def _stem_pool(x: Maps) -> Maps:
-    """Take the maximum over 3x3 at stride 2, of values that are not negative. `reduce_window`'s gradient is slow."""
-    return functools.reduce(jnp.maximum, _window_places(x))
-
-
-def _window_places(x: Maps) -> list[Maps]:
-    _, height, width, _ = x.shape
-    padded = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
-    return [every(padded[:, i : i + height, j : j + width], 2) for i in range(3) for j in range(3)]
-
-
-def _pool_and_note_winners(x: Maps) -> tuple[Maps, tuple[Int[Array, "b rows columns c"], Float[Array, "h w 0"]]]:
-    """Of equal values the first wins, as in PyTorch."""
-    y = _stem_pool(x)
-    winners = jnp.zeros(y.shape, jnp.int8)
-    for number, place in reversed([*enumerate(_window_places(x))]):
-        winners = jnp.where(place == y, jnp.int8(number), winners)
-    return y, (winners, jnp.zeros((*x.shape[1:3], 0)))
-
-
-def _hand_to_winners(
-    noted: tuple[Int[Array, "b rows columns c"], Float[Array, "h w 0"]], cotangent: Maps
-) -> tuple[Maps]:
-    (batch, rows, columns, channels), (height, width, _) = cotangent.shape, noted[1].shape
-    winners, cotangent = (jnp.pad(a, ((0, 0), (0, 1), (0, 1), (0, 0))) for a in (noted[0], cotangent))
-    # An even and an odd row are places 1 and 2 of their own window. The odd one is also place 0 of the next.
-    places, total = np.array([[1, 2], [-9, 0]], np.int8), jnp.zeros((), cotangent.dtype)
-    for down, across in itertools.product((0, 1), repeat=2):
-        window = np.s_[:, down : down + rows, None, across : across + columns, None]
-        numbers = 3 * places[down, :, None, None, None] + places[across, :, None]
-        total += jnp.where(winners[window] == numbers, cotangent[window], 0)
-    return (total.reshape(batch, 2 * rows, 2 * columns, channels)[:, :height, :width],)
-
-
-_stem_pool.defvjp(_pool_and_note_winners, _hand_to_winners)

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from jtrain.nn.conv import Conv
 from jtrain.nn.norm import BatchNorm
+from jtrain.nn.pooling import pool
 from jtrain.nn.remat import remat_if
 
 
@@ -50,14 +51,3 @@ class Vgg(nn.Module):
 
 def length_mask(lengths: Int[Array, " b"], size: int) -> Bool[Array, "b size"]:
     return jnp.arange(size) < lengths[:, None]
-
-
-def pool(
-    x: Float[Array, "b h w c"], window: Sequence[int], kind: Literal["mean", "max"]
-) -> Float[Array, "b pooled_h pooled_w c"]:
-    """Pool without overlap, dropping any remainder. A reshape's gradient is far cheaper than `reduce_window`'s."""
-    batch, height, width, channels = x.shape
-    down, across = window
-    rows, columns = height // down, width // across
-    windows = x[:, : rows * down, : columns * across].reshape(batch, rows, down, columns, across, channels)
-    return windows.mean((2, 4)) if kind == "mean" else windows.max((2, 4))

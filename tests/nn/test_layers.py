@@ -8,8 +8,8 @@ from jax import lax
 from jtrain.nn import backbones, conv, conv3d
 from jtrain.nn.dropout import Dropout
 from jtrain.nn.norm import BatchNorm
+from jtrain.nn.pooling import pool, stem_pool
 from jtrain.nn.recurrent import Lstm
-from jtrain.nn.vgg import pool
 
 
 def normal(*shape, seed=0):
@@ -101,10 +101,14 @@ def test_batch_norm_learns_nothing_from_a_batch_of_padding():
 
 
 @pytest.mark.parametrize(("kind", "theirs"), [("mean", torch.nn.AvgPool2d), ("max", torch.nn.MaxPool2d)])
-def test_pooling_equals_pytorchs(kind, theirs):
-    x = normal(2, 5, 7, 3)
-    expected = theirs((2, 3))(torch.tensor(x).permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-    np.testing.assert_allclose(pool(jnp.array(x), (2, 3), kind), expected, atol=1e-6)
+def test_pooling_and_its_gradient_equal_pytorchs_where_values_tie(kind, theirs):
+    x = torch.tensor(normal(2, 5, 7, 3).round(), requires_grad=True)
+    expected = theirs((2, 3))(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+    expected.backward(torch.tensor(cotangent := normal(*expected.shape)))
+    ours, pull_back = jax.vjp(lambda x: pool(x, (2, 3), kind), x.detach().numpy())
+    for pooled in (ours, pool(jnp.array(x.detach()), (2, 3), kind)):
+        np.testing.assert_allclose(pooled, expected.detach(), atol=1e-6)
+    np.testing.assert_allclose(pull_back(cotangent)[0], x.grad, atol=1e-6)
 
 
 def test_dropout_draws_are_independent_and_keep_the_mean():
@@ -165,7 +169,7 @@ def test_the_stems_pool_and_its_gradient_equal_pytorchs_where_values_tie(size):
     theirs = torch.tensor(x, requires_grad=True)
     y = torch.max_pool2d(theirs.permute(0, 3, 1, 2), 3, 2, 1).permute(0, 2, 3, 1)
     y.backward(torch.tensor(cotangent := normal(*y.shape)))
-    ours, pull_back = jax.vjp(backbones._stem_pool, x)
+    ours, pull_back = jax.vjp(stem_pool, x)
     np.testing.assert_array_equal(ours, y.detach())
     np.testing.assert_allclose(pull_back(cotangent)[0], theirs.grad, atol=1e-6)
 

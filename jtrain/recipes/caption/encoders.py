@@ -12,9 +12,10 @@ from jaxtyping import Bool, Float, Int
 from jtrain.nn.conv import Conv
 from jtrain.nn.dropout import Dropout
 from jtrain.nn.norm import BatchNorm
+from jtrain.nn.pooling import pool
 from jtrain.nn.recurrent import Gru, both_ways
 from jtrain.nn.remat import remat_if
-from jtrain.nn.vgg import length_mask, pool
+from jtrain.nn.vgg import length_mask
 
 Maps = Float[Array, "b time mels c"]
 
@@ -89,7 +90,8 @@ class Cnn10(Encoder):
             x, lengths = Dropout(self.dropout)(pool(x, window, "mean"), training=training), lengths // window[0]
         steps, mask = x.mean(2), length_mask(lengths, x.shape[1])
         # After a ReLU nothing is below 0, so zeroed padding cannot be the maximum.
-        summary = _mean(steps, mask) + jnp.where(mask[..., None], steps, 0).max(1)
+        real = jnp.where(mask[..., None], steps, 0)
+        summary = _mean(steps, mask) + jnp.take_along_axis(real, real.argmax(1, keepdims=True), 1)[:, 0]
         summary = Dropout(0.5 if self.dropout else 0)(summary, training=training)
         return Heard(steps, mask, nn.Dense(self.features, dtype=self.dtype, name="summary")(summary))
 

@@ -15,8 +15,8 @@ from jtrain.errors import InputError
 from jtrain.nn.conv import Conv
 from jtrain.nn.dropout import Dropout
 from jtrain.nn.norm import BatchNorm
+from jtrain.nn.pooling import pool
 from jtrain.nn.recurrent import Lstm, LstmState
-from jtrain.nn.vgg import pool
 
 Maps = Float[Array, "b h w c"]
 Rows = Bool[Array, " b"]

@@ -8,8 +8,9 @@ from jaxtyping import Float, Int
 
 from jtrain.nn.conv import Conv
 from jtrain.nn.norm import BatchNorm
+from jtrain.nn.pooling import pool
 from jtrain.nn.remat import remat_if
-from jtrain.nn.vgg import length_mask, pool
+from jtrain.nn.vgg import length_mask
 
 BLOCKS = (1, 2, 5, 3)
 STRIDES = (32, 4)
@@ -73,7 +74,7 @@ class Resnet(nn.Module):
             elif stage == 2:
                 # Zeros serve as a max-pool's padding, since nothing here is negative.
                 x, widths = jnp.pad(pool(x, (2, 1), "max"), _ONE_COLUMN_EACH_SIDE), widened(1)
-                x = jnp.maximum(x[:, :, :-1], x[:, :, 1:])
+                x = jnp.where(x[:, :, :-1] >= x[:, :, 1:], x[:, :, :-1], x[:, :, 1:])
             for index in range(blocks):
                 x = apply(Block(self.features // divisor, self.dtype, name=f"block_{stage}_{index}"), x, widths)
             if stage < 3:
