@@ -41,6 +41,7 @@ def test_the_main_job_trains_on_three_lines_and_says_how_to_predict(tmp_path):
 
 
 @pytest.mark.parametrize("config", ["ocr_vietocr", "ocr_vietocr_seq2seq"])
+@pytest.mark.slow
 def test_the_vietocr_configs_train_on_demo_data_and_say_so(config, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     _, err = call(capsys, "train", f"--config={config}", *flags(TINY_SEQ2SEQ | {"steps": 2, "data.demo_examples": 20}))

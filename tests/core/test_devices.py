@@ -81,7 +81,9 @@ def two_hosts(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("options", [{}, {"shard_weights": True, "deterministic": True}])
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"shard_weights": True, "deterministic": True}, marks=pytest.mark.slow)]
+)
 def test_four_devices_agree_with_one_and_their_checkpoint_resumes_on_one(one_device, tmp_path, options):
     _, err = finish(start_toy(tmp_path, KEYS | options, devices=4))
     assert "4 x cpu" in err and "padded to divide among 4 devices" in err
@@ -111,6 +113,7 @@ def test_two_hosts_of_two_devices_agree_with_one_device(two_hosts, one_device):
     assert len(list((two_hosts / "tensorboard").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_host_saves_on_both_and_they_resume_bit_for_bit(two_hosts, tmp_path):
     keys = KEYS | {"shard_weights": True}
     for number, host in ((signal.SIGTERM, 1), (signal.SIGINT, 0)):
@@ -135,6 +138,7 @@ def test_what_stops_the_first_host_stops_the_others(tmp_path):
     assert "Another trainer" in first and "Host 0 has stopped" in second
 
 
+@pytest.mark.slow
 def test_hosts_train_the_ocr_model_and_gather_its_text(ocr_run, tmp_path):
     keys = {"data.train": ocr_run[1], "data.valid": ocr_run[1], "init_from": ocr_run[0], "steps": 2, "batch_size": 5}
     arguments = (

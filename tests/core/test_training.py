@@ -65,6 +65,7 @@ def test_a_validation_loss_of_nan_does_not_stop_the_saves(tmp_path, monkeypatch)
     assert saved_steps(tmp_path) == [2, 4, 6]
 
 
+@pytest.mark.slow
 def test_raising_steps_continues_a_moved_run_to_the_same_bits(tmp_path, messages):
     keys = {"toy__dropout": 0.2, "toy__noise": 0.1, "toy__norm": True, "toy__scores": [1], "toy__round_steps": 9}
     keys |= {"eval_every": 2, "plateau__metric": "scripted", "plateau__patience": 1, "optimizer__accumulate": 2}

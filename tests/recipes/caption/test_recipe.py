@@ -94,6 +94,7 @@ def test_self_critical_training_raises_the_reward_and_resumes_exactly(trained, t
     assert_same_bits(latest_weights(tmp_path / "parts"), latest_weights(tmp_path / "whole"))
 
 
+@pytest.mark.slow
 def test_a_python_reward_trains_on_two_devices(trained, tmp_path):
     keys = scst_keys(trained, **{"reinforce.reward": "tests.recipes.caption.support:count_references", "batch_size": 3})
     finish(start("train", "--config=caption_scst", f"--workdir={tmp_path}", *flags(keys), devices=2))
@@ -163,6 +164,7 @@ def test_the_originals_schedules():
     np.testing.assert_allclose(build_schedule(settings, total)(update - 1), expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_plateau_on_cider_cuts_the_rate_only_when_it_stops_rising(trained, tmp_path):
     keys = {
         "plateau__metric": "cider",

@@ -178,6 +178,7 @@ def test_a_start_that_cannot_work_is_refused(trained, tmp_path, name, keys, caus
         jtrain.train(tiny(name, **trained.data, **keys), tmp_path)
 
 
+@pytest.mark.slow
 def test_two_devices_train_the_engine_as_one_does(tmp_path):
     keys = TINY | RESIDUAL | {"steps": 2, "data.demo_examples": 4, "batch_size": 7, "optimizer.name": "sgd"}
     finish(start("train", "--config=clevr_engine", f"--workdir={tmp_path}/two", *flags(keys), devices=2))

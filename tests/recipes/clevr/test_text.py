@@ -82,6 +82,7 @@ def test_built_in_letters_lie_on_objects():
     assert (labels[images, y, x] >= 0).all() and len(images) == demo.demo_scenes("valid", 20).present.sum()
 
 
+@pytest.mark.slow
 def test_answers_come_from_the_tokens(tmp_path):
     """The images and the question are all the same. The tower, too, must be reached by the gradient."""
     program = [{"function": "scene", "inputs": []}, {"function": "query_text", "inputs": [0]}]

@@ -103,6 +103,7 @@ def test_pooling_gives_ties_to_the_voxel_that_pytorch_does():
     np.testing.assert_array_equal(jax.grad(lambda x: max_pool(x).sum())(x), theirs.grad)
 
 
+@pytest.mark.slow
 def test_csgnet_stops_early_and_comes_back_with_its_lowest_loss(folder, tmp_path):
     (tmp_path / "valid.txt").write_text("sp(32,32,32,20)\n" + PROGRAMS[1])
     keys = TINY | {

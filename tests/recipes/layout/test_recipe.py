@@ -121,6 +121,7 @@ def test_a_tiled_vector_gives_what_joining_it_to_every_cell_does():
     np.testing.assert_allclose(layer.apply(variables, x, vector), layer.apply(variables, joined), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_bert_and_the_box_head_learn_with_two_optimisers_and_resume_exactly(tmp_path):
     tensors, file = write_bert(tmp_path / "bert"), write_coco(tmp_path)
     groups = [

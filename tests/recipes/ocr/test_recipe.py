@@ -170,6 +170,7 @@ def test_mistakes_in_the_config_are_named(config, keys, message):
         Job(jtrain.get_config(config, keys))
 
 
+@pytest.mark.slow
 def test_the_guided_decoder_learns_and_joint_decoding_scores_by_both(ocr_run, tmp_path):
     keys = {"data.train": ocr_run[1], "data.valid": ocr_run[1], "steps": 200, "optimizer.learning_rate": 1e-2}
     config = jtrain.get_config("ocr_handwriting", TINY_OCR | keys | {"augment.distort": 0, "decode.ctc_weight": 0.3})
