@@ -42,7 +42,7 @@ class Conv(nn.Module):
         # An exported program has no known sizes by which to choose a method, and may run on any device.
         is_exported = any(map(jax.export.is_symbolic_dim, x.shape))
         if self.size == (1, 1):
-            y = (jnp.matmul if is_exported else _mix_channels)(every(x.astype(self.dtype), self.stride), kernel[0, 0])
+            y = (jnp.matmul if is_exported else mix_channels)(every(x.astype(self.dtype), self.stride), kernel[0, 0])
         else:
             y = (_xla_convolve if is_exported else convolve)(x.astype(self.dtype), kernel, self.stride)
         if self.use_bias:
@@ -56,19 +56,19 @@ def every(x: Float[Array, "b h w c"], stride: int) -> Float[Array, "b rows colum
 
 
 @jax.custom_vjp
-def _mix_channels(x: Float[Array, "b h w in"], kernel: Float[Array, "in out"]) -> Float[Array, "b h w out"]:
+def mix_channels(x: Float[Array, "*b in"], kernel: Float[Array, "in out"]) -> Float[Array, "*b out"]:
     return x @ kernel
 
 
 def _mixing_gradients(
-    inputs: tuple[Float[Array, "b h w in"], Float[Array, "in out"]], cotangent: Float[Array, "b h w out"]
-) -> tuple[Float[Array, "b h w in"], Float[Array, "in out"]]:
+    inputs: tuple[Float[Array, "*b in"], Float[Array, "in out"]], cotangent: Float[Array, "*b out"]
+) -> tuple[Float[Array, "*b in"], Float[Array, "in out"]]:
     """Left to itself, XLA transposes the cotangent, and computes it all over again in that slow order."""
     x, kernel = inputs
     return cotangent @ kernel.T, x.reshape(-1, x.shape[-1]).T @ cotangent.reshape(-1, cotangent.shape[-1])
 
 
-_mix_channels.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _mixing_gradients)
+mix_channels.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _mixing_gradients)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

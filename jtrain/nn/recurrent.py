@@ -1,5 +1,6 @@
 """GRUs and LSTMs as PyTorch defines them, and the additive attention that recurrent decoders use."""
 
+import functools
 from typing import ClassVar
 
 import flax.linen as nn
@@ -8,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int
+
+from jtrain.nn.conv import mix_channels
 
 LstmState = tuple[Float[Array, "b d"], Float[Array, "b d"]]
 
@@ -89,7 +92,7 @@ class Lstm(_Gated):
 
     def __call__(self, x: Float[Array, "s b in"]) -> Float[Array, "s b d"]:
         """Return the output at each position. Time comes first, which spares a stack of these its transposes."""
-        return self._run(x.astype(self.dtype) @ self.input_kernel.astype(self.dtype), None)
+        return self._run(mix_channels(x.astype(self.dtype), self.input_kernel.astype(self.dtype)), None)
 
     def read_table(
         self, table: Float[Array, "words e"], ids: Int[Array, "s b"], code: Float[Array, "b in-e"] | None
@@ -122,13 +125,20 @@ def _lstm_outputs(
 def _lstm_forward(
     projected: Float[Array, "s b 4*d"], shared: Float[Array, "b 4*d"], kernel: Float[Array, "d 4*d"]
 ) -> tuple[Float[Array, "s b d"], tuple[Array, ...]]:
-    def advance(state: LstmState, projected: Float[Array, "b 4*d"]) -> tuple[LstmState, tuple[Array, ...]]:
-        gates = projected + shared + state[0] @ kernel
-        advanced = _lstm_cell(gates, state[1])
-        return advanced, (advanced[0], gates, state[1])
+    """The gates overwrite `projected`, which saves clearing and filling another array of that size.
+
+    Each step fetches the next one's input. Fused with the cell, the fetch would stop a CPU from vectorising it.
+    """
+
+    def advance(carried: tuple[Array, ...], step: Int[Array, ""]) -> tuple[tuple[Array, ...], LstmState]:
+        every_gate, fetched, output, cell = carried
+        gates = fetched + output @ kernel
+        every_gate, (output, next_cell) = _put(every_gate, gates, step), _lstm_cell(gates, cell)
+        return (every_gate, _get(every_gate, step + 1) + shared, output, next_cell), (output, cell)
 
     blank = jnp.zeros((len(shared), len(kernel)), projected.dtype)
-    outputs, gates, cells = lax.scan(advance, (blank, blank), projected)[1]
+    start: tuple[Array, ...] = projected, projected[0] + shared, blank, blank
+    (gates, *_), (outputs, cells) = lax.scan(advance, start, jnp.arange(len(projected)))
     return outputs, (kernel, outputs, gates, cells)
 
 
@@ -137,18 +147,23 @@ def _lstm_backward(kept: tuple[Array, ...], cotangents: Float[Array, "s b d"]) -
     kernel, outputs, gates, cells = kept
     transposed = kernel.T
 
-    def retreat(later: tuple[Array, ...], step: tuple[Array, ...]) -> tuple[tuple[Array, ...], Float[Array, "b 4*d"]]:
-        of_gates, of_cell = jax.vjp(_lstm_cell, *step[1:])[1]((later[0] + step[0], later[1]))
-        return (of_gates @ transposed, of_cell, later[2] + of_gates), of_gates
+    def retreat(later: tuple[Array, ...], step: Int[Array, ""]) -> tuple[tuple[Array, ...], None]:
+        every_gate, fetched, of_output, of_cell, of_shared = later
+        pull_back = jax.vjp(_lstm_cell, fetched, _get(cells, step))[1]
+        of_gates, of_cell = pull_back((of_output + _get(cotangents, step), of_cell))
+        every_gate = _put(every_gate, of_gates, step)
+        return (every_gate, _get(every_gate, step - 1), of_gates @ transposed, of_cell, of_shared + of_gates), None
 
     blank = jnp.zeros_like(outputs[0])
-    start: tuple[Array, ...] = blank, blank, jnp.zeros(gates.shape[1:], jnp.float32)
-    (_, _, of_shared), of_gates = lax.scan(retreat, start, (cotangents, gates, cells), reverse=True)
+    start: tuple[Array, ...] = gates, gates[-1], blank, blank, jnp.zeros(gates.shape[1:], jnp.float32)
+    (of_gates, *_, of_shared), _ = lax.scan(retreat, start, jnp.arange(len(gates)), reverse=True)
     previous = jnp.concatenate([blank[None], outputs[:-1]]).reshape(-1, len(kernel))
     return of_gates, of_shared.astype(gates.dtype), previous.T @ of_gates.reshape(len(previous), -1)
 
 
 _lstm_outputs.defvjp(_lstm_forward, _lstm_backward)
+_get = functools.partial(lax.dynamic_index_in_dim, axis=0, keepdims=False, allow_negative_indices=False)
+_put = functools.partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 
 
 class AdditiveAttention(nn.Module):
