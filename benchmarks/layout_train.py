@@ -46,6 +46,6 @@ def run(options: Options) -> dict[str, Any]:
     batch = {"tokens": tokens, "length": np.full(count, length, np.int32), "rows": rows, "mask": np.ones(count, bool)}
     batch["boxes"] = rng.random(rows.shape, np.float32)
     settings = {"bert": BERT_BASE, "classes": classes, "tokens": tokens.tolist(), "rows": rows.tolist()}
-    settings |= {key: model[key] for key in ("hidden", "grid", "canvas")}
+    settings |= {"hidden": model.decoder_hidden, "grid": model.grid, "canvas": model.canvas}
     timing = time_updates(config, batch, peer.Peer("torch", "layout_train", settings), options, 3)
     return timing | {"work": f"{count} sentences of {length} tokens and {OBJECTS} objects"}
