@@ -1,12 +1,20 @@
 """What the benchmarks compute and write. Nothing here is timed."""
 
+import json
+import pkgutil
+
+import jax
 import pytest
 from PIL import Image
 
 from benchmarks import accelerator, measures, page
+from benchmarks.catalogue import BENCHMARKS
+from benchmarks.options import Options
 from benchmarks.short_runs import GROUPS
 from jtrain.core.config import get_config
+from jtrain.core.job import Job
 from jtrain.core.recipe import built_in_recipes
+from jtrain.core.steps import train_step
 
 
 def test_the_ratio_is_the_peers_median_over_ours():
@@ -37,6 +45,20 @@ def test_a_page_keeps_its_text_and_the_rows_that_were_not_run_again(tmp_path):
         ("| `b`", "2.00"),
     ]
     assert Image.open(tmp_path / "page.png").width > 400
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*(name for name in BENCHMARKS if name.endswith("_train")), "clevr_engine"])
+def test_a_benchmarks_keys_and_batch_still_fit_its_recipe(name, monkeypatch):
+    def trace(config, batch, other, options, rounds):
+        json.dumps(other.settings)
+        job = Job(config)
+        _, report = jax.eval_shape(train_step, job.templates, batch)
+        return {"norm": report.gradient_norm.shape}
+
+    function, *arguments = BENCHMARKS[name]
+    monkeypatch.setattr(f"benchmarks.{function.partition(':')[0]}.time_updates", trace)
+    assert pkgutil.resolve_name(f"benchmarks.{function}")(Options(), *arguments)["norm"] == ()
 
 
 def test_the_accelerator_command_trains_every_recipe_and_checks_each_originals_parity(tmp_path):
