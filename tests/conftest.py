@@ -1,4 +1,5 @@
 import gc
+import importlib.metadata
 import logging
 import os
 import shutil
@@ -11,10 +12,10 @@ import pytest
 os.environ["JTRAIN_CACHE"] = CACHE = tempfile.mkdtemp(prefix="jtrain-tests-")
 # The models are tiny, so nearly all the time would go to optimising programs that then run for an instant.
 # With XLA_FLAGS set, even to nothing, the tests compile as users' runs do.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true --xla_cpu_use_fusion_emitters=false",
-)
+FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # From 0.12 on, XLA aborts at this flag.
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", FLAGS)
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"

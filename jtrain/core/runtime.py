@@ -14,7 +14,7 @@ from jtrain.data.cache import cache_folder
 from jtrain.runs.console import show_messages
 
 # From glibc's malloc.h.
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -4, -8
 _NEVER = -1
 
 
@@ -41,6 +41,11 @@ def _keep_freed_memory() -> None:
         # Arenas other than the main one are capped at 64 MiB, and map anything larger afresh.
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, _NEVER)):
             libc.mallopt(option, value)
+        # Two things would stop a step from reusing the last one's block, and the heap would grow to several of them:
+        # the scraps cut off to align it, which fast bins keep from merging back, and a queued step, which allocates
+        # before the running one has freed. A CPU has no idle core for such a head start anyway.
+        libc.mallopt(_M_MXFAST, 0)
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 @functools.cache
