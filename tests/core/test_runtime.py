@@ -1,3 +1,4 @@
+import os
 import platform
 import subprocess
 import sys
@@ -27,4 +28,6 @@ print((peak_resident_bytes() - before) / program.memory_analysis().temp_size_in_
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
 def test_steps_reuse_one_block_of_scratch_space():
-    assert float(subprocess.check_output([sys.executable, "-c", STEPS])) < 1.5
+    # glibc's per-thread cache can pin a block or two more, by chance, and is turned off only at launch.
+    environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+    assert float(subprocess.check_output([sys.executable, "-c", STEPS], env=environment)) < 1.5
