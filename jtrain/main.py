@@ -1,6 +1,7 @@
 """The command line. Each command is one call; JAX is imported only once the arguments have been read."""
 
 import argparse
+import gc
 import importlib.util
 import io
 import logging
@@ -26,6 +27,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Return 0, or 2 for a mistake in the input, 1 for a run that cannot go on, and 128 + N after signal N."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    # Importing and tracing make millions of objects that live on. Walking them so often took a tenth of the start.
+    gc.set_threshold(50_000)
     # As under `python -m`, a user's own recipe is found in the working directory. Here it can shadow nothing.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())

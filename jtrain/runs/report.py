@@ -53,7 +53,7 @@ def _names(rows: Sequence[Row], left_out: set[str]) -> list[str]:
 
 def _plot(rows: Sequence[Row], name: str) -> str:
     figure = Figure(figsize=(3.6, 2.4))
-    axes = figure.add_axes((0.18, 0.18, 0.78, 0.78))
+    axes = figure.add_axes((0.18, 0.18, 0.78, 0.74))  # Tiny values put their power of ten above the axes.
     known = [row for row in rows if row.get(name) is not None]
     for split, colour in _COLOURS.items():
         if points := [(row["step"], row[name]) for row in known if row["split"] == split]:
