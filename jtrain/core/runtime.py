@@ -39,12 +39,10 @@ def _keep_freed_memory() -> None:
     """
     if libc := _glibc():
         # Arenas other than the main one are capped at 64 MiB, and map anything larger afresh.
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, _NEVER)):
+        # Fast bins keep the scraps cut off to align a block from merging back, which leaves it too small to reuse.
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, _NEVER), (_M_MXFAST, 0)):
             libc.mallopt(option, value)
-        # Two things would stop a step from reusing the last one's block, and the heap would grow to several of them:
-        # the scraps cut off to align it, which fast bins keep from merging back, and a queued step, which allocates
-        # before the running one has freed. A CPU has no idle core for such a head start anyway.
-        libc.mallopt(_M_MXFAST, 0)
+        # A queued step would allocate its block before the running one has freed its own.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
