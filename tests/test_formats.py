@@ -6,9 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
+from PIL import Image, ImageOps
 
 import jtrain
-from tests.support import rows, saved_steps
+from tests.support import assert_same_bits, latest_weights, rows, saved_steps
 
 VERSION_1 = Path(__file__).with_name("format_1")
 
@@ -36,3 +38,168 @@ def test_the_run_still_resumes_on_its_pack_with_its_optimiser_state():
     # What the same five steps gave when the run was written. A fresh optimiser would move the weights elsewhere.
     resumed = jtrain.load("run", checkpoint="latest").weights()["params/output/bias"]
     np.testing.assert_allclose(resumed, json.loads(Path("resumed_bias.json").read_text()), atol=1e-4)
+
+
+def slow(*cases):
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
+def replace(file, old, new):
+    text = Path(file).read_text("utf-8")
+    assert old in text
+    Path(file).write_text(text.replace(old, new, 1), "utf-8")
+
+
+def mirror_image(file):
+    ImageOps.mirror(Image.open(file)).save(file)
+
+
+def mirror_shapes(file):
+    np.savez(file, voxels=np.load(file)["voxels"][:, ::-1])
+
+
+# For each case, a small change to its data that leaves the number of examples as it was.
+CHANGES = {
+    "caption": lambda: replace("data/captions.csv", "a low hum", "a hum low"),
+    "classify": lambda: mirror_image("data/0.png"),
+    "clevr_generator": lambda: replace("data/questions.json", "a red thing", "a blue thing"),
+    "clevr_joint": lambda: replace("data/questions.json", '"answer": "yes"', '"answer": "no"'),
+    "csg": lambda: replace("data/programs.txt", "sp(32,32,32,24)", "sp(32,32,32,20)"),
+    "csg_self_train": lambda: mirror_shapes("data/shapes.npz"),
+    "layout": lambda: replace("data/instances_tiny.json", "[5, 55, 40, 40]", "[5, 15, 40, 40]"),
+    "mlp": lambda: replace("data/table.csv", ",tall\n", ",wide\n"),
+    "ocr": lambda: mirror_image("data/1.png"),
+}
+CASES = list(CHANGES)
+# classify and ocr held their rows out by each image file's CRC-32, which only these cases pin.
+QUICK = ["classify", "mlp", "ocr"]
+SOME_QUICK = [*QUICK, *slow(*(case for case in CASES if case not in QUICK))]
+
+
+@pytest.fixture
+def expected(case, in_a_copy, monkeypatch):
+    """Enter a case's folder, and return what the release gave there."""
+    monkeypatch.chdir(case)
+    return json.loads(Path("expected.json").read_text("utf-8"))
+
+
+def assert_holds(actual, expected, place=""):
+    """Compare JSON values, allowing for rounding and for fields that have been added since."""
+    if isinstance(expected, dict):
+        assert expected.keys() <= actual.keys(), place
+        for key, value in expected.items():
+            assert_holds(actual[key], value, f"{place}/{key}")
+    elif isinstance(expected, list):
+        assert len(actual) == len(expected), place
+        for index, value in enumerate(expected):
+            assert_holds(actual[index], value, f"{place}/{index}")
+    elif isinstance(expected, float):
+        assert actual == pytest.approx(expected, rel=5e-4, abs=5e-4), place
+    elif expected is None:
+        assert actual is None or np.isnan(actual), place
+    else:
+        assert actual == expected, place
+
+
+def evaluate(run):
+    """Return the metrics and each example's row, with its path from the working directory."""
+    file = Path("results.jsonl")
+    file.write_text("")
+    metrics = run.evaluate(file)
+    return metrics, [json.loads(line) for line in file.read_text("utf-8").replace(f"{Path.cwd()}/", "").splitlines()]
+
+
+def assert_evaluates_the_same(run, expected):
+    metrics, results = evaluate(run)
+    assert_holds(results, expected["results"])
+    assert_holds(metrics, expected["metrics"])
+
+
+def saved_config(folder):
+    return json.loads(Path(folder, "config.json").read_text("utf-8"))["config"]
+
+
+def resume(folder, steps):
+    """Train for so many more steps."""
+    step = saved_steps(Path(folder))[-1] + steps
+    jtrain.train(jtrain.get_config(saved_config(folder), {"steps": step}), folder)
+    assert saved_steps(Path(folder))[-1] == step
+
+
+def stored_names(folder):
+    last = Path(folder, "checkpoints", str(saved_steps(Path(folder))[-1]))
+    items = {item: json.loads((last / item / "_METADATA").read_text()) for item in ("weights", "training")}
+    assets = json.loads(Path(folder, "config.json").read_text("utf-8"))["assets"]
+    return {item: set(metadata["tree_metadata"]) for item, metadata in items.items()} | {"assets": set(assets)}
+
+
+@pytest.mark.parametrize("folder", ["run", "export"])
+@pytest.mark.parametrize("case", CASES)
+def test_each_recipe_still_predicts_the_same(folder, expected):
+    predictions = jtrain.load(folder, overrides=expected["overrides"]).predict(expected["inputs"])
+    assert_holds(predictions, expected["predictions"])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_run_still_evaluates_the_same_on_the_rows_that_it_held_out(expected):
+    assert_evaluates_the_same(jtrain.load("run"), expected)
+
+
+@pytest.mark.parametrize("case", SOME_QUICK)
+def test_its_old_export_and_a_new_one_evaluate_on_those_rows_too(expected):
+    jtrain.load("run").export("new")
+    old, new = jtrain.load("export"), jtrain.load("new")
+    assert_same_bits(new.weights(), old.weights())
+    assert_evaluates_the_same(old, expected)
+    assert_evaluates_the_same(new, expected)
+
+
+@pytest.mark.parametrize("case", SOME_QUICK)
+def test_a_run_resumes_as_it_did_and_keeps_its_held_out_rows_from_then_on(case, expected):
+    resume("run", 2)
+    assert rows(Path("run"))[:-2] == rows(VERSION_1 / case / "run")
+    assert_holds(rows(Path("run"), "valid")[-1], expected["resumed_row"])
+    # A fresh optimiser, or other batches, would move these weights elsewhere.
+    weights = latest_weights("run")
+    for path, values in expected["resumed_weights"].items():
+        np.testing.assert_allclose(weights[path].ravel()[: len(values)], values, atol=5e-5, err_msg=path)
+
+    # From here on the folder holds what this jtrain wrote.
+    resume("run", 1)
+    metrics, results = evaluate(jtrain.load("run", checkpoint="latest"))
+    assert metrics["count"] == rows(Path("run"), "valid")[-1]["count"] == expected["metrics"]["count"]
+    assert metrics["loss"] == pytest.approx(rows(Path("run"), "valid")[-1]["loss"], rel=1e-4)
+    assert [*map(identity, results)] == [*map(identity, expected["results"])]
+    # The mlp recipe writes no rows. The old weights, under the new record, show which examples are scored.
+    if not expected["results"]:
+        shutil.rmtree("run/checkpoints")
+        shutil.copytree(VERSION_1 / case / "run/checkpoints", "run/checkpoints")
+        assert_evaluates_the_same(jtrain.load("run"), expected)
+
+
+def identity(row):
+    return {key: row[key] for key in ("input", "image_id", "true_program") if key in row}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_run_still_refuses_to_resume_on_changed_data(case, expected):
+    CHANGES[case]()
+    with pytest.raises(jtrain.InputError, match=r"data.* changed"):
+        resume("run", 2)
+    assert rows(Path("run")) == rows(VERSION_1 / case / "run")
+
+
+@pytest.mark.parametrize("case", slow(*CASES))
+def test_a_new_run_stores_its_weights_state_and_assets_under_the_same_names(expected):
+    run = jtrain.train(jtrain.get_config(saved_config("run"), {"steps": 0}), "new")
+    assert stored_names("new") == stored_names("run")
+    assert run.weights().keys() == safetensors.numpy.load_file("export/weights.safetensors").keys()
+
+
+@pytest.mark.parametrize("recipe", ["mlp", *slow("caption", "classify", "clevr", "csg", "layout", "ocr")])
+def test_a_run_on_demo_data_still_resumes(recipe):
+    folder = Path("demo", recipe)
+    resume(folder, 1)
+    assert rows(folder)[:-2] == rows(VERSION_1 / folder)
+    before, after = rows(folder, "valid")
+    assert after["count"] == before["count"]
