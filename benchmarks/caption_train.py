@@ -14,19 +14,20 @@ from benchmarks.updates import time_updates
 from jtrain.data.vocabulary import END, RESERVED
 from jtrain.recipes.caption.recipe import CaptionRecipe
 
-# Ten seconds, as in AudioCaps. The rest is as in Clotho.
+# The clips last ten seconds, as in AudioCaps. The other sizes are Clotho's.
 FRAMES, WORDS, LENGTH, REFERENCES, CLIPS = 501, 4364, 20, 5, 3839
 
 
 class FromRandomWeights(CaptionRecipe):
-    def pretrained(self) -> None:
-        """Self-critical training would insist on a trained model."""
+    def check_start(self) -> None:
+        """Allow self-critical training without a warm start, since only its speed is measured."""
 
 
 def run(options: Options, name: str) -> dict[str, Any]:
+    """Time an update of the config `name` against the PyTorch peer."""
     rng = np.random.default_rng(0)
-    chances = 1 / np.arange(1, WORDS + 1)
-    captions = rng.choice(WORDS, (CLIPS, REFERENCES, LENGTH), p=chances / chances.sum()) + RESERVED
+    probabilities = 1 / np.arange(1, WORDS + 1)
+    captions = rng.choice(WORDS, (CLIPS, REFERENCES, LENGTH), p=probabilities / probabilities.sum()) + RESERVED
     with tempfile.TemporaryDirectory() as folder:
         config = jtrain.get_config(name, _write_corpus(Path(folder), captions))
         config.recipe = f"{__name__}:{FromRandomWeights.__name__}"
@@ -49,7 +50,7 @@ def run(options: Options, name: str) -> dict[str, Any]:
 
 
 def _write_corpus(folder: Path, captions: np.ndarray) -> dict[str, Any]:
-    """The reward's document frequencies come from a training set. Its sounds are never trained on."""
+    """The reward's document frequencies come from a training set. Its audio is never trained on."""
     (folder / "words.txt").write_text("\n".join(f"w{word}" for word in range(RESERVED, RESERVED + WORDS)))
     rows = [
         f"{clip},{' '.join(f'w{word}' for word in text)}\n" for clip, texts in enumerate(captions) for text in texts

@@ -29,7 +29,7 @@ def run(options: Options) -> dict[str, Any]:
         problem = Search(argparse.Namespace(run=folder, checkpoint="best", **OPTIONS, **UNSET), {}).problem
     scan, step = (jax.jit(functools.partial(x, problem, "metropolis")) for x in (samplers.run, samplers.step))
     keys = jax.random.split(jax.random.key(0), STEPS)
-    first = jax.jit(lambda key: samplers.begin(problem, key, CHAINS))(keys[0])
+    first = jax.jit(lambda key: samplers.initialize(problem, key, CHAINS))(keys[0])
     alone, listed = [jax.tree.map(lambda x, at=chain: x[at, None], first) for chain in range(CHAINS)], list(keys)
 
     def stepped(current: samplers.Sample) -> None:

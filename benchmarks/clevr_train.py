@@ -8,12 +8,13 @@ import jtrain
 from benchmarks import peer
 from benchmarks.options import Options
 from benchmarks.updates import time_updates
-from jtrain.core.recipe import Assets
+from jtrain.contract.recipe import Assets
 from jtrain.data.vocabulary import RESERVED
-from jtrain.recipes.clevr import demo
+from jtrain.recipes.clevr.data import demo
+from jtrain.recipes.clevr.data.images import ImageArray
+from jtrain.recipes.clevr.data.source import QuestionSource, QuestionSplit
 from jtrain.recipes.clevr.programs import RESERVED_TOKENS
 from jtrain.recipes.clevr.recipe import ClevrRecipe
-from jtrain.recipes.clevr.stores import ArrayStore, Store
 
 # As in CLEVR's release, whose files pad every question and program to the longest.
 WORDS, ANSWERS, QUESTION, PROGRAM, FEATURES = 93, 32, 46, 27, (14, 14, 1024)
@@ -29,18 +30,16 @@ class OnRandomFeatures(ClevrRecipe):
             assets[name] += [f"unused {number}" for number in range(size - RESERVED - len(assets[name]))]
         return assets
 
-    def _store(self, name: str) -> Store:
-        return ArrayStore(np.zeros((1, *FEATURES), np.uint8))
+    def make_source(self, split: QuestionSplit) -> QuestionSource:
+        store = ImageArray(np.zeros((1, *FEATURES), np.uint8)) if self.settings.uses_images else None
+        return QuestionSource(split, self.vocabularies, self.settings.columns(), self.settings.data.buckets, store)
 
 
 def run(options: Options, kind: str) -> dict[str, Any]:
     config = jtrain.get_config(f"clevr_{kind}_full", {"data.demo_examples": SCENES})
     config.recipe = f"{__name__}:{OnRandomFeatures.__name__}"
-    rows, rng, functions = (
-        config.batch_size,
-        np.random.default_rng(0),
-        demo.demo_questions("train", SCENES).tokens["functions"],
-    )
+    rows, rng = config.batch_size, np.random.default_rng(0)
+    functions = demo.DemoData("train", SCENES).questions().tokens["functions"]
     # The longer built-in programs are favoured, since CLEVR's are longer.
     lengths = (functions.ids != 0).sum(1) - 2
     chosen = rng.choice(len(lengths), rows, p=lengths**2.5 / (lengths**2.5).sum())

@@ -10,7 +10,8 @@ from benchmarks import measures, peer
 from benchmarks.options import Options
 from benchmarks.peers import csg_render
 from benchmarks.updates import time_updates
-from jtrain.recipes.csg import language, renderer, sampler
+from jtrain.recipes.csg import language, renderer
+from jtrain.recipes.csg.data import sampler
 from jtrain.recipes.csg.language import SIDE, STOP
 
 PROGRAMS = 330  # As in one of the original's updates.
@@ -27,7 +28,7 @@ def train(options: Options) -> dict[str, Any]:
 
 
 def render(options: Options) -> dict[str, Any]:
-    """Each side stops at the form in which it holds a batch: ours at bits on the device, NumPy at one array."""
+    """Each renderer is timed up to its own form of a batch: packed bits on the device, or one NumPy array."""
     programs = language.instructions()[sampler.sample_programs("train", PROGRAMS)]
     compiled = jax.jit(renderer.render, static_argnums=1)
 

@@ -7,7 +7,8 @@ import numpy as np
 from jax import lax
 
 import jtrain
-from jtrain.recipes.csg import demo, renderer, sampler
+from jtrain.recipes.csg import renderer
+from jtrain.recipes.csg.data import demo, sampler
 from jtrain.recipes.csg.language import SIDE
 
 NEIGHBOURS = 10_000
@@ -15,7 +16,7 @@ NEIGHBOURS = 10_000
 
 def main() -> None:
     def render(programs: np.ndarray) -> jax.Array:
-        return lax.map(lambda tokens: renderer.render(renderer.look_up(tokens[None]), SIDE)[0], programs)
+        return lax.map(lambda tokens: renderer.render(renderer.to_instructions(tokens[None]), SIDE)[0], programs)
 
     training = render(sampler.sample_programs("train", jtrain.get_config("csg").data.demo_examples)[:NEIGHBOURS])
     valid = render(sampler.sample_programs("valid", demo.VALIDATION_PROGRAMS))

@@ -8,20 +8,20 @@ import jtrain
 from benchmarks import peer
 from benchmarks.options import Options
 from benchmarks.updates import time_updates
-from jtrain.core.recipe import Assets
+from jtrain.contract.recipe import Assets
 from jtrain.data.vocabulary import Vocabulary
-from jtrain.nn.bert import SIZES
-from jtrain.recipes.layout import demo
-from jtrain.recipes.layout.grid import END, FIRST_CLASS, SIZE_BINS
+from jtrain.nn.layers.bert import SIZES
+from jtrain.recipes.layout.data import demo
+from jtrain.recipes.layout.data.grid import END, FIRST_CLASS, SIZE_BINS
+from jtrain.recipes.layout.data.tokenization import Tokenizer, WordTokenizer
 from jtrain.recipes.layout.recipe import LayoutRecipe
-from jtrain.recipes.layout.sentences import Reader, WordReader
 
 BERT_BASE = dict(zip(SIZES, (30522, 768, 12, 12, 3072, 512, 2), strict=True)) | {"layer_norm_eps": 1e-12}
 OBJECTS = 4  # COCO's scenes have 3.6 on average.
 
 
 class OnRandomBert(LayoutRecipe):
-    """Needs no download."""
+    """The layout recipe on a BERT with random weights, so that nothing is downloaded."""
 
     def fit_assets(self, inherited: Assets) -> Assets:
         return {"categories": demo.COCO_CATEGORIES, "bert": BERT_BASE}
@@ -30,8 +30,8 @@ class OnRandomBert(LayoutRecipe):
         return None
 
     @property
-    def reader(self) -> Reader:
-        return WordReader(Vocabulary([]), self.config.data.max_tokens)
+    def tokenizer(self) -> Tokenizer:
+        return WordTokenizer(Vocabulary([]), self.settings.data.max_tokens)
 
 
 def run(options: Options) -> dict[str, Any]:

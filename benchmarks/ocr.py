@@ -1,4 +1,4 @@
-"""The VGG-transformer beside the vietocr package: one update, prediction, and training from files."""
+"""Times the VGG-transformer against the vietocr package: one update, prediction, and training from files."""
 
 import logging
 import tempfile
@@ -14,17 +14,19 @@ import jtrain
 from benchmarks import measures, peer
 from benchmarks.options import Options
 from benchmarks.updates import time_updates
-from jtrain.core import runtime, weights
-from jtrain.core.run import import_weights
-from jtrain.data.batches import HostBatch
+from jtrain.commands.import_weights import import_weights
+from jtrain.data.pipeline.batches import HostBatch
 from jtrain.data.vocabulary import END, RESERVED
+from jtrain.runtime import process
+from jtrain.storage import weights
 
 ROWS, HEIGHT, WIDTH, CHARACTERS = 16, 32, 160, 20
 LONG_WIDTH, LONG_CHARACTERS = 512, 40
-_UPDATES_AN_EPOCH, _EPOCHS = 6, 3
+_UPDATES_PER_EPOCH, _EPOCHS = 6, 3
 
 
 def train(options: Options) -> dict[str, Any]:
+    """Time one update on a random batch."""
     config = jtrain.get_config("ocr_vietocr", {"batch_size": ROWS, "data.demo_examples": ROWS})
     batch = random_batch(ROWS, RESERVED + len(config.data.vocabulary))
     other = _vietocr("update", config, image_shape=[ROWS, 3, HEIGHT, WIDTH], targets=batch["targets"].tolist())
@@ -44,10 +46,10 @@ def random_batch(rows: int, tokens: int) -> HostBatch:
     }
 
 
+@process.tuned()
 def predict(options: Options, rows: int) -> dict[str, Any]:
-    """From Pillow images to text, through each side's own predictor."""
+    """Time prediction from Pillow images to text, through each side's own predictor."""
     config = jtrain.get_config("ocr_vietocr", {"precision": options.precision})
-    runtime.start(config)
     pixels = np.random.default_rng(0).integers(0, 256, (rows, HEIGHT, LONG_WIDTH, 3), np.uint8)
     with tempfile.TemporaryDirectory() as name:
         np.save((folder := Path(name)) / "lines.npy", pixels)
@@ -63,7 +65,7 @@ def predict(options: Options, rows: int) -> dict[str, Any]:
                 assert {len(text) for text in texts[0]} == {LONG_CHARACTERS}, texts[0]
                 same = {"same_texts": sum(map(str.__eq__, texts[0], sides["peer"]("work"))) / rows}
             result = peer.compare(read, sides, 5 if rows > 1 else 15)
-    work = f"{rows} line{'s' * (rows > 1)} of {HEIGHT} x {LONG_WIDTH} px and {LONG_CHARACTERS} characters"
+    work = f"{rows} {'lines' if rows > 1 else 'line'} of {HEIGHT} x {LONG_WIDTH} px and {LONG_CHARACTERS} characters"
     result |= same if sides and options.precision == "float32" else {}
     return result | {"compile_seconds": round(first - result["ours_seconds"], 1), "work": work}
 
@@ -76,7 +78,7 @@ def _imported(config: ConfigDict, folder: Path) -> "jtrain.Run":
 
 
 def _untrained(config: ConfigDict, folder: Path) -> "jtrain.Run":
-    """With no peer to give weights that stop, the limit on the length does."""
+    """Without the peer's weights, which end each text at the right length, `decode.max_length` ends it."""
     keys = {"steps": 0, "data.demo_examples": 1, "decode.max_length": LONG_CHARACTERS + 1}
     return jtrain.train(jtrain.get_config(config, keys), folder / "run")
 
@@ -104,26 +106,26 @@ class _Turns(logging.Handler):
         self._began = time.perf_counter()
 
 
+@process.tuned()
 def end_to_end(options: Options) -> dict[str, Any]:
-    """`jtrain.train` beside vietocr's `Trainer`: reading, augmenting and resizing JPEG files, updates and logs."""
+    """Time `jtrain.train` against vietocr's `Trainer`, including reading and augmenting JPEG files, and logging."""
     keys: dict[str, Any] = {"model.head": "transformer", "batch_size": ROWS, "precision": options.precision}
-    keys |= {"epochs": 1 + _EPOCHS, "log_every": _UPDATES_AN_EPOCH, "data.valid_share": 0}
+    keys |= {"epochs": 1 + _EPOCHS, "log_every": _UPDATES_PER_EPOCH, "data.valid_share": 0}
     with tempfile.TemporaryDirectory() as name:
         config = jtrain.get_config("ocr_vietocr_seq2seq", keys | {"data.train": Path(name, "ours.txt")})
         _write_lines(Path(name), config.data.vocabulary)
-        runtime.start(config)
         with _vietocr("train", config, folder=name).started(options) as sides:
             logging.getLogger("jtrain").addHandler(turns := _Turns(sides))
             jtrain.train(config, Path(name, "run"))
             result = peer.conclude(turns.seconds, sides)
-    work = f"{_UPDATES_AN_EPOCH} updates of {ROWS} lines, from JPEG files, with augmentation and logging"
+    work = f"{_UPDATES_PER_EPOCH} updates of {ROWS} lines, from JPEG files, with augmentation and logging"
     return result | {"compile_seconds": turns.compile_seconds, "work": work}
 
 
 def _write_lines(folder: Path, vocabulary: str) -> None:
-    """Scans of several sizes that all become `WIDTH` wide: VietOCR drops what does not fill a batch of one width."""
+    """Write images of several sizes that all scale to `WIDTH`, since VietOCR drops any width's partial batch."""
     rng, rows = np.random.default_rng(0), []
-    for number in range(ROWS * _UPDATES_AN_EPOCH + 1):
+    for number in range(ROWS * _UPDATES_PER_EPOCH + 1):
         height = int(rng.integers(40, 80))
         pixels = rng.integers(0, 256, (height, height * (WIDTH - 5) // HEIGHT, 3), np.uint8)
         Image.fromarray(pixels).save(folder / f"{number}.jpg")
@@ -157,7 +159,7 @@ def _vietocr(task: str, config: ConfigDict, **settings: Any) -> peer.Peer:
         "dataloader": {"num_workers": 0},
         "aug": {"image_aug": True, "masked_language_model": True},
         "optimizer": {"max_lr": config.optimizer.learning_rate, "pct_start": config.optimizer.peak_at},
-        "trainer": {"batch_size": ROWS, "iters": 1000, "print_every": _UPDATES_AN_EPOCH, "log": "./train.log"}
+        "trainer": {"batch_size": ROWS, "iters": 1000, "print_every": _UPDATES_PER_EPOCH, "log": "./train.log"}
         | dict.fromkeys(("valid_every", "checkpoint", "export", "metrics")),
     }
     return peer.Peer("vietocr", "vietocr_package", settings | {"task": task, "config": theirs})

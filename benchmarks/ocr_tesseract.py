@@ -17,16 +17,18 @@ import jtrain
 from benchmarks import environments, measures
 from benchmarks.options import Options
 from jtrain.data.cache import cache_folder
-from jtrain.data.text import read_lines
-from jtrain.recipes.ocr.ink import paper_colour
-from jtrain.recipes.ocr.metrics import score_lines
+from jtrain.data.formats.text import read_lines
+from jtrain.recipes.ocr.data.ink import background_colour
+from jtrain.recipes.ocr.evaluate import score_lines
+from jtrain.runtime import process
 
 _BY_CTC = {"decode.method": "ctc"}
 _BORDER = 16
 
 
+@process.tuned()
 def run(options: Options) -> dict[str, Any]:
-    """Unless `options.run` names a trained run, `ocr_print` is trained, once."""
+    """Compare speed and CER. Unless `options.run` names a trained run, `ocr_print` is trained first and cached."""
     folder = options.run
     archive = Path(os.environ.get("JTRAIN_DATA", "")) / "ocr" / "sroie_lines.tar.xz"
     if not archive.is_file():
@@ -77,14 +79,14 @@ def _unpack(archive: Path) -> Path:
 
 
 def _with_border(path: str) -> str:
-    """Tesseract is faster on a line with paper around it, and makes half the errors. Adding that is not timed."""
+    """Write a copy with a blank border, on which Tesseract is faster and makes half the errors. This is not timed."""
     line, copy = Image.open(path), f"{path}.bordered.png"
-    ImageOps.expand(line, _BORDER, paper_colour(line)).save(copy)
+    ImageOps.expand(line, _BORDER, background_colour(line)).save(copy)
     return copy
 
 
 def _read(tesseract: list[str], paths: list[str]) -> list[str]:
-    """One process reads a whole list, on one thread, which is Tesseract's fastest way."""
+    """Read a whole list in one single-threaded process, which is the fastest way to run Tesseract."""
     # An unpacked package keeps its languages beside it, not where the program was built to look.
     unpacked = next(Path(tesseract[-1]).parents[1].glob("share/tesseract-ocr/*/tessdata"), None)
     command = [*tesseract, "stdin", "stdout", "--psm", "7", *(["--tessdata-dir", str(unpacked)] if unpacked else [])]

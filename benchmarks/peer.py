@@ -41,7 +41,9 @@ class Peer:
     def started(self, options: Options) -> Iterator[dict[str, Ask]]:
         """Yield those of `peer` and `compiled` that can run here, each after one piece of work."""
         sides: dict[str, Ask] = {}
-        wanted = ["peer", *["compiled"] * options.torch_compile] * (jax.default_backend() in ("cpu", "gpu"))
+        wanted = ["peer", "compiled"] if options.torch_compile else ["peer"]
+        if jax.default_backend() not in ("cpu", "gpu"):
+            wanted = []
         with contextlib.ExitStack() as stack:
             for side in wanted:
                 try:
@@ -72,7 +74,9 @@ class Peer:
             def ask(request: str) -> Any:
                 send(request)
                 if not (answer := process.stdout and process.stdout.readline()):
-                    raise PeerError(f"The {'compiled ' * compiled}peer {self.module} has failed, as it says above.")
+                    raise PeerError(
+                        f"The {'compiled peer' if compiled else 'peer'} {self.module} has failed, as it says above."
+                    )
                 return json.loads(answer)
 
             send(json.dumps(settings))

@@ -8,20 +8,20 @@ import jtrain
 from benchmarks import measures, ocr
 from benchmarks.options import Options
 from benchmarks.updates import compile_update
-from jtrain.core import runtime
-from jtrain.core.devices import Devices
-from jtrain.core.job import Job
+from jtrain.runtime import process
+from jtrain.runtime.devices import Devices
+from jtrain.training.job import Job
 
 
+@process.tuned()
 def run(options: Options) -> dict[str, Any]:
     """A CPU is split into two devices, which share its cores. There the ideal `ratio` is 1, not the device count."""
     jax.config.update("jax_num_cpu_devices", 2)
     config = jtrain.get_config("ocr_vietocr", {"data.demo_examples": ocr.ROWS, "precision": options.precision})
-    runtime.start(config)
     if (count := jax.device_count()) == 1:
         return {"ratio": None, "skipped": "there is one device"}
     together, alone = Job(config), Job(config)
-    alone.devices = Devices(config, jax.devices()[:1])
+    alone.devices = Devices(alone.config.settings, jax.devices()[:1])
     tokens = len(together.recipe.vocabulary)  # type: ignore[attr-defined]
     update_all, compile_seconds = compile_update(together, ocr.random_batch(count * ocr.ROWS, tokens))
     update_one, _ = compile_update(alone, ocr.random_batch(ocr.ROWS, tokens))

@@ -10,8 +10,8 @@ import jax
 
 import jtrain
 from benchmarks.options import PRECISIONS
-from jtrain.runs.folder import RunFolder
-from jtrain.runs.logs import read_rows
+from jtrain.reporting.logs import read_rows
+from jtrain.storage.run_folder import RunFolder
 
 # A group's configs run in order, for so many steps each: a few seconds' worth on a CPU.
 GROUPS = {

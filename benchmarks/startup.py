@@ -16,14 +16,16 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-# Rows, and the side lengths of each image.
+# The number of rows, and each image's height and width.
 CASES = [(100_000, (32, 160)), (100_000, (128, 640)), (1_000_000, (32, 160))]
 _DISTINCT_IMAGES = 1000
 _FIRST_BATCH = """
 import sys, jtrain
-from jtrain.core.job import Job
-job = Job(jtrain.get_config("ocr", {"data.train": sys.argv[1]}))
-job.fingerprints(), job.reader()(0)
+from jtrain.runtime import process
+from jtrain.training.job import Job
+with process.tuned():
+    job = Job(jtrain.get_config("ocr", {"data.train": sys.argv[1]}))
+    job.record(), job.reader()(0)
 """
 
 

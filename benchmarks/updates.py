@@ -9,17 +9,17 @@ from ml_collections import ConfigDict
 
 from benchmarks import peer
 from benchmarks.options import Options
-from jtrain.core import runtime
-from jtrain.core.job import Job
-from jtrain.core.steps import train_step
-from jtrain.data.batches import HostBatch
+from jtrain.data.pipeline.batches import HostBatch
+from jtrain.runtime import process
+from jtrain.training.job import Job
+from jtrain.training.steps import train_step
 
 
+@process.tuned()
 def time_updates(
     config: ConfigDict, batch: HostBatch, other: peer.Peer, options: Options, rounds: int
 ) -> dict[str, Any]:
     config.precision = options.precision
-    runtime.start(config)
     job = Job(config)
     update, compile_seconds = compile_update(job, batch)
     with other.started(options) as sides:

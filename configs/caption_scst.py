@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
     config.steps = 300
     config.eval_every = 100
     config.reinforce.reward = "cider"
-    # Label smoothing leaves a tenth of each word's chance on nonsense, which at 1 would spoil most samples.
+    # Label smoothing puts a tenth of the probability on random words, which would spoil most samples at temperature 1.
     config.reinforce.temperature = 0.5
     config.optimizer.update(name="adam", learning_rate=3e-4, weight_decay=0.0, warmup_steps=20)
     return config

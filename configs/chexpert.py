@@ -20,7 +20,7 @@ def get_config() -> ConfigDict:
     config = jtrain.default_config("classify")
     config.epochs = 50
     config.batch_size = 16
-    # The original counts examples: 64, 8,192 and 8,192.
+    # The original gives these three intervals in examples: 64, 8,192 and 8,192.
     config.log_every = 4
     config.eval_every = 512
     config.checkpoint.every = 512

@@ -15,6 +15,6 @@ def get_config() -> ConfigDict:
     config.eval_every = 10_000
     config.data.update(first=None, buckets=1)
     config.model.architecture = "engine"
-    # The paper's rate. At the 5e-4 of the original's script, several of its users report a stall near 50%.
+    # The paper's learning rate. At the 5e-4 of the original's script, several users report a stall near 50%.
     config.optimizer.learning_rate = 1e-4
     return config

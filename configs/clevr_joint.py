@@ -17,6 +17,6 @@ def get_config() -> ConfigDict:
     config.model.architecture = "joint"
     config.reinforce.decay = 0.99
     config.optimizer.update(learning_rate=5e-4, warmup_steps=50)
-    # The generator's gradient is a noisy sum over the batch, which would use up all that clipping allows the engine.
+    # The generator is clipped separately. Its gradient is a noisy sum over the batch, and would dominate a shared norm.
     config.optimizer.groups = [{"match": "^generator/", "clip_norm": 1.0, "learning_rate": 1e-4}]
     return config

@@ -1,4 +1,4 @@
-"""A small generator and engine that draw what an expression refers to. Both learn from true programs.
+"""A small generator and engine that segment what an expression refers to. Both learn from true programs.
 
 jtrain train --config=clevr_ref
 """

@@ -16,6 +16,6 @@ def get_config() -> ConfigDict:
     config.checkpoint.metric = "iou"
     config.features.size = 320
     config.model.task = "expressions"
-    # Its longest programs do not fit the 30 tokens that the original allows.
+    # CLEVR-Ref+'s longest programs do not fit the 30 tokens that the original allows.
     config.decode.max_length = 40
     return config

@@ -1,4 +1,4 @@
-"""3DCSGNet at its sizes and settings. Its weights import into this one. Needs a GPU to train.
+"""3DCSGNet with the original sizes and settings, which can import its weights. Needs a GPU to train.
 
 jtrain train --config=csg_net
 jtrain import --config=csg_net model.pth --workdir=imported

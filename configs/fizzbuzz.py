@@ -10,7 +10,8 @@ import jtrain
 
 
 def get_config() -> ConfigDict:
-    config = jtrain.get_config("xor")  # It evaluates only at the end, so 1 to 100 do not choose the checkpoint either.
+    # Like xor, this evaluates only at the end, so the scored rows do not choose the checkpoint.
+    config = jtrain.get_config("xor")
     config.log_every = 5000
     config.data.demo = "fizzbuzz"
     config.model.hidden = [50]

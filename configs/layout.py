@@ -15,7 +15,7 @@ def get_config() -> ConfigDict:
     config.batch_size = 32
     config.log_every = 100
     config.eval_every = config.checkpoint.every = 300
-    config.checkpoint.metric = "loss"  # On the built-in sentences, unigram_f3 is at its top long before the end.
+    config.checkpoint.metric = "loss"  # On the demo data, unigram_f3 saturates long before training ends.
 
     config.data.update(max_tokens=16, buckets=1)
     config.model.update(embedding=32, encoder_hidden=48, canvas=16, channels=[8, 16], decoder_hidden=32, grid=8)

@@ -1,4 +1,4 @@
-"""Text2Scene's decoders at their sizes, on BERT base. Needs a GPU to train.
+"""Text2Scene's full-size decoders, with BERT base as the text encoder. Needs a GPU to train.
 
 jtrain train --config=layout_coco --config.data.train=captions_train2017.json --config.data.valid=captions_val2017.json
 """

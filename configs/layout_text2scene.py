@@ -1,4 +1,4 @@
-"""Text2Scene as it was published, with a GRU. Its weights import into this one. Needs a GPU to train.
+"""Text2Scene as published, with a GRU. Use it to import the original's weights. Needs a GPU to train.
 
 jtrain import --config=layout_text2scene ckpt.pkl --config.data.vocabulary=layout_lang_vocab.json --workdir=imported
 """

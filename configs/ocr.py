@@ -17,7 +17,7 @@ def get_config() -> ConfigDict:
     config.eval_examples = 2000
 
     config.data.train = None  # A path<TAB>text file. None trains on built-in demo lines.
-    config.data.valid = None  # None sets aside a share of the training lines.
+    config.data.valid = None  # None holds out a share of the training lines.
     config.augment.warp = 0.6
 
     config.optimizer.name = "adamw"

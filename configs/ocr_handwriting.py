@@ -1,4 +1,4 @@
-"""The compact recogniser for handwritten lines: straightened, redrawn at random, and read by both decoders together.
+"""The compact recogniser for handwritten lines, with straightening, random distortion and joint decoding.
 
 jtrain train --config=ocr_handwriting --config.data.train=train.txt --config.data.valid=val.txt
 """

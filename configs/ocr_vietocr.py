@@ -1,4 +1,4 @@
-"""VietOCR's VGG-19 and transformer, under its original loop. Sized for a GPU.
+"""VietOCR's VGG-19 and transformer, trained as its older trainer did. Sized for a GPU.
 
 jtrain import --config=ocr_vietocr vgg_transformer.pth --workdir=runs/imported
 jtrain train --config=ocr_vietocr --config.init_from=runs/imported --config.data.train=train.txt
@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 import jtrain
 
-# VietOCR's weights hold no vocabulary, and mean nothing unless this order is kept.
+# VietOCR's weights hold no vocabulary, so they work only with the characters in this order.
 LETTERS = "aàảãáạăằẳẵắặâầẩẫấậbcdđeèẻẽéẹêềểễếệfghiìỉĩíịjklmnoòỏõóọôồổỗốộơờởỡớợpqrstuùủũúụưừửữứựvwxyỳỷỹýỵz"
 VOCABULARY = "".join(letter + letter.upper() for letter in LETTERS) + string.digits + string.punctuation + " "
 
@@ -51,6 +51,6 @@ def get_config() -> ConfigDict:
     config.optimizer.epsilon = 1e-9
     config.optimizer.schedule = "noam"
     config.optimizer.warmup_steps = 4000
-    # The schedule's peak, for VietOCR's factor of 0.1. The version of its loop that counts epochs uses 0.2.
+    # The schedule's peak, for VietOCR's factor of 0.1. The version of its trainer that counts epochs uses 0.2.
     config.optimizer.learning_rate = 0.1 / (config.model.features * config.optimizer.warmup_steps) ** 0.5
     return config

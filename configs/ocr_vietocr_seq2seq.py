@@ -1,4 +1,4 @@
-"""VietOCR's VGG-19 and GRU decoder, under its present loop: one-cycle AdamW and input noise. Sized for a GPU.
+"""VietOCR's VGG-19 and GRU decoder, with its current trainer's one-cycle AdamW and input noise. Sized for a GPU.
 
 jtrain import --config=ocr_vietocr_seq2seq vgg_seq2seq.pth --workdir=runs/imported
 jtrain train --config=ocr_vietocr_seq2seq --config.init_from=runs/imported --config.data.train=train.txt

@@ -1,4 +1,4 @@
-"""One label from several raters: a random vote at each visit, and a second validation set that is densely labelled.
+"""One label from several raters. Training draws a random vote, and a second validation set has many votes per image.
 
 jtrain train --config=raters --config.data.train=train.csv --config.data.valid=valid.csv --config.data.dense=dense.csv
 """

@@ -17,7 +17,7 @@ def get_config() -> ConfigDict:
     config.checkpoint.every = 10_000
 
     config.data.demo = "xor"
-    config.model.hidden = [8]  # The original has 2, which stall on many starts.
+    config.model.hidden = [8]  # With the original's 2 units, training often gets stuck.
     config.optimizer.name = "sgd"
     config.optimizer.learning_rate = 0.01
     return config

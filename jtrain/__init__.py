@@ -1,6 +1,10 @@
 """jtrain: one functional JAX training core, with a recipe for each model family.
 
-These names are the whole public API. They load on first use, so that `jtrain --help` does not wait for JAX.
+    run = jtrain.train(jtrain.get_config("ocr", {"data.train": "lines.txt"}), "runs/ocr")
+    jtrain.load("runs/ocr").predict("line.png")
+
+The names in `__all__` are the whole public API, and submodules are private. They are imported on first use, so that
+`jtrain --help` does not wait for JAX.
 """
 
 import importlib
@@ -9,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 from jtrain.errors import InputError, TrainingError
 
 if TYPE_CHECKING:
-    from jtrain.core.config import default_config, get_config
-    from jtrain.core.recipe import Part, Recipe, Rounds, Step
-    from jtrain.core.run import Run, load
-    from jtrain.core.terms import Term
-    from jtrain.core.training import train
+    from jtrain.config.loading import default_config, get_config
+    from jtrain.contract.recipe import Part, Recipe, Rounds, Step
+    from jtrain.contract.terms import Term
     from jtrain.data.source import Source
-    from jtrain.runs.pictures import Gallery, Picture
+    from jtrain.evaluation.run import Run, load
+    from jtrain.reporting.pictures import Gallery, Picture
+    from jtrain.training.train import train
 
 __all__ = [
     "Gallery",
@@ -36,13 +40,13 @@ __all__ = [
 ]
 
 _MODULES = {
-    "core.config": ("default_config", "get_config"),
-    "core.recipe": ("Part", "Recipe", "Rounds", "Step"),
-    "core.run": ("Run", "load"),
-    "core.terms": ("Term",),
-    "core.training": ("train",),
+    "config.loading": ("default_config", "get_config"),
+    "contract.recipe": ("Part", "Recipe", "Rounds", "Step"),
+    "evaluation.run": ("Run", "load"),
+    "contract.terms": ("Term",),
+    "training.train": ("train",),
     "data.source": ("Source",),
-    "runs.pictures": ("Gallery", "Picture"),
+    "reporting.pictures": ("Gallery", "Picture"),
 }
 
 

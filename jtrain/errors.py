@@ -1,4 +1,4 @@
-"""The errors that a user can put right. The command line prints them without a traceback."""
+"""The errors that a user can fix. The command line prints them without a traceback."""
 
 import difflib
 import pkgutil
@@ -14,7 +14,7 @@ EXTRAS = {
     "kaldi": ["kaldi_native_io"],
     "spice": ["pycocoevalcap"],
 }
-"""As in pyproject.toml. Named one by one, they install the same way wherever jtrain itself came from."""
+"""The extras of pyproject.toml. Messages name the packages, since jtrain itself may not be on a package index."""
 
 
 class InputError(Exception):
@@ -22,7 +22,15 @@ class InputError(Exception):
 
 
 class TrainingError(Exception):
-    """A run cannot go on, because it diverged or cannot write. Its earlier checkpoints are whole."""
+    """A run cannot go on, because it diverged or cannot write. Its earlier checkpoints are intact."""
+
+
+class BadInputError(Exception):
+    """One input, such as an image or a clip, cannot be used. The message omits its name, as in "is damaged".
+
+    It never reaches a user as an exception: reading a data set turns it into a bad row, and predicting into a row with
+    `error`.
+    """
 
 
 class Interrupted(KeyboardInterrupt):
@@ -39,8 +47,14 @@ def nearest(name: str, known: Iterable[str]) -> str:
 
 
 def name_extra(extra: str) -> str:
-    """Complete a sentence such as "This needs ...", with a command for this very environment."""
+    """Complete a sentence such as "This needs ...", with the command that installs the extra in this environment."""
     return f"the extra `{extra}`. Install it: {shlex.join([sys.executable, '-m', 'pip', 'install', *EXTRAS[extra]])}"
+
+
+def list_some(items: Iterable[str], most: int = 5, separator: str = ", ") -> str:
+    """Join the first few items for a message, and count the rest."""
+    listed = list(items)
+    return separator.join([*listed[:most], f"and {len(listed) - most:,} more"] if len(listed) > most else listed)
 
 
 def import_named(role: str, name: str) -> Any:

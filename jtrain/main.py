@@ -1,6 +1,7 @@
-"""The command line. Each command is one call; JAX is imported only once the arguments have been read."""
+"""The command line. Each command imports its code when it runs, so that `--help` and `list` do not wait for JAX."""
 
 import argparse
+import contextlib
 import gc
 import importlib.util
 import io
@@ -9,12 +10,13 @@ import os
 import pkgutil
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jtrain.recipes
-from jtrain.core.shipped import describe_config, find_config, shipped_configs
+from jtrain.config.files import describe_config, find_run, shipped_configs
 from jtrain.errors import InputError, Interrupted, TrainingError
 
 logger = logging.getLogger("jtrain.main")
@@ -24,23 +26,28 @@ _RESULTS = "predictions.jsonl"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Return 0, or 2 for a mistake in the input, 1 for a run that cannot go on, and 128 + N after signal N."""
+    """Run a command, and return its exit code.
+
+    That is 0 for success, 2 for a mistake in the input, 1 for a run that cannot go on, and 128 + N after signal N.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    # Importing and tracing make millions of objects that live on. Walking them so often took a tenth of the start.
+    # Importing and tracing make millions of long-lived objects. Collecting as often as usual took a tenth of start-up.
     gc.set_threshold(50_000)
-    # As under `python -m`, a user's own recipe is found in the working directory. Here it can shadow nothing.
+    # As under `python -m`, a user's own recipe is found in the working directory. It goes last, to shadow nothing.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        rest, overrides = _split_overrides(sys.argv[1:] if arguments is None else arguments)
+        given = list(sys.argv[1:] if arguments is None else arguments)
+        rest, overrides = _split_overrides(_complete_switches(given) if given[:1] == ["predict"] else given)
         if (rest and rest[0].startswith("--") and rest[0] != "--help") or (overrides and not rest):
             rest = ["train", *rest]
         if rest[:1] == ["predict"]:
             rest, flags = _split_overrides(rest, "--", but=("--", "--checkpoint", "--help"))
             overrides |= {f"predict.{name}": value for name, value in flags.items()}
         options = _parser().parse_args(rest)
-        options.command(options, overrides)
+        with contextlib.nullcontext() if options.command is _list else _tuned_process():
+            options.command(options, overrides)
     except (InputError, TrainingError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -48,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(str(stop) or "Interrupted.", file=sys.stderr)
         return 128 + (stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT)
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would complain again when it flushes at exit.
+        # The reader, such as `head`, has closed the pipe. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return 0
@@ -73,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
                 required=not config,
                 default=config,
                 metavar="NAME_OR_PATH",
-                help=f"default: {config}" if config else "such as ocr, configs/ocr.py or FILE.yml",
+                help=f"default: {config}" if config else "such as ocr, configs/ocr.py, FILE.yml or a run folder",
             )
         return sub
 
@@ -81,11 +88,12 @@ def _parser() -> argparse.ArgumentParser:
     train = add("train", _train, "train a model, or resume a run")
     train.add_argument("--workdir", metavar="RUN", help=workdir)
     train.add_argument("--profile", action="store_true", help="write a JAX profiler trace of a few steps")
-    evaluate = add("eval", _evaluate, "print validation metrics as one JSON object", on_run=True)
+    evaluate = add("eval", _evaluate, "print validation or test metrics as one JSON object", on_run=True)
+    evaluate.add_argument("--split", choices=("valid", "test"), default="valid", help="default: valid")
     evaluate.add_argument("--predictions", metavar="FILE", help=f"for each example's result; default: RUN/{_RESULTS}")
     predict = add("predict", _predict, "print a JSON line for each input", on_run=True)
     predict.add_argument("inputs", metavar="INPUT", nargs="+", help="files or folders")
-    predict.epilog = f"--NAME VALUE is short for --config.predict.NAME=VALUE, as in --question TEXT. {epilog}"
+    predict.epilog = f"--NAME VALUE is short for --config.predict.NAME=VALUE; a boolean needs no value. {epilog}"
     preview = add("preview", _preview, "draw training batches as the model sees them")
     preview.add_argument("--workdir", metavar="RUN", help=workdir)
     importer = add("import", _import, "read the PyTorch original's weights")
@@ -97,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("folder", metavar="FOLDER")
     pack = add("pack", _pack, "write the data as a sharded TFDS data set")
     pack.add_argument("folder", metavar="FOLDER")
-    add("show", _show, "print a config with all of its keys")
+    add("show", _show, "print every key of a config, with its value and meaning")
     summary = "print the shipped configs, with a line each"
     commands.add_parser("list", help=summary, description=summary).set_defaults(command=_list)
     summary = "print a table of several runs, and draw their curves"
@@ -116,6 +124,7 @@ def _parser() -> argparse.ArgumentParser:
 def _split_overrides(
     arguments: Sequence[str], prefix: str = _OVERRIDE, but: Sequence[str] = ()
 ) -> tuple[list[str], dict[str, Any]]:
+    """Take the flags that begin with `prefix` out of the arguments, and return the rest and the flags' values."""
     rest, overrides = [], {}
     remaining = iter(arguments)
     for argument in remaining:
@@ -129,10 +138,39 @@ def _split_overrides(
     return rest, overrides
 
 
-def _workdir(options: argparse.Namespace, config: Any) -> str:
-    from jtrain.core.config import training_paths
+def _complete_switches(arguments: Sequence[str]) -> list[str]:
+    """Give `predict`'s boolean flags the value True where they have none, as in `--maps scan.png`."""
+    # RUN comes first, unless flags precede it. Then it is the first argument that is a run folder.
+    runs = (x for x in arguments[1:] if os.path.isfile(os.path.join(os.path.expanduser(x), "config.json")))
+    run = arguments[1] if arguments[1:] and not arguments[1].startswith("-") else next(runs, None)
+    if not run or "--help" in arguments or all("=" in x for x in arguments if x.startswith("--")):
+        return list(arguments)
+    from jtrain.config.loading import BOOLEANS, resolve_config
+    from jtrain.schema.types import base_types
+    from jtrain.storage.run_folder import RunFolder
 
-    return options.workdir or os.path.join("runs", Path(options.config).stem + "-demo" * (not training_paths(config)))
+    keys = resolve_config(RunFolder(run).read_record().config).keys
+    booleans = [name for name, key in keys.items() if name.startswith("predict.") and bool in base_types(key.hint)]
+    switches = {flag for name in booleans for flag in (_OVERRIDE + name, name.replace("predict.", "--", 1))}
+    pairs = zip(arguments, [*arguments[1:], ""], strict=True)
+    return [f"{x}=True" if x in switches and after.lower() not in BOOLEANS else x for x, after in pairs]
+
+
+def _tuned_process() -> contextlib.AbstractContextManager[None]:
+    from PIL import Image
+
+    from jtrain.runtime import process
+
+    # jtrain's own limit on an image's size is lower than Pillow's, and gives an error.
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+    return process.tuned()
+
+
+def _workdir(options: argparse.Namespace, config: Any) -> str:
+    from jtrain.config.loading import resolve_config
+
+    name = Path(options.config).stem + ("" if resolve_config(config).training_paths else "-demo")
+    return options.workdir or find_run(options.config) or os.path.join("runs", name)
 
 
 def _load(options: argparse.Namespace, overrides: dict[str, Any]) -> "jtrain.Run":
@@ -143,7 +181,7 @@ def _load(options: argparse.Namespace, overrides: dict[str, Any]) -> "jtrain.Run
 
 
 def _print(row: dict[str, Any]) -> None:
-    from jtrain.runs.folder import json_line
+    from jtrain.storage.run_folder import json_line
 
     print(json_line(row), flush=True)
 
@@ -154,7 +192,8 @@ def _train(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 
 
 def _evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    _print(_load(options, overrides).evaluate(options.predictions or os.path.join(options.run, _RESULTS)))
+    results = options.predictions or os.path.join(options.run, _RESULTS)
+    _print(_load(options, overrides).evaluate(results, split=options.split))
 
 
 def _predict(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
@@ -164,19 +203,19 @@ def _predict(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
         if "error" in row:
             failures, first = failures + 1, first or f"{row['input']} {row['error']}"
     if failures:
-        # A reason may end in a command, which a full stop would spoil.
-        raise InputError(first + f"\n{failures - 1} more inputs failed: see their rows." * (failures > 1))
+        # No full stop is added, since the cause may end in a command to copy.
+        raise InputError(f"{first}\n{failures - 1} more inputs failed: see their rows." if failures > 1 else first)
 
 
 def _preview(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    from jtrain.core.preview import preview
+    from jtrain.commands.preview import preview
 
     config = jtrain.get_config(options.config, overrides)
     print(preview(config, _workdir(options, config)))
 
 
 def _import(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    from jtrain.core.run import import_weights
+    from jtrain.commands.import_weights import import_weights
 
     import_weights(jtrain.get_config(options.config, overrides), options.weights, options.workdir)
 
@@ -186,19 +225,15 @@ def _export(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 
 
 def _pack(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    from jtrain.core.packing import pack
+    from jtrain.commands.pack import pack
 
     pack(jtrain.get_config(options.config, overrides), options.folder)
 
 
 def _show(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    from jtrain.core.config import flatten
+    from jtrain.commands.show import show
 
-    keys, file = flatten(jtrain.get_config(options.config, overrides)), find_config(options.config)
-    for line in describe_config(file).splitlines() if file else ():
-        print(f"# {line}".rstrip())
-    for key in sorted(keys, key=lambda key: ("." in key, key)):
-        print(f"{key} = {keys[key]!r}")
+    print("\n".join(show(options.config, overrides)))
 
 
 def _list(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
@@ -212,12 +247,12 @@ def _compare(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     _refuse_overrides("compare", overrides)
     if not options.chart.lower().endswith(".png"):
         raise InputError(f"--chart is {options.chart}, but must end in .png.")
-    from jtrain.core import comparison
-    from jtrain.runs.folder import RunFolder
+    from jtrain.commands.compare import draw_chart, read_run, tabulate
+    from jtrain.storage.run_folder import RunFolder
 
-    runs = [*map(comparison.read_run, options.runs)]
-    chart, (folder, name) = comparison.draw_chart(runs, options.metric), os.path.split(options.chart)
-    print(comparison.tabulate(runs), flush=True)
+    runs = [*map(read_run, options.runs)]
+    chart, (folder, name) = draw_chart(runs, options.metric), os.path.split(options.chart)
+    print(tabulate(runs), flush=True)
     print(f"Chart: {RunFolder(folder or '.').write(name, chart)}", file=sys.stderr)
 
 

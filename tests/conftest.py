@@ -10,6 +10,9 @@ import pytest
 
 # Set before JAX is imported, and inherited by the processes that tests start.
 os.environ["JTRAIN_CACHE"] = CACHE = tempfile.mkdtemp(prefix="jtrain-tests-")
+# Only training and the command line cache compiled programs by themselves. The tests reuse them everywhere.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(CACHE, "compiled"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
 # The models are tiny, so nearly all the time would go to optimising programs that then run for an instant.
 # With XLA_FLAGS set, even to nothing, the tests compile as users' runs do.
 FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
@@ -29,11 +32,10 @@ def pytest_unconfigure():
 
 
 @pytest.fixture
-def messages(caplog):
-    """jtrain's messages, which do not reach the root logger."""
-    from jtrain.runs.console import show_messages
-
-    show_messages()
+def messages(caplog, monkeypatch):
+    """jtrain's messages, which do not reach the root logger during training."""
+    caplog.set_level(logging.INFO, "jtrain")
+    monkeypatch.setattr(logging.getLogger("jtrain"), "propagate", False)
     logging.getLogger("jtrain").addHandler(caplog.handler)
     yield caplog
     logging.getLogger("jtrain").removeHandler(caplog.handler)

@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 import jtrain
-from jtrain.recipes.ocr.recipe import OcrRecipe
-from jtrain.runs.pictures import FONT_FOLDER
+from jtrain.config.loading import resolve_config
+from jtrain.reporting.pictures import FONT_FOLDER
 
 TOY = Path(__file__).with_name("toy.py")
 LABELS = ["Việt 12", "<b>&", "cab", "=1+1", "bee", "a b", "21", "tea"]
@@ -72,7 +72,7 @@ def write_lines(folder, labels=LABELS, name="lines.txt"):
 def recipe_for(train, config="ocr", **keys):
     """The OCR recipe, with these keys of `data`."""
     keys = {"train": train, "valid_share": 0} | keys
-    return OcrRecipe(jtrain.get_config(config, {f"data.{key}": value for key, value in keys.items()}))
+    return resolve_config(config, {f"data.{key}": value for key, value in keys.items()}).create_recipe()
 
 
 def toy(**overrides):

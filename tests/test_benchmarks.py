@@ -11,10 +11,10 @@ from benchmarks import accelerator, measures, page
 from benchmarks.catalogue import BENCHMARKS
 from benchmarks.options import Options
 from benchmarks.short_runs import GROUPS
-from jtrain.core.config import get_config
-from jtrain.core.job import Job
-from jtrain.core.recipe import built_in_recipes
-from jtrain.core.steps import train_step
+from jtrain.config.loading import get_config
+from jtrain.contract.registry import built_in_recipes
+from jtrain.training.job import Job
+from jtrain.training.steps import train_step
 
 
 def test_the_ratio_is_the_peers_median_over_ours():

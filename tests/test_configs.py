@@ -1,8 +1,10 @@
 """Every shipped config, shrunk, through its whole life."""
 
 import concurrent.futures
+import json
 import multiprocessing
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -10,8 +12,8 @@ import numpy as np
 import pytest
 
 import jtrain
-from jtrain.core.config import flatten
-from jtrain.core.shipped import shipped_configs
+from jtrain.config.files import shipped_configs
+from jtrain.schema.keys import flatten
 from tests.recipes.caption.support import TINY as CAPTION
 from tests.recipes.classify.support import TINY as CLASSIFY
 from tests.recipes.clevr.support import TINY as CLEVR
@@ -19,6 +21,7 @@ from tests.recipes.layout.support import TINY as LAYOUT
 from tests.recipes.layout.support import write_bert
 from tests.support import TINY_SEQ2SEQ, assert_same_bits, rows
 
+RELEASED = json.loads((Path(__file__).with_name("format_1") / "interface.json").read_text("utf-8"))["shrunk_configs"]
 CSG = {"data.grid": 16, "decode.beam": 2, "model.channels": [2], "model.embedding": 8, "model.decoder_hidden": 8}
 SMALL_MASKS = {"model.mask.size": [8, 8], "model.mask.widths": [4], "model.baseline.attention": 8}
 SHRUNK = {
@@ -65,11 +68,22 @@ def sample_input(run):
     return first, {f"predict.{flag[2:]}": value for flag, value in zip(flags[::2], flags[1::2], strict=True)}
 
 
-@mock.patch("jtrain.runs.report._plot", lambda *_: "")  # A tenth of the time, and tested elsewhere.
+def assert_stores_the_released_names(name, run, folder):
+    released = RELEASED.get(name)
+    while isinstance(released, str):  # It names a config that stores the same.
+        released = RELEASED[released]
+    if released:
+        modules = (entry.rpartition("/") for entry in released["paths"])
+        assert set(run.weights()) == {f"{path}/{leaf}" for path, _, leaves in modules for leaf in leaves.split(",")}
+        assert json.loads((folder / "config.json").read_text("utf-8"))["assets"] == released["assets"]
+
+
+@mock.patch("jtrain.reporting.report._plot", lambda *_: "")  # A tenth of the time, and tested elsewhere.
 def live(name, folder, devices):
     assert jax.device_count() == devices
     config = shrunk(name, folder)
     trained = jtrain.train(config, folder / "whole")
+    assert_stores_the_released_names(name, trained, folder / "whole")
     (item, keys), last = sample_input(trained), rows(folder / "whole", "valid")[-1]
     assert np.isfinite(last["loss"]) and not rows(folder / "whole", "train")[-1]["skipped"]
 

@@ -177,6 +177,27 @@ def test_a_run_resumes_as_it_did_and_keeps_its_held_out_rows_from_then_on(case, 
         assert_evaluates_the_same(jtrain.load("run"), expected)
 
 
+@pytest.mark.parametrize("case", ["ocr"])
+def test_a_warm_start_on_the_same_data_is_not_validated_on_rows_that_its_weights_have_seen(expected):
+    def held_out(folder, **keys):
+        run = jtrain.train(jtrain.get_config(saved_config("run"), {"steps": 0, **keys}), folder)
+        return [row["input"] for row in evaluate(run)[1]]
+
+    shutil.copytree("data", "moved")
+    moved = saved_config("run")["data"]["train"].replace("data/", "moved/")
+    warm = [name.replace("moved/", "data/") for name in held_out("warm", **{"init_from": "run", "data.train": moved})]
+    assert warm == [row["input"] for row in expected["results"]] != held_out("new")
+
+
+@pytest.mark.parametrize("case", ["layout"])
+def test_a_loaded_run_obeys_what_is_assigned_to_its_config(expected):
+    run = jtrain.load("export")
+    run.config.predict.write, run.config.decode.max_length = False, 1
+    (row,) = run.predict(expected["inputs"][0])
+    assert len(row["objects"]) == 1 < len(expected["predictions"][0]["objects"])
+    assert not Path("export/predictions").exists()
+
+
 def identity(row):
     return {key: row[key] for key in ("input", "image_id", "true_program") if key in row}
 

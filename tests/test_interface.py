@@ -14,6 +14,7 @@ import safetensors.numpy
 from flax.traverse_util import flatten_dict
 
 import jtrain
+from jtrain.config.loading import resolve_config
 from jtrain.main import main
 from tests import every_hook
 from tests.every_hook import CALLS, EveryHook
@@ -111,6 +112,18 @@ def test_a_recipe_has_its_keys_with_their_defaults(recipe):
     # Each may be given as on the command line, where an optional one takes None.
     as_flags = {key: str(default) for key, default in defaults.items()}
     assert spelled(jtrain.get_config({"recipe": recipe}, as_flags), defaults) == expected
+
+
+@pytest.mark.parametrize("recipe", RELEASE["recipe_keys"])
+def test_a_key_may_change_when_it_could_and_is_a_path_if_it_was(recipe):
+    keys = resolve_config({"recipe": recipe}).keys
+    for name, (_, tags) in (RELEASE["core_keys"] | RELEASE["recipe_keys"][recipe]).items():
+        kind, *tags = tags.split()
+        assert (keys[name].on_resume, keys[name].in_eval) == ("resume" in tags, "eval" in tags), name
+        if kind == "str" and "optional" in tags and name != "recipe":
+            with contextlib.suppress(jtrain.InputError):  # A key with a few choices takes no path.
+                value = resolve_config({"recipe": recipe}, {name: "./x"}).values[name]
+                assert Path(value).is_absolute() == ("path" in tags), name
 
 
 def test_the_shipped_configs_keep_their_names(capsys):

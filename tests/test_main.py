@@ -15,9 +15,9 @@ import torch
 from PIL import Image
 
 import jtrain
-from jtrain.core.config import flatten
 from jtrain.errors import EXTRAS
 from jtrain.main import main
+from jtrain.schema.keys import flatten
 from tests.support import LABELS, TINY_OCR, TINY_SEQ2SEQ, finish, flags, rows, start, write_lines
 
 
@@ -146,6 +146,43 @@ def test_show_prints_every_key_with_its_override(capsys):
     lines = capsys.readouterr().out.splitlines()
     keys = {line.split(" = ")[0]: ast.literal_eval(line.split(" = ")[1]) for line in lines if line[0] != "#"}
     assert "exclusive or" in lines[0] and keys == flatten(jtrain.get_config("xor", {"model.hidden": [3]}))
+
+
+def test_show_gives_each_keys_meaning_on_its_line_and_refuses_a_value_out_of_range(capsys):
+    assert main(["show", "--config=ocr"]) == 0
+    lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line[0] != "#"}
+    assert "# Gradient accumulation" in lines["optimizer.accumulate"] and all("  # " in x for x in lines.values())
+    assert "must be" in call(capsys, "show", "--config=ocr", "--config.decode.beam=0", code=2)[1]
+    assert "data.min_width" in call(capsys, "show", "--config=ocr", "--config.data.min_width=5000", code=2)[1]
+
+
+def test_a_run_or_its_config_file_serves_as_a_config(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    call(capsys, "--config=xor", "--config.steps=2", "--config.model.hidden=[3]", "--workdir=first")
+    call(capsys, "--config=first/config.json", "--config.steps=4", "--workdir=second")
+    assert "Resuming from step 2" in call(capsys, "--config=first/", "--config.steps=4")[1]
+    assert jtrain.get_config("second").model.hidden == [3] and not Path("runs").exists()
+    assert "has no config.json" in call(capsys, "show", f"--config={tmp_path}", code=2)[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "has_maps"),
+    [
+        ("RUN --maps IMAGE", True),
+        ("--maps RUN IMAGE", True),
+        ("RUN IMAGE --maps", True),
+        ("RUN --config.predict.maps IMAGE", True),
+        ("RUN --maps True IMAGE", True),
+        ("RUN --maps false IMAGE", False),
+        ("RUN IMAGE --maps=False", False),
+        ("--output=a://b --maps RUN IMAGE", True),
+    ],
+)
+def test_a_boolean_flag_of_predict_needs_no_value(arguments, has_maps, tmp_path, capsys):
+    case = Path(__file__).with_name("format_1") / "classify"
+    names = {"RUN": case / "export", "IMAGE": case / "data/0.png"}
+    (row,), _ = call(capsys, "predict", *(names.get(x, x) for x in arguments.split()), "--output", tmp_path)
+    assert row["input"] == str(names["IMAGE"]) and ("maps" in row) == has_maps == any(tmp_path.iterdir())
 
 
 def test_compare_keeps_odd_names_as_text_and_refuses_what_it_cannot_draw(ocr_run, tmp_path, capsys):

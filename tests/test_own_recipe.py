@@ -15,7 +15,9 @@ from sklearn.datasets import load_digits
 
 import jtrain
 from jtrain.main import main
-from tests.support import assert_close, assert_same_bits, finish, latest_weights, rows, start
+from tests import every_hook
+from tests.support import assert_close, assert_same_bits, finish, latest_weights, rows, start, toy
+from tests.toy import Toy
 
 PAGE = (Path(__file__).parents[1] / "docs/own-recipe.md").read_text("utf-8")
 CODE, COMMANDS = (re.search(rf"```{kind}\n(.*?)```", PAGE, re.DOTALL)[1] for kind in ("python", "sh"))
@@ -80,3 +82,44 @@ def test_a_mistake_is_reported_in_the_recipes_own_terms(old, new, message, capsy
     assert main(["train", f"--config={module}.py", "--config.steps=1"]) == 2
     error = capsys.readouterr().err.partition("Error: ")[2]
     assert re.search(message, error) and "site-packages" not in error
+
+
+def test_a_users_recipe_is_not_told_that_its_data_is_a_demo(messages):
+    jtrain.train(toy(steps=0), "run")
+    assert "40 training examples" in messages.text and "demo" not in messages.text + Path("run/report.html").read_text()
+
+
+def test_test_data_goes_through_a_users_validation_data_unless_that_ignores_its_path(messages):
+    for name, values in {"train": [1, 2, 3, 4], "valid": [5, 6, 7], "other": [8]}.items():
+        Path(f"{name}.json").write_text(json.dumps(values))
+    jtrain.train(jtrain.get_config(every_hook.__file__, {"data.test": "test.json"}), "run")
+    Path("test.json").write_text("[50, 60, 70]")
+    test, valid = jtrain.load("run").evaluate(split="test"), jtrain.load("run").evaluate()
+    assert test.items() <= jtrain.load("run", overrides={"data.valid": "test.json"}).evaluate().items()
+    assert test["loss"] != valid["loss"] and "still names validation data" in messages.text
+
+    ignoring = jtrain.train(toy(steps=0, data__test="test.json"), "toy")
+    with pytest.raises(jtrain.InputError, match=r"Toy.validation_data gives no other data for data.test"):
+        ignoring.evaluate(split="test")
+
+
+class Stateful(Toy):
+    """It fills in a key of its config, and `results` uses what `score` has left on it."""
+
+    def training_data(self):
+        self.config.toy.hidden = 3
+        return super().training_data()
+
+    def score(self, source, outputs):
+        self.scored = len(outputs)
+        return {}
+
+    def results(self, source, outputs):
+        return [{"scored": self.scored}]
+
+
+def test_a_recipe_may_write_to_its_config_and_keep_state_from_score_to_results():
+    jtrain.train(toy(steps=0, recipe=f"{__name__}:Stateful"), "run")
+    jtrain.load("run").evaluate("results.jsonl")
+    written = [*map(json.loads, Path("results.jsonl").read_text().splitlines())]
+    assert written == [{"set": "valid", "scored": 13}, {"set": "other", "scored": 5}]

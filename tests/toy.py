@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jtrain
-from jtrain.nn.dropout import Dropout
-from jtrain.nn.norm import BatchNorm
+from jtrain.nn.layers.dropout import Dropout
+from jtrain.nn.layers.norm import BatchNorm
 
 FEATURES = 4
 

@@ -64,7 +64,7 @@ class Captioner(nn.Module):
     def forward(
         self, frames: Tensor, lengths: Tensor, targets: Tensor, forcing: float, sample: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Return the logits and the chosen words. `forcing` is the chance that a step is given the true word."""
+        """Return the logits and the chosen words. `forcing` is the probability that a step is given the true word."""
         steps = self.encoder(frames)
         mask = torch.arange(steps.shape[1], device=steps.device) < (lengths // 16)[:, None]
         words, state = torch.full_like(targets[:, 0], START), steps.new_zeros(len(steps), self.hidden)
@@ -77,7 +77,7 @@ class Captioner(nn.Module):
         return torch.stack(all_logits, 1), torch.stack(chosen, 1)
 
 
-def spell(ids: list[int]) -> str:
+def to_text(ids: list[int]) -> str:
     return " ".join(f"w{word}" for word in itertools.takewhile(lambda word: word != END, ids))
 
 
@@ -85,13 +85,13 @@ def self_critical(model: Captioner, batch: list[Tensor], references: dict[int, l
     with torch.no_grad():
         _, greedy = model.eval()(*batch, forcing=0)
     logits, sampled = model.train()(*batch, forcing=0, sample=True)
-    gained, baseline = (
-        Cider().compute_score(references, {row: [spell(ids)] for row, ids in enumerate(words.tolist())})[1]
+    sampled_reward, baseline = (
+        Cider().compute_score(references, {row: [to_text(ids)] for row, ids in enumerate(words.tolist())})[1]
         for words in (sampled, greedy)
     )
     is_end = (sampled == END).long()
-    chances = logits.log_softmax(-1).gather(2, sampled[..., None])[..., 0] * (is_end.cumsum(1) == is_end)
-    return (chances.new_tensor(baseline - gained) * chances.sum(1)).mean()
+    log_probabilities = logits.log_softmax(-1).gather(2, sampled[..., None])[..., 0] * (is_end.cumsum(1) == is_end)
+    return (log_probabilities.new_tensor(baseline - sampled_reward) * log_probabilities.sum(1)).mean()
 
 
 def main() -> None:
@@ -99,7 +99,7 @@ def main() -> None:
     settings, device = server.settings, server.device
     rows, frames, mels = settings["shape"]
     host_batch = torch.randn(rows, frames, mels), torch.full([rows], frames), torch.tensor(settings["targets"])
-    references = {row: [*map(spell, texts)] for row, texts in enumerate(settings["references"] or [])}
+    references = {row: [*map(to_text, texts)] for row, texts in enumerate(settings["references"] or [])}
     model = Captioner(mels, settings["tokens"]).to(device)
     optimizer = torch.optim.Adam(model.parameters(), 5e-5)
 

@@ -1,4 +1,4 @@
-"""The stack machine in NumPy, on a byte for each voxel, with every primitive drawn once and kept."""
+"""A CSG renderer in NumPy, with a byte for each voxel and a cache of rendered primitives."""
 
 import functools
 
@@ -11,7 +11,8 @@ from jtrain.recipes.csg.language import CUBE, END, INTERSECTION, SIDE, SPHERE, U
 @functools.cache
 def primitive(kind: int, x: int, y: int, z: int, size: int, height: int) -> Bool[np.ndarray, "x y z"]:
     dx, dy, dz = (
-        abs(places - centre) for places, centre in zip(np.indices((SIDE,) * 3, sparse=True), (x, y, z), strict=True)
+        abs(coordinates - centre)
+        for coordinates, centre in zip(np.indices((SIDE,) * 3, sparse=True), (x, y, z), strict=True)
     )
     if kind == SPHERE:
         return dx**2 + dy**2 + dz**2 <= (size - 1) ** 2

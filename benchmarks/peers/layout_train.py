@@ -69,7 +69,7 @@ class Block(nn.Module):
     def __init__(self, inputs: int, width: int, stride: int) -> None:
         super().__init__()
         self.conv1, self.conv2 = conv(inputs, width, 3, stride, False), conv(width, width, bias=False)
-        self.downsample = nn.Sequential(*[conv(inputs, width, 1, stride, False)] * (stride > 1))
+        self.downsample = nn.Sequential(conv(inputs, width, 1, stride, False)) if stride > 1 else nn.Sequential()
 
     def forward(self, x: Tensor) -> Tensor:
         return (self.downsample(x) + self.conv2(self.conv1(x).relu())).relu()

@@ -66,7 +66,7 @@ class Server:
             return result
 
         requests: dict[str, Callable[[], Any]] = {
-            "name": lambda: f"{name}{' with ' * bool(name)}torch {torch.__version__} on {self.device}",
+            "name": lambda: f"{name}{' with ' if name else ''}torch {torch.__version__} on {self.device}",
             "weights": lambda: sum(map(torch.numel, model.parameters())),
             "work": finish_work,
             "memory": torch.cuda.max_memory_allocated if self.device == "cuda" else memory.peak_resident_bytes,

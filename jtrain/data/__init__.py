@@ -1,1 +1,1 @@
-"""Host-side data: sources, batch plans, buckets, images, text files and vocabularies."""
+"""Data on the host: data sets, their splits, the cache, file formats and the batch pipeline."""

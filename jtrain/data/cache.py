@@ -1,60 +1,137 @@
-"""Where jtrain keeps what it can make again: compiled programs, features and scans of data."""
+"""The disk cache for results that jtrain can compute again: scans of data sets, features and demo data.
 
+An entry that is missing or damaged is computed again, and a failure to write one only costs time.
+"""
+
+import functools
 import hashlib
 import io
+import json
 import logging
 import os
 import uuid
 import zipfile
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import platformdirs
+from jaxtyping import UInt64
+from tqdm import tqdm
+
+from jtrain.errors import BadInputError
 
 logger = logging.getLogger(__name__)
 
+VERSION = 2
+"""Raise this when any cached computation changes its result."""
+
+Entry = dict[str, Any]
+"""NumPy arrays and JSON values, by name."""
+
 
 def cache_folder() -> Path:
+    """Return the folder that `JTRAIN_CACHE` names, or else the user's cache folder."""
     return Path(os.environ.get("JTRAIN_CACHE") or platformdirs.user_cache_dir("jtrain"))
 
 
+def cache_file(name: str, suffix: str) -> Path:
+    """Return where the entry with this name is kept."""
+    key = hashlib.sha256(os.fsencode(f"{VERSION} {name}")).hexdigest()[:32]
+    return cache_folder() / "data" / key[:2] / f"{key}{suffix}"
+
+
+def digest(content: bytes | str | np.ndarray) -> int:
+    """Return 64 bits that identify the content. A CRC would not: a PNG holds its own CRCs, which cancel it out."""
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    return int.from_bytes(hashlib.sha256(data if isinstance(data, bytes) else data.tobytes()).digest()[:8])
+
+
 def file_stamp(path: str) -> int:
-    """Return 64 bits that change when the file does, without opening it. They are 0 for a missing one."""
+    """Return 64 bits that change when the file does, without opening it. They are 0 for a missing file."""
     try:
         status = os.stat(path)
     except OSError:
         return 0
-    identity = os.fsencode(f"{path}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}")
-    return int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest())
+    return digest(f"{path}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}")
 
 
-def read_scan(key: str) -> dict[str, np.ndarray] | None:
-    """Return the arrays last stored under `key`, if they can be read."""
-    try:
-        with np.load(_scan_file(key)) as arrays:
-            return dict(arrays)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
-        return None
+def cached(name: str, compute: Callable[[], Entry], stamp: object = None) -> Entry:
+    """Return the entry with this name, computing and storing it if needed.
+
+    `name` must hold every setting that the result depends on. `stamp` describes the files that it is computed from:
+    when the stamp changes, the entry is replaced.
+    """
+    entry = _read(name)
+    if entry.pop("stamp", None) != str(stamp):
+        _write(name, (entry := compute()) | {"stamp": str(stamp)})
+    return entry
 
 
-def write_scan(key: str, arrays: dict[str, np.ndarray]) -> None:
-    buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **arrays)
-    write_cached(_scan_file(key), buffer.getvalue())
+def scan(
+    name: str,
+    origin: str,
+    columns: Sequence[np.ndarray],
+    measure: Callable[[int], Sequence[Any]],
+    stamps: UInt64[np.ndarray, " n"] | None = None,
+) -> dict[int, str]:
+    """Fill each row of `columns` with `measure(row)`, and return the causes of the rows that raise `BadInputError`.
+
+    With `stamps`, one for each row's file, the results are cached under `name`, and only new or changed rows are
+    measured. `origin` names the data in the progress message.
+    """
+    is_known = np.zeros(len(columns[0]), bool)
+    if stamps is not None and (entry := _read(name)):
+        is_known = np.isin(stamps, entry["stamps"])
+        positions = np.searchsorted(entry["stamps"], stamps[is_known])
+        for number, column in enumerate(columns):
+            column[is_known] = entry[str(number)][positions]
+    if todo := np.flatnonzero(~is_known).tolist():
+        logger.info("Checking %s inputs of %s; the result is cached.", f"{len(todo):,}", origin)
+    errors = {}
+    for row in tqdm(todo, leave=False, disable=None, delay=1) if todo else ():
+        try:
+            for column, value in zip(columns, measure(row), strict=True):
+                column[row] = value
+        except BadInputError as error:
+            errors[row] = str(error)
+    if stamps is not None and len(errors) < len(todo):
+        good = np.delete(np.arange(len(stamps)), list(errors))
+        good = good[stamps[good].argsort()]
+        _write(name, {"stamps": stamps[good]} | {str(number): x[good] for number, x in enumerate(columns)})
+    return errors
 
 
-def write_cached(file: Path, content: bytes) -> bool:
-    """Write a file that another process may be reading. A cache that cannot be written only costs time."""
+def write_file(file: Path, content: bytes) -> bool:
+    """Replace a file of the cache atomically, since another process may be reading it. Return whether it worked."""
     partial = file.with_suffix(f".{uuid.uuid4().hex}")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(content)
         partial.replace(file)
     except OSError as error:
-        logger.warning("Cannot write %s (%s). Set JTRAIN_CACHE to a writable folder.", file, error.strerror)
+        _warn_once(f"Cannot write in {cache_folder()} ({error.strerror}). Set JTRAIN_CACHE to a writable folder.")
         return False
     return True
 
 
-def _scan_file(key: str) -> Path:
-    return cache_folder() / "scans" / f"{hashlib.sha256(os.fsencode(key)).hexdigest()[:32]}.npz"
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
+def _read(name: str) -> Entry:
+    try:
+        with np.load(cache_file(name, ".npz")) as stored:
+            arrays = dict(stored)
+        return json.loads(arrays.pop("json").tobytes()) | arrays
+    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
+        return {}
+
+
+def _write(name: str, entry: Mapping[str, Any]) -> None:
+    arrays = {field: value for field, value in entry.items() if isinstance(value, np.ndarray)}
+    rest = json.dumps({field: value for field, value in entry.items() if field not in arrays})
+    np.savez(buffer := io.BytesIO(), allow_pickle=False, json=np.frombuffer(rest.encode(), np.uint8), **arrays)
+    write_file(cache_file(name, ".npz"), buffer.getvalue())

@@ -1,13 +1,173 @@
-"""Setting part of the training data aside for validation."""
+"""From a recipe's data sets to its training, validation and test splits.
+
+This is the one place that chooses between a user's data and the demo data, reports bad rows, holds out a share for
+validation, warns of overlap between splits and makes fingerprints.
+"""
+
+import abc
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Generic, Self, TypeVar
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
+
+from jtrain.data import cache
+from jtrain.data.bad_rows import BadRow, report_bad_rows
+from jtrain.data.dataset import Dataset, GroupKeys, Rows
+from jtrain.data.source import Source
+from jtrain.errors import InputError, list_some
+from jtrain.schema.core import SplitConfig
+
+logger = logging.getLogger(__name__)
+
+DatasetT = TypeVar("DatasetT", bound=Dataset)
 
 
-def is_held_out(
-    keys: Int[np.ndarray, " n"], share: float, least: int = 1, most: int | None = None
-) -> Bool[np.ndarray, " n"]:
-    """Mark the examples with the lowest `share` of the distinct keys: from `least` to `most` keys', but never all."""
+@dataclasses.dataclass(frozen=True)
+class Split(Generic[DatasetT]):
+    """Some rows of a data set. `name` says what they are for: `train`, `valid`, `test`, or a recipe's own name."""
+
+    name: str
+    dataset: DatasetT
+    rows: Rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def select(self, positions: np.ndarray | slice) -> Self:
+        """Keep part of the split, chosen as one indexes an array."""
+        return dataclasses.replace(self, rows=self.rows[positions])
+
+    def without(self, bad_rows: Sequence[BadRow], skip: bool) -> Self:
+        """Report bad rows and, if they may be skipped, leave them out."""
+        report_bad_rows(bad_rows, skip)
+        if not len(rest := self.select(~np.isin(self.rows, [bad.row for bad in bad_rows]))):
+            raise InputError(f"{self.dataset.origin} has no usable {self.dataset.noun}.{self.dataset.hint_if_empty}")
+        return rest
+
+    def fingerprint(self) -> str:
+        """Return a short text that changes when any input or label does, or their order."""
+        inputs = cache.digest(self.dataset.input_digests(self.rows).astype("<u8"))
+        both = cache.digest(f"{inputs} {self.dataset.label_digest(self.rows)}")
+        return f"{len(self)} {self.dataset.noun} with digest {both:016x}"
+
+
+class SplitSource(Source, Generic[DatasetT]):
+    """The base of a built-in recipe's `Source`, which turns the rows of a split into padded examples."""
+
+    def __init__(self, split: Split[DatasetT]) -> None:
+        self.split, self.dataset, self.rows = split, split.dataset, split.rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def fingerprint(self) -> str:
+        return self.split.fingerprint()
+
+    @abc.abstractmethod
+    def fingerprint_v1(self) -> str:
+        """Return the fingerprint that format version 1 stored, so that such a run can still check its data."""
+
+
+class Splits(Generic[DatasetT]):
+    """The splits that a config names. Each is read when first needed, so `eval` works without the training data.
+
+    `read(name, path)` reads the data set at `data.NAME`, and `demo(name)` makes the one that stands in for it.
+    """
+
+    def __init__(
+        self,
+        config: SplitConfig,
+        read: Callable[[str, str], DatasetT],
+        demo: Callable[[str], DatasetT],
+        holdout_version: int,
+    ) -> None:
+        self._config, self._read, self._demo, self._holdout_version = config, read, demo, holdout_version
+        self._datasets: dict[str, DatasetT] = {}
+        self._usable: dict[str, Split[DatasetT]] = {}
+
+    def dataset(self, name: str) -> DatasetT:
+        """Return the data set at `data.NAME` as it was read, bad rows included."""
+        if name not in self._datasets:
+            path = getattr(self._config, name)
+            self._datasets[name] = self._read(name, path) if path else self._demo(name)
+        return self._datasets[name]
+
+    def usable(self, name: str) -> Split[DatasetT]:
+        """Return all good rows of the data set at `data.NAME`, before any are held out."""
+        if name not in self._usable:
+            dataset, skip = self.dataset(name), self._config.skip_bad_rows
+            bad_rows = list(dataset.bad_rows)
+            if bad_rows and not skip and name == "train" and self._config.valid:
+                bad_rows += self.dataset("valid").bad_rows  # The run stops here, so list all that needs fixing.
+            self._usable[name] = Split(name, dataset, np.arange(len(dataset))).without(bad_rows, skip)
+        return self._usable[name]
+
+    @functools.cached_property
+    def train(self) -> Split[DatasetT]:
+        """`data.train` without its held-out rows, or else demo data."""
+        return self.usable("train").select(~self._is_held_out)
+
+    @functools.cached_property
+    def valid(self) -> Split[DatasetT] | None:
+        """`data.valid`, or else the held-out part of `data.train`, or else demo data. None if nothing is held out."""
+        if self._config.train and not self._config.valid:
+            held = dataclasses.replace(self.usable("train").select(self._is_held_out), name="valid")
+            return held if len(held) else None
+        if not self._config.valid:
+            logger.info("data.valid is not set, so the scores are on %s.", self.dataset("valid").origin)
+        return self.usable("valid")
+
+    def warn_if_seen(self, test: Split[DatasetT]) -> None:
+        """Warn of test rows that are in the training or validation data, if those can still be read."""
+        for name in ("train", "valid"):
+            try:
+                if getattr(self._config, name):
+                    warn_of_overlap(self.usable(name), test)
+            except InputError:
+                logger.info("data.%s cannot be read, so the test data is not checked against it.", name)
+
+    @functools.cached_property
+    def _is_held_out(self) -> Bool[np.ndarray, " rows"]:
+        whole, config = self.usable("train"), self._config
+        if config.valid or not config.train or not config.valid_share:
+            return np.zeros(len(whole), bool)
+        dataset = whole.dataset
+        keys = dataset.group_keys_v1(whole.rows) if self._holdout_version == 1 else dataset.group_keys(whole.rows)
+        held = is_held_out(keys, config.valid_share, dataset.min_held_out, dataset.max_held_out)
+        if held.any():
+            logger.info("data.valid is not set, so %d of the %d %s are held out.", held.sum(), len(held), dataset.noun)
+        return held
+
+
+def matches_fingerprint(source: Source, stored: str | None, format_version: int) -> bool:
+    """Tell whether a source matches the fingerprint that a run stored, in the given format version."""
+    if format_version == 1 and isinstance(source, SplitSource):
+        return stored == source.fingerprint_v1()
+    return stored == source.fingerprint()
+
+
+def is_held_out(keys: GroupKeys, share: float, least: int = 1, most: int | None = None) -> Bool[np.ndarray, " rows"]:
+    """Mark the rows whose keys are the lowest `share` of the distinct keys: `least` to `most` keys, but never all."""
     distinct = np.unique(keys)
     count = max(round(share * len(distinct)), least) if share else 0
     return keys < distinct[min(count, most or count, len(distinct) - 1)]
+
+
+def warn_of_overlap(seen: Split, scored: Split) -> None:
+    """Warn if rows that are scored have the same input as rows that the model has seen, or the same subject."""
+    dataset, role = scored.dataset, "training" if seen.name == "train" else "validation"
+    is_shared = np.isin(dataset.input_digests(scored.rows), seen.dataset.input_digests(seen.rows))
+    examples = [dataset.place(row) for row in scored.rows[is_shared][:1].tolist()]
+    own = dataset.subjects(scored.rows)
+    if subjects := set(own).intersection(seen.dataset.subjects(seen.rows)) - {""}:
+        is_shared |= np.array([subject in subjects for subject in own])
+        examples = sorted(subjects)
+    if is_shared.any():
+        logger.warning(
+            "%d of the %d %s of the %s split overlap with the %s data, which flatters the scores. See %s.",
+            *(is_shared.sum(), len(scored), dataset.noun, scored.name, role, list_some(examples)),
+        )

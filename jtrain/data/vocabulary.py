@@ -1,4 +1,4 @@
-"""Characters or words to ids, and back."""
+"""Mapping characters or words to integer ids, and back."""
 
 import collections
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,10 @@ RESERVED = 4
 
 
 class Vocabulary:
-    """Numbers the tokens, in their given order, after the four reserved ids. A text's tokens are its characters."""
+    """Numbers `tokens` in their given order, after the reserved ids `PAD`, `START`, `END` and `UNKNOWN`.
+
+    The methods take any iterable of tokens. A string counts as a sequence of characters.
+    """
 
     def __init__(self, tokens: Sequence[str]) -> None:
         self.tokens = tokens
@@ -18,26 +21,31 @@ class Vocabulary:
         return RESERVED + len(self.tokens)
 
     def missing_from(self, tokens: Iterable[str]) -> list[str]:
+        """Return those of `tokens` that are not in the vocabulary, sorted and without repeats."""
         return sorted(set(tokens) - self._ids.keys())
 
-    def extended(self, tokens: Iterable[str], least: int = 1) -> "Vocabulary":
-        """Add the new tokens that come `least` times or more, as they first appear. The others keep their ids."""
-        common = (token for token, count in collections.Counter(tokens).items() if count >= least)
-        return Vocabulary(list(dict.fromkeys([*self.tokens, *common])))
+    def extended(self, tokens: Iterable[str], min_count: int = 1) -> "Vocabulary":
+        """Return a copy with the new tokens that occur at least `min_count` times, in order of first appearance.
+
+        Existing tokens keep their ids.
+        """
+        frequent = (token for token, count in collections.Counter(tokens).items() if count >= min_count)
+        return Vocabulary(list(dict.fromkeys([*self.tokens, *frequent])))
 
     def encode(self, tokens: Iterable[str]) -> list[int]:
+        """Return each token's id, or `UNKNOWN` for a token that is not in the vocabulary."""
         return [self._ids.get(token, UNKNOWN) for token in tokens]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Return the characters of `ids`, leaving out the reserved ones."""
+        """Join the tokens of `ids` into a string, skipping the reserved ids."""
         return "".join(self.tokens[index - RESERVED] for index in ids if index >= RESERVED)
 
-    def spell(self, ids: Iterable[int], reserved: Sequence[str]) -> list[str]:
-        """Return a token for each id, with these names for the reserved ones."""
+    def to_tokens(self, ids: Iterable[int], reserved: Sequence[str]) -> list[str]:
+        """Return the token of each id. `reserved` gives the names of the four reserved ids."""
         return [reserved[index] if index < RESERVED else self.tokens[index - RESERVED] for index in ids]
 
 
-def describe_characters(characters: list[str], most: int = 12) -> str:
-    """List characters with their code points, since many of the troublesome ones are invisible."""
-    listed = ", ".join(f"{character!r} (U+{ord(character):04X})" for character in characters[:most])
-    return listed + (f" and {len(characters) - most} more" if len(characters) > most else "")
+def describe_characters(characters: list[str], limit: int = 12) -> str:
+    """List characters for a message. Code points are included because the problem characters are often invisible."""
+    listed = ", ".join(f"{character!r} (U+{ord(character):04X})" for character in characters[:limit])
+    return listed + (f" and {len(characters) - limit} more" if len(characters) > limit else "")

@@ -9,7 +9,10 @@ from jaxtyping import Float, Int
 def smoothed_cross_entropy(
     logits: Float[Array, "*shape v"], targets: Int[Array, "*shape"], smoothing: float, padding_id: int | None = None
 ) -> Float[Array, "*shape"]:
-    """Cross-entropy against `1 - smoothing` on the target, 0 on any `padding_id`, and equal shares on the others."""
+    """Return the cross-entropy with label smoothing at each position.
+
+    The target gets probability `1 - smoothing`, `padding_id` gets 0, and the other classes share `smoothing` equally.
+    """
     size = logits.shape[-1]
     others = jnp.full(size, smoothing / (size - 1))
     if padding_id is not None:

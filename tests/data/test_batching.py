@@ -3,9 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
-from jtrain.data.batches import BatchReader, prefetch
-from jtrain.data.buckets import choose_boundaries
-from jtrain.data.plan import TrainingPlan, plan_prediction, plan_single_pass
+from jtrain.data.pipeline.batches import BatchReader, prefetch
+from jtrain.data.pipeline.buckets import choose_boundaries
+from jtrain.data.pipeline.plan import TrainingPlan, plan_prediction, plan_single_pass
 from tests.support import toy
 from tests.toy import Sequences
 

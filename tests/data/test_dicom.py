@@ -5,7 +5,8 @@ import numpy as np
 import pydicom
 import pytest
 
-from jtrain.data import images
+from jtrain.data.formats import images
+from jtrain.errors import BadInputError
 
 RAMP = np.arange(0, 4096, 16, np.uint16).reshape(16, 16)
 
@@ -51,14 +52,14 @@ def test_dicom_reads_as_a_viewer_shows_it(keys, expected):
 
 
 def test_what_cannot_be_shown_is_explained(monkeypatch):
-    with pytest.raises(images.ImageError, match="exactly one image"):
+    with pytest.raises(BadInputError, match="exactly one image"):
         images.decode(dicom(np.stack([RAMP, RAMP])))
-    with pytest.raises(images.ImageError, match="damaged"):
+    with pytest.raises(BadInputError, match="damaged"):
         images.decode(dicom()[:-100])
     content = dicom()
-    monkeypatch.delattr("jtrain.data.dicom")
-    monkeypatch.setitem(sys.modules, "jtrain.data.dicom", None)
-    with pytest.raises(images.ImageError, match=r"`dicom`.* -m pip install 'pydicom>=3'"):
+    monkeypatch.delattr("jtrain.data.formats.dicom")
+    monkeypatch.setitem(sys.modules, "jtrain.data.formats.dicom", None)
+    with pytest.raises(BadInputError, match=r"`dicom`.* -m pip install 'pydicom>=3'"):
         images.decode(content)
 
 

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from jtrain.data import images
-from jtrain.data.image_scan import scan_files
+from jtrain.data.formats import images
+from jtrain.data.image_dataset import scan_files
+from jtrain.errors import BadInputError
 from tests.support import draw_line
 
 LINE = draw_line("Việt 12")
@@ -71,7 +72,7 @@ def test_every_form_reads_as_a_person_sees_it(form):
     ],
 )
 def test_a_bad_image_is_refused_with_its_cause(content, cause):
-    with pytest.raises(images.ImageError, match=cause):
+    with pytest.raises(BadInputError, match=cause):
         images.decode(content)
 
 
@@ -79,18 +80,18 @@ def test_a_second_scan_opens_only_what_has_changed(tmp_path, monkeypatch):
     paths = [str(tmp_path / f"{index}.png") for index in range(4)]
     for index, path in enumerate(paths):
         Image.new("L", (10 + index, 5)).save(path)
-    first = scan_files(paths, str(tmp_path))
+    first, _ = scan_files(paths, str(tmp_path))
     opened, read_file = [], images.read_file
     monkeypatch.setattr(images, "read_file", lambda path: opened.append(path) or read_file(path))
-    assert np.array_equal(scan_files(paths[::-1], str(tmp_path)).checksums, first.checksums[::-1])
+    assert np.array_equal(scan_files(paths[::-1], str(tmp_path))[0].digests, first.digests[::-1])
     assert opened == []
 
     Image.new("L", (77, 5)).save(paths[1])
     os.remove(paths[2])
-    second = scan_files(paths, str(tmp_path))
+    second, errors = scan_files(paths, str(tmp_path))
     assert opened == paths[1:3]
     assert second.sizes[:, 0].tolist() == [10, 77, 0, 13]
-    assert list(second.errors) == [2]
+    assert list(errors) == [2]
 
 
 def test_folders_are_searched_through_links_but_not_round_in_circles(tmp_path):

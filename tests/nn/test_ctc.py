@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from jtrain.nn import ctc
+from jtrain.nn.decoding import ctc
 
 BLANK, END, FRAMES = 0, 3, 5
 LOGITS = np.random.default_rng(1).normal(size=(2, FRAMES, 4)).astype(np.float32) * 1.5 - 60 * (np.arange(4) == END)
@@ -42,14 +42,14 @@ def test_the_best_path_equals_grouping_in_python(max_length):
         np.testing.assert_allclose(decoded.probabilities[row, : len(peaks)], peaks, 1e-5)
 
 
-def over_every_path(row, prefix):
+def brute_force_next_token(row, prefix):
     """Return what follows the prefix, and the mean frame at which it starts, by trying all alignments."""
     probabilities = np.asarray(jax.nn.softmax(LOGITS[row]), float)
     following, starts = np.zeros(4), collections.Counter()
     for path in itertools.product(range(3), repeat=LENGTHS[row]):
-        written = [(token, at) for at, token in enumerate(path) if token != BLANK and path[at - 1 : at] != (token,)]
-        if [token for token, _ in written[: len(prefix)]] == prefix:
-            token, frame = [*written, (END, None)][len(prefix)]
+        emitted = [(token, at) for at, token in enumerate(path) if token != BLANK and path[at - 1 : at] != (token,)]
+        if [token for token, _ in emitted[: len(prefix)]] == prefix:
+            token, frame = [*emitted, (END, None)][len(prefix)]
             following[token] += (weight := probabilities[range(len(path)), path].prod())
             starts[frame] += weight
     del starts[None]
@@ -59,11 +59,11 @@ def over_every_path(row, prefix):
 @pytest.mark.parametrize("label", [[1, 2, 1], [2, 2, 1]])
 def test_prefixes_equal_sums_over_every_path_both_in_decoding_and_in_training(label):
     emissions, labels = ctc.Emissions.of(LOGITS, MASK, BLANK), np.array([label, label])
-    in_training = emissions.next_frames(ctc.align(LOGITS, MASK, labels, labels > 0, BLANK).prefixes)
+    in_training = emissions.expected_next_frames(ctc.align(LOGITS, MASK, labels, labels > 0, BLANK).prefixes)
     prefixes = emissions.empty_prefixes(1)
     for position, token in enumerate(label):
-        following, frames = zip(*(over_every_path(row, label[:position]) for row in range(2)), strict=True)
-        np.testing.assert_allclose(np.exp(emissions.next_tokens(prefixes, END))[:, 0], following, atol=1e-5)
-        np.testing.assert_allclose(emissions.next_frames(prefixes)[:, 0], frames, atol=1e-3)
+        following, frames = zip(*(brute_force_next_token(row, label[:position]) for row in range(2)), strict=True)
+        np.testing.assert_allclose(np.exp(emissions.next_token_scores(prefixes, END))[:, 0], following, atol=1e-5)
+        np.testing.assert_allclose(emissions.expected_next_frames(prefixes)[:, 0], frames, atol=1e-3)
         np.testing.assert_allclose(in_training[:, position], frames, atol=1e-3)
         prefixes = emissions.extend(prefixes, jnp.full((2, 1), token))

@@ -5,11 +5,13 @@ import pytest
 import torch
 from jax import lax
 
-from jtrain.nn import backbones, conv, conv3d
-from jtrain.nn.dropout import Dropout
-from jtrain.nn.norm import BatchNorm
-from jtrain.nn.pooling import pool, stem_pool
-from jtrain.nn.recurrent import Lstm
+from jtrain.nn.cpu_kernels import conv2d, conv3d
+from jtrain.nn.cpu_kernels.max_pool import stem_pool
+from jtrain.nn.layers import backbones, conv
+from jtrain.nn.layers.dropout import Dropout
+from jtrain.nn.layers.norm import BatchNorm
+from jtrain.nn.layers.pooling import pool
+from jtrain.nn.layers.recurrent import Lstm
 
 
 def normal(*shape, seed=0):
@@ -21,8 +23,8 @@ def xla_convolve(x, kernel):
 
 
 def value_and_gradients(function, x, kernel, cotangent):
-    y, pull_back = jax.vjp(function, x, kernel)
-    return y, *pull_back(cotangent)
+    y, vjp = jax.vjp(function, x, kernel)
+    return y, *vjp(cotangent)
 
 
 @pytest.mark.parametrize(
@@ -43,7 +45,7 @@ def value_and_gradients(function, x, kernel, cotangent):
 )
 def test_convolution_and_its_gradients_equal_xlas(image, size, features):
     inputs = normal(*image), normal(*size, image[-1], features, seed=1), normal(*image[:-1], features, seed=2)
-    ours, xlas = (jax.jit(value_and_gradients, static_argnums=0)(f, *inputs) for f in (conv.convolve, xla_convolve))
+    ours, xlas = (jax.jit(value_and_gradients, static_argnums=0)(f, *inputs) for f in (conv2d.convolve, xla_convolve))
     for actual, expected in zip(ours, xlas, strict=True):
         np.testing.assert_allclose(actual, expected, atol=2e-5 * np.abs(expected).max())
 
@@ -68,11 +70,11 @@ def test_strided_convolution_and_its_gradients_equal_pytorchs(image, size):
 @pytest.mark.parametrize(("platform", "convolutions"), [("cpu", 0), ("cuda", 3), ("tpu", 3)])
 def test_accelerators_keep_xlas_convolution(platform, convolutions):
     x = normal(2, 8, 8, 128)
-    traced = jax.jit(value_and_gradients, static_argnums=0).trace(conv.convolve, x, normal(3, 3, 128, 128), x)
+    traced = jax.jit(value_and_gradients, static_argnums=0).trace(conv2d.convolve, x, normal(3, 3, 128, 128), x)
     assert traced.lower(lowering_platforms=(platform,)).as_text().count("stablehlo.convolution") == convolutions
 
 
-def test_batch_norm_on_a_padded_batch_equals_pytorchs_on_the_bare_one():
+def test_batch_norm_on_a_padded_batch_equals_pytorchs_on_the_unpadded_one():
     x, cotangent = normal(3, 2, 5, 4) * 3 + 2, normal(3, 2, 5, 4, seed=1)
     padded = np.pad(x, ((0, 2), (0, 0), (0, 3), (0, 0)), constant_values=99)
     mask = (np.arange(5) < 3)[:, None, None] & (np.arange(8) < 5)
@@ -82,12 +84,12 @@ def test_batch_norm_on_a_padded_batch_equals_pytorchs_on_the_bare_one():
         y, changed = BatchNorm().apply(variables, padded, mask, training=True, mutable=["batch_stats"])
         return y[:3, :, :5], changed["batch_stats"]
 
-    y, pull_back, statistics = jax.vjp(apply, padded, has_aux=True)
+    y, vjp, statistics = jax.vjp(apply, padded, has_aux=True)
     theirs, their_x = torch.nn.BatchNorm2d(4), torch.tensor(x, requires_grad=True)
     their_y = theirs(their_x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
     their_y.backward(torch.tensor(cotangent))
     np.testing.assert_allclose(y, their_y.detach(), atol=1e-5)
-    np.testing.assert_allclose(pull_back(cotangent)[0][:3, :, :5], their_x.grad, atol=1e-5)
+    np.testing.assert_allclose(vjp(cotangent)[0][:3, :, :5], their_x.grad, atol=1e-5)
     np.testing.assert_allclose(statistics["mean"], theirs.running_mean, rtol=1e-5)
     np.testing.assert_allclose(statistics["variance"], theirs.running_var, rtol=1e-5)
 
@@ -105,10 +107,10 @@ def test_pooling_and_its_gradient_equal_pytorchs_where_values_tie(kind, theirs):
     x = torch.tensor(normal(2, 5, 7, 3).round(), requires_grad=True)
     expected = theirs((2, 3))(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
     expected.backward(torch.tensor(cotangent := normal(*expected.shape)))
-    ours, pull_back = jax.vjp(lambda x: pool(x, (2, 3), kind), x.detach().numpy())
+    ours, vjp = jax.vjp(lambda x: pool(x, (2, 3), kind), x.detach().numpy())
     for pooled in (ours, pool(jnp.array(x.detach()), (2, 3), kind)):
         np.testing.assert_allclose(pooled, expected.detach(), atol=1e-6)
-    np.testing.assert_allclose(pull_back(cotangent)[0], x.grad, atol=1e-6)
+    np.testing.assert_allclose(vjp(cotangent)[0], x.grad, atol=1e-6)
 
 
 def test_dropout_draws_are_independent_and_keep_the_mean():
@@ -145,20 +147,20 @@ def test_3d_convolution_and_its_gradients_are_pytorchs(side, inputs):
 @pytest.mark.parametrize("words", [3, 40])
 def test_an_lstm_over_a_table_and_its_gradients_are_pytorchs(words):
     rng, theirs = np.random.default_rng(0), torch.nn.LSTM(7, 6)
-    table, code, cotangent = (rng.normal(size=shape).astype(np.float32) for shape in ((words, 4), (2, 3), (5, 2, 6)))
+    table, context, cotangent = (rng.normal(size=shape).astype(np.float32) for shape in ((words, 4), (2, 3), (5, 2, 6)))
     ids, names = rng.integers(words, size=(5, 2)), ("input_kernel", "state_kernel", "input_bias", "state_bias")
     params = {name: weight.detach().numpy().T for name, weight in zip(names, theirs.parameters(), strict=True)}
 
-    def loss(params, table, code):
-        return (Lstm(7, 6).apply({"params": params}, table, ids, code, method="read_table") * cotangent).sum()
+    def loss(params, table, context):
+        return (Lstm(7, 6).apply({"params": params}, table, ids, context, method="run_on_embeddings") * cotangent).sum()
 
-    value, (of_params, *of_inputs) = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(params, table, code)
-    inputs = [torch.tensor(array, requires_grad=True) for array in (table, code)]
+    value, (param_gradients, *input_gradients) = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(params, table, context)
+    inputs = [torch.tensor(array, requires_grad=True) for array in (table, context)]
     expected = (theirs(torch.cat([inputs[1].expand(5, -1, -1), inputs[0][ids]], -1))[0] * torch.tensor(cotangent)).sum()
     expected.backward()
     np.testing.assert_allclose(value, expected.item(), atol=1e-5)
     for actual, weight in zip(
-        [*(of_params[x].T for x in names), *of_inputs], [*theirs.parameters(), *inputs], strict=True
+        [*(param_gradients[x].T for x in names), *input_gradients], [*theirs.parameters(), *inputs], strict=True
     ):
         np.testing.assert_allclose(actual, weight.grad, atol=1e-5)
 
@@ -169,28 +171,28 @@ def test_the_stems_pool_and_its_gradient_equal_pytorchs_where_values_tie(size):
     theirs = torch.tensor(x, requires_grad=True)
     y = torch.max_pool2d(theirs.permute(0, 3, 1, 2), 3, 2, 1).permute(0, 2, 3, 1)
     y.backward(torch.tensor(cotangent := normal(*y.shape)))
-    ours, pull_back = jax.vjp(stem_pool, x)
+    ours, vjp = jax.vjp(stem_pool, x)
     np.testing.assert_array_equal(ours, y.detach())
-    np.testing.assert_allclose(pull_back(cotangent)[0], theirs.grad, atol=1e-6)
+    np.testing.assert_allclose(vjp(cotangent)[0], theirs.grad, atol=1e-6)
 
 
 def test_densenets_shared_statistics_are_those_that_each_norm_would_take(monkeypatch):
     monkeypatch.setattr(backbones, "_DENSENET_121_LAYERS", (2, 1))
-    x, real, net = normal(3, 16, 16, 3), np.array([True, True, False]), backbones.Densenet121(4, remat=True)
-    variables = jax.jit(lambda key: net.init(key, x, real, training=False))(jax.random.key(0))
+    x, mask, net = normal(3, 16, 16, 3), np.array([True, True, False]), backbones.Densenet121(4, remat=True)
+    variables = jax.jit(lambda key: net.init(key, x, mask, training=False))(jax.random.key(0))
 
     def train():
         def loss(params):
-            y, changed = net.apply(variables | {"params": params}, x, real, training=True, mutable="batch_stats")
+            y, changed = net.apply(variables | {"params": params}, x, mask, training=True, mutable="batch_stats")
             return (y * normal(*y.shape))[:2].sum(), changed
 
         return jax.tree.leaves(jax.jit(jax.value_and_grad(loss, has_aux=True))(variables["params"]))
 
-    class OnItsOwn(BatchNorm):
+    class UnsharedBatchNorm(BatchNorm):
         def __call__(self, x, mask, *, training, moments=None):
             return super().__call__(x, mask, training=training)
 
     shared = train()
-    monkeypatch.setattr(backbones, "BatchNorm", OnItsOwn)
+    monkeypatch.setattr(backbones, "BatchNorm", UnsharedBatchNorm)
     for actual, expected in zip(shared, train(), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-3)

@@ -1,57 +1,55 @@
 """Spectrograms with their captions and attention, for the report and the preview."""
 
 import os
-from collections.abc import Mapping, Sequence
 
 import matplotlib
 import numpy as np
 from jaxtyping import Float
 from PIL import Image, ImageDraw
 
+from jtrain.contract.recipe import Outputs
 from jtrain.data.source import Example
-from jtrain.data.vocabulary import Vocabulary
-from jtrain.recipes.caption.data import ClipSource
-from jtrain.recipes.caption.frontend import Frames
-from jtrain.recipes.caption.metrics import Cider
-from jtrain.recipes.caption.prediction import read_words
-from jtrain.recipes.caption.words import join_words
-from jtrain.runs.pictures import PADDING_COLOUR, Gallery, Picture, caption_font, sample_and_worst
+from jtrain.data.vocabulary import END, Vocabulary
+from jtrain.recipes.caption.data.captions import RESERVED_WORDS, detokenize
+from jtrain.recipes.caption.data.frontend import Frames
+from jtrain.recipes.caption.data.source import ClipSource
+from jtrain.recipes.caption.evaluate import results
+from jtrain.recipes.caption.predict import output_words
+from jtrain.reporting.pictures import PADDING_COLOUR, Gallery, Picture, caption_font, sample_and_worst
 
 _CLIPS_IN_A_GALLERY = 6
-_MOST_REFERENCES = 5
+_MAX_REFERENCES = 5
 _WIDTH, _HEIGHT, _MARGIN, _ROW = 480, 96, 96, 14
 
 
-def draw_results(
-    source: ClipSource, outputs: Mapping[int, Example], vocabulary: Vocabulary, language: str, stride: int
-) -> list[Gallery]:
-    cider = Cider([source.clips[index].captions for index in outputs])
-    words = {index: read_words(output, vocabulary) for index, output in outputs.items()}
-    scores = {index: cider.score(words[index], source.clips[index].captions) for index in outputs}
-    front_end = source.features.front_end
+def draw_results(source: ClipSource, outputs: Outputs) -> list[Gallery]:
+    """Draw a sample of the clips and the worst ones: spectrogram, attention, generated caption and references."""
+    settings, language = source.settings, source.settings.data.language
+    rows = dict(zip(outputs, results(source, outputs), strict=True))
 
     def draw(index: int) -> Picture:
-        clip, output, frames = source.clips[index], outputs[index], source.features.read(source.sounds[index])
-        image = _spectrogram(frames, _WIDTH)
+        row, output, frames = rows[index], outputs[index], source.dataset.frames(source.rows[index])
+        image, caption = _spectrogram(frames, _WIDTH), row["caption"]
         if "attention" in output:
-            # The font has no Chinese, so those words are numbered, here and in the caption.
-            labels = [str(n) if language == "zh" else word for n, word in enumerate(words[index], 1)]
-            image = _add_attention(image, output["attention"][:, : max(len(frames) // stride, 1)], labels)
-        numbered = [f"{word}({n})" for n, word in enumerate(words[index], 1)]
-        caption = join_words(numbered if language == "zh" and "attention" in output else words[index], language)
-        texts = {"Caption": caption + " [truncated]" * bool(output["truncated"])}
-        texts |= {
-            f"Label {n}": join_words(text, language) for n, text in enumerate(clip.captions[:_MOST_REFERENCES], 1)
-        }
-        seconds = len(frames) * front_end.hop / front_end.rate
-        facts = {"CIDEr": f"{scores[index]:.2f}", "Seconds": f"{seconds:.1f}", "Clip": os.path.basename(clip.name)}
-        return Picture(image, facts, texts)
+            labels = output_words(output, source.vocabulary)
+            if language == "zh":
+                # The font has no Chinese, so the words are numbered, in the picture and in the caption.
+                caption = "".join(f"{word}({n})" for n, word in enumerate(labels, 1))
+                labels = [str(n + 1) for n in range(len(labels))]
+            steps = max(len(frames) // source.preprocess.stride, 1)
+            image = _add_attention(image, output["attention"][:, :steps], labels)
+        texts = {"Caption": f"{caption} [truncated]" if row["truncated"] else caption}
+        texts |= {f"Label {n}": label for n, label in enumerate(row["labels"][:_MAX_REFERENCES], 1)}
+        seconds, name = len(frames) * settings.audio.hop / settings.audio.rate, os.path.basename(row["input"])
+        return Picture(image, {"CIDEr": f"{row['cider'] or 0:.2f}", "Seconds": f"{seconds:.1f}", "Clip": name}, texts)
 
-    return sample_and_worst("clips", list(outputs), scores.__getitem__, draw, _CLIPS_IN_A_GALLERY)
+    return sample_and_worst("clips", list(rows), lambda index: rows[index]["cider"] or 0, draw, _CLIPS_IN_A_GALLERY)
 
 
-def draw_example(example: Example, caption: str) -> Picture:
-    """Show the padding in a colour of its own, since the model sees none of it."""
+def draw_example(example: Example, vocabulary: Vocabulary, language: str) -> Picture:
+    """Draw a training example with its caption. The padding has a colour of its own, since the model ignores it."""
+    ids = example["targets"].tolist()
+    caption = detokenize(vocabulary.to_tokens(ids[: ids.index(END)], RESERVED_WORDS), language)
     frames, length = example["frames"], int(example["length"])
     image = Image.new("RGB", (_WIDTH, _HEIGHT), PADDING_COLOUR)
     image.paste(_spectrogram(frames[:length], max(_WIDTH * length // len(frames), 1)))
@@ -59,23 +57,22 @@ def draw_example(example: Example, caption: str) -> Picture:
 
 
 def _spectrogram(frames: Frames, width: int) -> Image.Image:
-    # Digital silence lies far below all else, and would use up the colours.
+    # The range is capped, since digital silence is so low that it would take up most of the colour scale.
     levels = (frames - frames.max()) / np.clip(np.ptp(frames), 1e-6, 18) + 1
-    return _paint(levels.T[::-1], "magma", (width, _HEIGHT))
+    return _heatmap(levels.T[::-1], "magma", (width, _HEIGHT))
 
 
-def _add_attention(spectrogram: Image.Image, attention: Float[np.ndarray, "t s"], labels: Sequence[str]) -> Image.Image:
-    """Put a row under the spectrogram for each word, darkest where the decoder listened most."""
+def _add_attention(spectrogram: Image.Image, attention: Float[np.ndarray, "t s"], labels: list[str]) -> Image.Image:
+    """Put a row under the spectrogram for each word, darkest where its attention is highest."""
     image = Image.new("RGB", (_MARGIN + _WIDTH, _HEIGHT + _ROW * len(labels)), "white")
     image.paste(spectrogram, (_MARGIN, 0))
-    font = caption_font(12)
     for row, (label, weights) in enumerate(zip(labels, attention, strict=False)):
         top = _HEIGHT + _ROW * row
-        image.paste(_paint(weights[None] / max(weights.max(), 1e-6), "Blues", (_WIDTH, _ROW - 1)), (_MARGIN, top + 1))
-        ImageDraw.Draw(image).text((_MARGIN - 5, top), label[:13], "black", font, anchor="ra")
+        image.paste(_heatmap(weights[None] / max(weights.max(), 1e-6), "Blues", (_WIDTH, _ROW - 1)), (_MARGIN, top + 1))
+        ImageDraw.Draw(image).text((_MARGIN - 5, top), label[:13], "black", caption_font(12), anchor="ra")
     return image
 
 
-def _paint(levels: Float[np.ndarray, "h w"], colours: str, size: tuple[int, int]) -> Image.Image:
+def _heatmap(levels: Float[np.ndarray, "h w"], colours: str, size: tuple[int, int]) -> Image.Image:
     pixels = matplotlib.colormaps[colours](np.clip(levels, 0, 1), bytes=True)[..., :3]
     return Image.fromarray(pixels).resize(size, Image.Resampling.BOX)

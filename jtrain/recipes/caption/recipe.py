@@ -1,217 +1,169 @@
-"""Audio captioning: a clip in, a sentence out."""
+"""`CaptionRecipe`: audio captioning, trained by cross-entropy or self-critically."""
 
-import functools
 import io
 import logging
-import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Literal, cast
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cache, cached_property
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import soundfile
 from jax import Array
-from jaxtyping import Float, PRNGKeyArray
-from ml_collections import ConfigDict
+from jaxtyping import PRNGKeyArray
 
-from jtrain.core.recipe import Assets, Batch, Infer, Recipe, Step, Variables, Weights
-from jtrain.core.terms import Terms
-from jtrain.core.weights import check_fit, move_token_rows
-from jtrain.data.source import Example, Source
-from jtrain.data.vocabulary import END, Vocabulary
-from jtrain.data.word_vectors import read_word_vectors
-from jtrain.errors import InputError
-from jtrain.recipes.caption import figures, losses, metrics, prediction, spice, words
-from jtrain.recipes.caption.data import ClipSource, Framing, SpecAugment
-from jtrain.recipes.caption.defaults import DEFAULTS, check_config, model_settings
-from jtrain.recipes.caption.demo import DemoSound
-from jtrain.recipes.caption.features import Features, Scaler
-from jtrain.recipes.caption.frontend import FrontEnd
-from jtrain.recipes.caption.model import TOKEN_AXES, WORD_VECTORS, Captioner, build_captioner
-from jtrain.recipes.caption.pytorch import convert_audiocaption
+from jtrain.contract.dataset_recipe import DatasetRecipe
+from jtrain.contract.recipe import Assets, Batch, Directions, Infer, Outputs, Row, Step
+from jtrain.contract.terms import Terms
+from jtrain.data.dataset import DEMO
+from jtrain.data.formats.word_vectors import read_word_vectors
+from jtrain.data.source import Example
+from jtrain.data.splits import Split
+from jtrain.data.vocabulary import Vocabulary
+from jtrain.errors import InputError, list_some
+from jtrain.recipes.caption import evaluate, losses, spice
+from jtrain.recipes.caption.compat.torch_import import convert_audiocaption
+from jtrain.recipes.caption.config import CaptionConfig
+from jtrain.recipes.caption.data.audio import AudioFile
+from jtrain.recipes.caption.data.audio_index import AudioIndex
+from jtrain.recipes.caption.data.captions import Captions, read_captions, read_vocabulary
+from jtrain.recipes.caption.data.dataset import ClipDataset
+from jtrain.recipes.caption.data.demo import MAX_EVAL_CLIPS, DemoAudio
+from jtrain.recipes.caption.data.frontend import FrontEnd
+from jtrain.recipes.caption.data.preprocess import Preprocessor, fit_scaler
+from jtrain.recipes.caption.data.source import ClipSource
+from jtrain.recipes.caption.figures import draw_example, draw_results
+from jtrain.recipes.caption.models.decoding import BoundModel
+from jtrain.recipes.caption.models.model import TOKEN_AXES, WORD_VECTORS, Captioner, build_model
+from jtrain.recipes.caption.predict import predict_clips
 from jtrain.recipes.caption.rewards import Reward
-from jtrain.recipes.caption.sets import ClipSets
-from jtrain.recipes.caption.sounds import SoundFile
-from jtrain.recipes.caption.writing import Writer
-from jtrain.runs.folder import RunFolder
-from jtrain.runs.pictures import Gallery, Picture
+from jtrain.reporting.pictures import Gallery, Picture
+from jtrain.storage.run_folder import RunFolder
+from jtrain.storage.weights import Variables, Weights, check_fit, move_rows
 
 logger = logging.getLogger(__name__)
 
 _SCORES = ("cider", "bleu_1", "bleu_2", "bleu_3", "bleu_4", "rouge_l", "token_accuracy", "spice", "spider")
-_VALIDATION_BUCKETS = 2
 
 
-class CaptionRecipe(Recipe):
+class CaptionRecipe(DatasetRecipe[CaptionConfig, ClipDataset, ClipSource]):
+    """Generates a sentence that describes an audio clip. Setting `reinforce.reward` makes training self-critical.
+
+    Its assets are `vocabulary`, `vector_size` (of pretrained word vectors), `scaler` (the mel bands' statistics) and
+    `hearing`, which holds the keys that define the features. A warm start must have the same values for those.
+    """
+
     model: Captioner
-    defaults = DEFAULTS
-    metrics: ClassVar[Mapping[str, Literal["min", "max"]]] = {"wer": "min", **dict.fromkeys(_SCORES, "max")}
-    fixed_keys = ("data.language", "data.vocabulary", "data.min_count", "data.standardise")
-    path_keys = ("data.audio",)
-    validation_path_keys = ("data.valid_audio",)
+    schema = CaptionConfig
+    defaults: ClassVar = {"checkpoint": {"metric": "cider"}}
+    metrics: ClassVar[Directions] = {"wer": "min", **dict.fromkeys(_SCORES, "max")}
 
-    def __init__(self, config: ConfigDict, assets: Assets | None = None, inherited: Assets | None = None) -> None:
-        super().__init__(config, assets, inherited)
-        check_config(config)
-        self._features = Features(FrontEnd(**config.audio, max_seconds=config.data.max_seconds))
-        self._sets = ClipSets(config.data, self._features)
-        self._stride = math.prod(down for down, _ in model_settings(config).pools)
-        self._word_vectors: Float[np.ndarray, "words d"] | None = None
+    def read_dataset(self, name: str, path: str) -> ClipDataset:
+        data = self.settings.data
+        captions, own = self._read_captions(path), {"valid": data.valid_audio, "test": data.test_audio}.get(name)
+        index = AudioIndex(own or data.audio or data.root or os.path.dirname(path), data.root)
+        return ClipDataset(name, path, self._front_end, captions, index.find)
 
-    @functools.cached_property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.assets["vocabulary"])
+    def demo_dataset(self, name: str) -> ClipDataset:
+        count = self.settings.data.demo_examples
+        audio = [DemoAudio(name, number) for number in range(count if name == "train" else min(count, MAX_EVAL_CLIPS))]
+        clips = [x.clip() for x in audio]
+        return ClipDataset(name, DEMO, self._front_end, (clips, []), lambda clip: audio[clip.line - 1])
 
-    @functools.cached_property
-    def _framing(self) -> Framing:
-        return Framing(self.assets["scaler"] and Scaler(**self.assets["scaler"]), self._stride)
-
-    @functools.cached_property
-    def _reward(self) -> Reward:
-        return Reward(self.config.reinforce.reward, self._sets.training().clips, self.vocabulary)
-
-    def fit_assets(self, inherited: Assets) -> Assets:
-        config, scaler = self.config, inherited.get("scaler")
-        hearing = {f"audio.{key}": value for key, value in config.audio.items()}
-        hearing["data.standardise"] = config.data.standardise
-        if changes := [
-            f"--config.{key}={value}" for key, value in inherited.get("hearing", {}).items() if hearing[key] != value
-        ]:
-            raise InputError(f"The weights of {config.init_from} know other features. Pass {' '.join(changes)}.")
-        vocabulary, vector_size = self._fit_vocabulary(inherited.get("vocabulary", [])), inherited.get("vector_size")
-        if config.model.word_vectors:
-            self._word_vectors = read_word_vectors(config.model.word_vectors, vocabulary)
-            vector_size = self._word_vectors.shape[1]
-        if config.data.standardise and not scaler:
-            scaler = Scaler.fit(self._sets.training().scan)._asdict()
-        return {"vocabulary": list(vocabulary.tokens), "vector_size": vector_size, "scaler": scaler, "hearing": hearing}
-
-    def _fit_vocabulary(self, known: list[str]) -> Vocabulary:
-        """Words are numbered as the original numbers them, so that its weights and word vectors fit."""
-        data = self.config.data
-        if data.vocabulary:
-            return Vocabulary(words.read_vocabulary(data.vocabulary))
-        if known and self.config.reinforce.reward:
-            return Vocabulary(known)  # A new word's untrained row would only add noise to the samples.
-        written = (word for clip in self._sets.captioned() for text in clip.captions for word in text)
-        return Vocabulary(known).extended(written, data.min_count)
-
-    def training_data(self) -> ClipSource:
-        config = self.config
-        reference_words = self._reward.words if config.reinforce.reward else None
-        settings = self._features, self._framing, self.vocabulary, config.data.buckets
-        return ClipSource(self._sets.training(), *settings, SpecAugment(**config.augment), reference_words)
-
-    def validation_data(self) -> dict[str, Source]:
-        if self.config.metrics.spice:
+    def make_source(self, split: Split[ClipDataset]) -> ClipSource:
+        settings, dataset = self.settings, split.dataset
+        if settings.metrics.spice:
             spice.check_installed()
-        if (clips := self._sets.validation()) is None:
-            return {}
-        buckets = min(self.config.data.buckets, _VALIDATION_BUCKETS)
-        return {"valid": ClipSource(clips, self._features, self._framing, self.vocabulary, buckets)}
+        if silent := [dataset.place(row) for row in split.rows if dataset.scan.is_silent[row]]:
+            logger.warning("These clips of %s are silent, and are used anyway: %s", dataset.origin, list_some(silent))
+        reward_vocabulary = self._reward.vocabulary if split.name == "train" and settings.reinforce.reward else None
+        return ClipSource(split, settings, self._preprocess, self.vocabulary, reward_vocabulary)
 
     def build_model(self) -> Captioner:
-        return build_captioner(self.config, len(self.vocabulary), self.assets["vector_size"])
+        return build_model(self.settings, len(self.vocabulary), self.assets["vector_size"])
 
     def init(self, key: PRNGKeyArray) -> Variables:
-        ones = jnp.ones((1, 1), jnp.int32)
-        variables = dict(self.model.init(key, jnp.zeros((1, self._stride, self.config.audio.mels)), ones[0], ones))
-        if self._word_vectors is not None:
-            variables["params"]["embed"]["embedding"] = jnp.asarray(self._word_vectors)
-        return variables
+        frames, ones = jnp.zeros((1, self._preprocess.stride, self.settings.audio.mels)), jnp.ones((1, 1), jnp.int32)
+        return dict(self.model.init(key, frames, ones[0], ones))
 
-    def pretrained(self) -> None:
-        if self.config.reinforce.reward:
+    def loss(self, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
+        dropout_key, key = jax.random.split(step.key)
+        model = BoundModel(self.model, variables, dropout_key if step.training else None)
+        encoded, changed = model.encode(batch)
+        if step.training and self.settings.reinforce.reward:
+            terms = losses.self_critical(model, encoded, batch, key, self._reward, self.settings.reinforce.temperature)
+        else:
+            terms = losses.cross_entropy(model, encoded, batch, step, key, self.settings.loss)
+        return terms, changed
+
+    def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
+        model, decode = BoundModel(self.model, variables), self.settings.decode
+        encoded, _ = model.encode(batch)
+        decoded = model.search(encoded, batch["mask"], decode.max_length, decode.beam)
+        _, attention = model.teacher_force(encoded, decoded.tokens)
+        return decoded._asdict() | ({} if attention is None else {"attention": attention.astype(jnp.float32)})
+
+    def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[Row]:
+        return predict_clips(inputs, infer, self.settings, self._front_end, self._preprocess, self.vocabulary)
+
+    def fit_assets(self, inherited: Assets) -> Assets:
+        settings, scaler = self.settings, inherited.get("scaler")
+        keys = {f"audio.{key}": value for key, value in vars(settings.audio).items()}
+        keys["data.standardise"] = settings.data.standardise
+        if flags := [f"--config.{key}={was}" for key, was in inherited.get("hearing", {}).items() if keys[key] != was]:
+            raise InputError(f"{settings.init_from} was trained on other audio features. Pass {' '.join(flags)}.")
+        vector_size = self._word_vectors[WORD_VECTORS].shape[1] if self._word_vectors else inherited.get("vector_size")
+        if settings.data.standardise and not scaler:
+            scaler = fit_scaler(self.splits.train)
+        words = self._new_vocabulary.tokens
+        return {"vocabulary": words, "vector_size": vector_size, "scaler": scaler, "hearing": keys}
+
+    def score(self, source: ClipSource, outputs: Outputs) -> dict[str, float]:
+        return evaluate.score(source, outputs)
+
+    def results(self, source: ClipSource, outputs: Outputs) -> Iterator[Row]:
+        return evaluate.results(source, outputs)
+
+    def figures(self, source: ClipSource, outputs: Outputs) -> list[Gallery]:
+        return draw_results(source, outputs)
+
+    def picture(self, example: Example) -> Picture:
+        return draw_example(example, self.vocabulary, self.settings.data.language)
+
+    def sample_input(self, folder: RunFolder) -> str:
+        data, rate = self.settings.data, self.settings.audio.rate
+        if data.train:
+            audio = self.splits.train.dataset.audio[self.splits.train.rows[0]]
+            return audio.path if isinstance(audio, AudioFile) else str(data.audio)
+        soundfile.write(content := io.BytesIO(), DemoAudio("valid", 0).samples(rate), rate, format="WAV")
+        return folder.write("sample.wav", content.getvalue())
+
+    def check_start(self) -> None:
+        if self.settings.reinforce.reward and not self.settings.init_from:
             raise InputError(
                 "Self-critical training starts from a trained model. Train one by cross-entropy first, as in "
                 "`jtrain train --config=caption`, and name its run, as in --config.init_from=runs/caption-demo."
             )
 
+    def initial_weights(self) -> Weights:
+        return self._word_vectors
+
+    def adapt_weights(self, weights: Weights, assets: Assets, fresh: Weights) -> Weights:
+        weights = move_rows(weights, fresh, TOKEN_AXES, assets.get("vocabulary", []), self.vocabulary.tokens)
+        if self.settings.reinforce.reward:
+            check_fit(weights, fresh, self.settings.init_from, "Set the model keys to those that it was trained with.")
+        return weights
+
     def frozen(self, paths: Collection[str]) -> Collection[str]:
-        if not (self.config.model.tune_word_vectors or self.assets["vector_size"]):
+        if self.settings.model.tune_word_vectors:
+            return ()
+        if not self.assets["vector_size"]:
             raise InputError("model.tune_word_vectors is off, but there are none. Name them in model.word_vectors.")
-        return () if self.config.model.tune_word_vectors else (WORD_VECTORS,)
-
-    def loss(self, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
-        dropout_key, sampling_key = jax.random.split(step.key)
-        writer = Writer(self.model, variables, dropout_key if step.training else None)
-        # A padded row has no frames, which keeps it out of BatchNorm.
-        heard, changed = writer.encode(batch["frames"], jnp.where(batch["mask"], batch["length"], 0))
-        if step.training and self.config.reinforce.reward:
-            temperature = self.config.reinforce.temperature
-            return losses.self_critical(writer, heard, batch, sampling_key, self._reward, temperature), changed
-        step = Step(step.training, sampling_key, step.number, step.progress)
-        return losses.cross_entropy(writer, heard, batch, step, self.config.loss), changed
-
-    def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
-        writer, decode = Writer(self.model, variables), self.config.decode
-        heard, _ = writer.encode(batch["frames"], jnp.where(batch["mask"], batch["length"], 0))
-        written = writer.search(heard, batch["mask"], decode.max_length, decode.beam)
-        _, attention = writer.follow(heard, written.tokens)
-        return written._asdict() | ({} if attention is None else {"attention": attention.astype(jnp.float32)})
-
-    def score(self, source: Source, outputs: Mapping[int, Example]) -> dict[str, float]:
-        candidates = [prediction.read_words(output, self.vocabulary) for output in outputs.values()]
-        references = [cast(ClipSource, source).clips[index].captions for index in outputs]
-        if len(outputs) == 1:
-            logger.warning(
-                "cider is undefined on one clip: it weighs a phrase by how few of the clips have it, so every phrase "
-                "would weigh 0. Validate on more clips, or go by bleu_4 or rouge_l."
-            )
-        scores = metrics.score_captions(candidates, references)
-        if self.config.metrics.spice:
-            each = spice.score_spice([*map(" ".join, candidates)], [[*map(" ".join, texts)] for texts in references])
-            scores |= {"spice": float(np.mean(each)), "spider": (scores["cider"] + float(np.mean(each))) / 2}
-        return scores
-
-    def results(self, source: Source, outputs: Mapping[int, Example]) -> Iterator[dict[str, Any]]:
-        clips, language = cast(ClipSource, source).clips, self.config.data.language
-        cider = metrics.Cider([clips[index].captions for index in outputs])
-        for index, output in outputs.items():
-            score = cider.score(prediction.read_words(output, self.vocabulary), clips[index].captions)
-            about = {
-                "input": clips[index].name,
-                "labels": [words.join_words(x, language) for x in clips[index].captions],
-            }
-            yield (
-                about
-                | prediction.describe(output, self.vocabulary, language)
-                | {"cider": score if len(outputs) > 1 else None}
-            )
-
-    def figures(self, source: Source, outputs: Mapping[int, Example]) -> list[Gallery]:
-        language = self.config.data.language
-        return figures.draw_results(cast(ClipSource, source), outputs, self.vocabulary, language, self._stride)
-
-    def picture(self, example: Example) -> Picture:
-        ids = example["targets"].tolist()
-        caption = self.vocabulary.spell(ids[: ids.index(END)], words.RESERVED_WORDS)
-        return figures.draw_example(example, words.join_words(caption, self.config.data.language))
-
-    def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[dict[str, Any]]:
-        data, submission = self.config.data, self.config.predict.submission
-        rows = (
-            {"input": name}
-            | (
-                {"error": output}
-                if isinstance(output, str)
-                else prediction.describe(output, self.vocabulary, data.language)
-            )
-            for name, output in prediction.hear(inputs, infer, self._features.front_end, self._framing, data.root)
-        )
-        return prediction.write_submission(rows, submission) if submission else rows
-
-    def sample_input(self, folder: RunFolder) -> str:
-        if self.config.data.train:
-            sound = self._sets.training().sounds[0]
-            return sound.path if isinstance(sound, SoundFile) else self.config.data.audio
-        rate = self.config.audio.rate
-        soundfile.write(content := io.BytesIO(), DemoSound("valid", 0).samples(rate), rate, format="WAV")
-        return folder.write("sample.wav", content.getvalue())
+        return [WORD_VECTORS.removeprefix("params/")]
 
     def import_weights(self, tensors: Weights) -> Weights:
-        data = self.config.data
+        data = self.settings.data
         if data.standardise:
             raise InputError("The original's weights hold no scaler. Use --config=caption_clotho, which has none.")
         if not (data.vocabulary or data.train):
@@ -219,13 +171,47 @@ class CaptionRecipe(Recipe):
                 "The original's weights hold no vocabulary. Name the captions that it was built from in data.train, "
                 "or a list of its words in data.vocabulary."
             )
-        return convert_audiocaption(tensors, self.config)
+        return convert_audiocaption(tensors, self.settings.architecture)
 
-    def adapt_weights(self, weights: Weights, assets: Assets, fresh: Weights) -> Weights:
-        weights = move_token_rows(weights, fresh, TOKEN_AXES, Vocabulary(assets.get("vocabulary", [])), self.vocabulary)
-        if self.config.reinforce.reward:
-            check_fit(weights, fresh, self.config.init_from, "Set the model keys to those that it was trained with.")
-        return weights
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.assets["vocabulary"])
+
+    @cached_property
+    def _new_vocabulary(self) -> Vocabulary:
+        """The vocabulary of a new run. Words are numbered as in the original, so that its weights and vectors fit."""
+        data, known = self.settings.data, Vocabulary(self._inherited.get("vocabulary", []))
+        if data.vocabulary:
+            return Vocabulary(read_vocabulary(data.vocabulary))
+        if known.tokens and self.settings.reinforce.reward:
+            return known  # A new word's untrained row would only add noise to the samples.
+        # This reads the caption file and not the data set, since `jtrain import` must work without the audio.
+        clips = self._read_captions(data.train)[0] if data.train else self.splits.dataset("train").clips
+        return known.extended((word for clip in clips for words in clip.captions for word in words), data.min_count)
+
+    @cached_property
+    def _word_vectors(self) -> Weights:
+        """The pretrained word vectors of a new run, if any. The file may take minutes to read, so it is read once."""
+        file = self.settings.model.word_vectors
+        return {WORD_VECTORS: read_word_vectors(file, self._new_vocabulary)} if file else {}
+
+    @cached_property
+    def _read_captions(self) -> Callable[[str], Captions]:
+        """Reads each caption file once, though both the vocabulary and the data set need it."""
+        return cache(lambda path: read_captions(path, self.settings.data.language, self.settings.data.quoted))
+
+    @cached_property
+    def _front_end(self) -> FrontEnd:
+        return FrontEnd(**vars(self.settings.audio), max_seconds=self.settings.data.max_seconds)
+
+    @cached_property
+    def _preprocess(self) -> Preprocessor:
+        return Preprocessor(self.assets["scaler"], self.settings.architecture.stride)
+
+    @cached_property
+    def _reward(self) -> Reward:
+        train = self.splits.train
+        return Reward(str(self.settings.reinforce.reward), train.dataset.captions(train.rows), self.vocabulary)
 
 
 RECIPE = CaptionRecipe

@@ -1,1 +1,1 @@
-"""Image classification: findings, classes, or several raters' votes."""
+"""Image classification: multi-label findings, mutually exclusive classes, or the votes of several raters."""

@@ -1,4 +1,4 @@
-"""Curves for the report, examples for the preview, and class activation maps."""
+"""Pictures: curves for the report, examples for the preview, and class activation maps for predictions."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,17 +12,20 @@ from scipy import special
 from sklearn import calibration, metrics
 
 from jtrain.data.source import Example
-from jtrain.recipes.classify.labelled import POSITIVE, UNCERTAIN
+from jtrain.recipes.classify.data.dataset import POSITIVE, UNCERTAIN
 from jtrain.recipes.classify.metrics import Cases
-from jtrain.runs.console import format_number
-from jtrain.runs.pictures import Picture
+from jtrain.reporting.console import format_number
+from jtrain.reporting.pictures import Picture
 
 _LINE, _GUIDE = "#d1495b", "#a9b4c2"
-_SMALLEST_MAP = 256
+_MIN_MAP_SIZE = 256
 
 
 def draw_task(name: str, cases: Cases, scores: Mapping[str, float]) -> Picture:
-    """The dots mark the threshold. The dashed lines are chance, or perfect calibration."""
+    """Draw one task's ROC, precision-recall and calibration curves.
+
+    The black dots mark the decision threshold. The dashed lines show chance, or perfect calibration.
+    """
     figure = Figure(figsize=(6.4, 2.2), dpi=150)
     roc, precision_recall, calibrated = panels = figure.subplots(1, 3)
     figure.subplots_adjust(0.07, 0.19, 0.99, 0.89, wspace=0.36)
@@ -31,11 +34,11 @@ def draw_task(name: str, cases: Cases, scores: Mapping[str, float]) -> Picture:
         ("Precision-recall", "recall", "precision"),
         ("Calibration", "probability", "share positive"),
     )
-    for axes, (title, across, up) in zip(panels, titles, strict=True):
+    for axes, (title, x_label, y_label) in zip(panels, titles, strict=True):
         axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03), xticks=(0, 0.5, 1), yticks=(0, 0.5, 1))
         axes.set_title(title, fontsize=9)
-        axes.set_xlabel(across, fontsize=8, labelpad=1)
-        axes.set_ylabel(up, fontsize=8, labelpad=1)
+        axes.set_xlabel(x_label, fontsize=8, labelpad=1)
+        axes.set_ylabel(y_label, fontsize=8, labelpad=1)
         axes.tick_params(labelsize=7)
         axes.spines[["top", "right"]].set_visible(False)
     if cases.can_rank:
@@ -44,8 +47,8 @@ def draw_task(name: str, cases: Cases, scores: Mapping[str, float]) -> Picture:
         roc.plot((probabilities[~cases.truth] >= scores["threshold"]).mean(), scores["recall"], "o", color="k", ms=4)
         precision_recall.step(*metrics.precision_recall_curve(*cases)[1::-1], color=_LINE, where="post")
         precision_recall.plot(scores["recall"], scores["precision"], "o", color="k", ms=4)
-        observed, claimed = calibration.calibration_curve(cases.truth, probabilities, n_bins=10, strategy="quantile")
-        calibrated.plot(claimed, observed, "o-", color=_LINE, ms=3)
+        observed, predicted = calibration.calibration_curve(cases.truth, probabilities, n_bins=10, strategy="quantile")
+        calibrated.plot(predicted, observed, "o-", color=_LINE, ms=3)
         for axes, ends in zip(panels, ((0, 1), (cases.truth.mean(),) * 2, (0, 1)), strict=True):
             axes.plot((0, 1), ends, "--", color=_GUIDE, linewidth=1, zorder=0)
     shown = {key: format_number(round(float(value), 3)) for key, value in scores.items()}
@@ -59,6 +62,7 @@ def draw_task(name: str, cases: Cases, scores: Mapping[str, float]) -> Picture:
 
 
 def draw_example(example: Example, tasks: Sequence[str]) -> Picture:
+    """Show an example with its positive labels. An uncertain label is followed by a question mark."""
     marks = {POSITIVE: "", UNCERTAIN: "?"}
     found = [
         task + marks[label] for task, label in zip(tasks, example["labels"].tolist(), strict=True) if label in marks
@@ -67,8 +71,11 @@ def draw_example(example: Example, tasks: Sequence[str]) -> Picture:
 
 
 def draw_map(pixels: UInt8[np.ndarray, "h w 3"], activations: Float[np.ndarray, "rows columns"]) -> Image.Image:
-    """Colour the places whose log-odds favour the task. Scaled from its lowest value, a map would glow regardless."""
-    size = (max(len(pixels), _SMALLEST_MAP),) * 2
+    """Overlay a class activation map on its image, colouring only the places whose log-odds favour the task.
+
+    The usual min-max scaling would highlight some place even in an image with no evidence for the task.
+    """
+    size = (max(len(pixels), _MIN_MAP_SIZE),) * 2
     heat = Image.fromarray((activations / max(activations.max(), 1)).astype(np.float32))
     shares = np.asarray(heat.resize(size, Image.Resampling.BILINEAR)).clip(0, 1)
     colours = Image.fromarray(matplotlib.colormaps["autumn"](shares, bytes=True)[..., :3])

@@ -1,1 +1,1 @@
-"""Questions about pictures, answered by module networks or by baselines."""
+"""Visual question answering on CLEVR, with neural module networks or baselines."""

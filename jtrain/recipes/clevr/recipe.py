@@ -1,276 +1,224 @@
-"""CLEVR: an image and a question in, an answer out."""
+"""The CLEVR recipe: an image and a question go in, and an answer or a mask comes out."""
 
+import dataclasses
 import functools
 import json
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, PRNGKeyArray, UInt8
-from ml_collections import ConfigDict
+from jaxtyping import PRNGKeyArray
 
-from jtrain.core.recipe import Assets, Batch, Infer, Part, Recipe, Step, Variables, Weights
-from jtrain.core.terms import Terms
-from jtrain.data.images import encode_png
-from jtrain.data.source import Example, Source
+from jtrain.contract.dataset_recipe import DatasetRecipe
+from jtrain.contract.recipe import Assets, Batch, Directions, Infer, Outputs, Part, Row, Step, Variables, Weights
+from jtrain.contract.terms import Terms
+from jtrain.data.formats.images import encode_png
+from jtrain.data.formats.word_vectors import read_word_vectors
+from jtrain.data.source import Example
 from jtrain.data.vocabulary import Vocabulary
-from jtrain.data.word_vectors import read_word_vectors
 from jtrain.errors import InputError
-from jtrain.recipes.clevr import adaptation, figures, losses, metrics, pytorch
-from jtrain.recipes.clevr.data import QuestionSource, report_unknown
-from jtrain.recipes.clevr.defaults import (
-    BASELINES,
-    DEFAULTS,
-    check_config,
-    draws_masks,
-    has_generator,
-    reads_letters,
-    reinforces,
-    sees_images,
-    trains_generator,
-)
-from jtrain.recipes.clevr.model import Reasoner, Vocabularies, build_reasoner
-from jtrain.recipes.clevr.prediction import Predictor
-from jtrain.recipes.clevr.programs import SCENE
-from jtrain.recipes.clevr.questions import HDF5, Questions
-from jtrain.recipes.clevr.sets import QuestionSets
-from jtrain.recipes.clevr.stores import FeatureStore, Store, View
-from jtrain.runs.folder import RunFolder
-from jtrain.runs.pictures import Gallery, Picture
+from jtrain.recipes.clevr import evaluate, figures, losses, predict, programs, warm_start
+from jtrain.recipes.clevr.compat import torch_import
+from jtrain.recipes.clevr.config import ClevrConfig
+from jtrain.recipes.clevr.data import demo, images, paths, questions
+from jtrain.recipes.clevr.data.dataset import QuestionDataset
+from jtrain.recipes.clevr.data.features import FeatureExtractor, Preprocessor
+from jtrain.recipes.clevr.data.source import QuestionSource, QuestionSplit, build_source
+from jtrain.recipes.clevr.data.tokens import Vocabularies, find_vocabularies
+from jtrain.recipes.clevr.models.model import ClevrModel, build_model
+from jtrain.reporting.pictures import Gallery, Picture
+from jtrain.storage.run_folder import RunFolder
+from jtrain.storage.weights import by_path
 
 logger = logging.getLogger(__name__)
 
-_VIEW = ("from_pixels", "image_shape")
 
+class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
+    """Trains a program generator, an execution engine, both together, or a baseline.
 
-class ClevrRecipe(Recipe):
-    model: Reasoner
-    defaults = DEFAULTS
-    metrics: ClassVar[Mapping[str, Literal["min", "max"]]] = {
+    The assets are the three vocabularies and, for a model with images, `from_pixels` and `image_shape`.
+    """
+
+    model: ClevrModel
+    schema = ClevrConfig
+    defaults: ClassVar = {"checkpoint": {"metric": "accuracy"}}
+    metrics: ClassVar[Directions] = {
         **dict.fromkeys(("accuracy", "program_accuracy", "iou", "mean_iou", "letter_accuracy"), "max"),
         "location_error": "min",
     }
-    fixed_keys = ("data.min_count",)
-    path_keys = ("data.images", "data.scenes", "data.tokens")
-    validation_path_keys = (
-        "data.valid_images",
-        "data.valid_scenes",
-        "data.valid_tokens",
-        "data.vocabulary",
-        "data.families",
-        "data.local_copy",
-    )
-    start_keys: ClassVar[Mapping[str, Part]] = {
-        "start.engine": Part("engine", ("functions", "answers", *_VIEW)),
+    start_keys: ClassVar = {
+        "start.engine": Part("engine", ("functions", "answers", "from_pixels", "image_shape")),
         "start.generator": Part("generator", ("words", "functions")),
     }
 
-    @classmethod
-    def translate_checkpoints(cls, notes: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], Assets]:
-        keys, assets = pytorch.translate(notes)
-        return keys, assets | {"imported": True}
-
-    def __init__(self, config: ConfigDict, assets: Assets | None = None, inherited: Assets | None = None) -> None:
-        super().__init__(config, assets, inherited)
-        check_config(config)
-        if assets is None and not (inherited and "imported" in inherited):
-            adaptation.check_starts(config)
-        known = assets or inherited or {}
-        self._sets = QuestionSets(config, {name: known[name] for name in Vocabularies._fields if known.get(name)})
-        self._word_vectors: Float[np.ndarray, "words d"] | None = None
-        self._training: QuestionSource | None = None
-        self._sample: QuestionSource | None = None
-        kind = config.model.architecture
-        self._needs = ["words"] * (kind != "engine" or has_generator(config))
-        self._needs += ["functions"] * (kind == "generator" or not self._needs)
-        self._needs += ["answers"] * (kind != "generator" and not draws_masks(config))
-        self._training_needs = [
-            *dict.fromkeys(self._needs + ["functions"] * (config.train.on_programs and kind not in BASELINES))
-        ]
-
     @functools.cached_property
     def vocabularies(self) -> Vocabularies:
-        return _vocabularies(self.assets)
+        return Vocabularies.from_assets(self.assets)
 
     @functools.cached_property
-    def _view(self) -> View:
-        return View(bool(self.assets.get("from_pixels")), tuple(self.assets.get("image_shape", ())))
+    def preprocessor(self) -> Preprocessor:
+        shape = tuple(self.assets.get("image_shape", ()))
+        return Preprocessor(bool(self.assets.get("from_pixels")), shape, FeatureExtractor(self.settings.features))
 
-    def fit_assets(self, inherited: Assets) -> Assets:
-        config, is_import = self.config, "imported" in inherited
-        given = self._sets.vocabulary_file(config.data.train)
-        assets: Assets = {name: list(inherited.get(name) or given.get(name, [])) for name in Vocabularies._fields}
-        if is_import and not all(assets[name] for name in self._needs):
-            raise InputError("These weights hold no vocabulary. Name their vocab.json in data.vocabulary.")
-        # Only what the model trains on may add tokens: a generator's own programs take none from the data.
-        for name, column in {} if is_import else self._sets.whole("train").tokens.items():
-            if name in self._training_needs or not assets[name]:
-                least = config.data.min_count if name == "words" else 1
-                common = sorted(token for token, count in column.counts().items() if count >= least)
-                if inherited.get(name) and (new := Vocabulary(assets[name]).missing_from(common)):
-                    logger.info("The vocabulary gains %d %s, such as %r.", len(new), name, new[0])
-                assets[name] = Vocabulary(assets[name]).extended(common).tokens
-        assets["functions"] = Vocabulary(assets["functions"]).extended([SCENE]).tokens
-        if config.model.word_vectors and not is_import:
-            self._word_vectors = read_word_vectors(config.model.word_vectors, Vocabulary(assets["words"]))
-            if (size := self._word_vectors.shape[1]) != config.model.text.embedding:
-                raise InputError(f"The word vectors have {size} numbers each. Set model.text.embedding to that.")
-        return assets | (self._fit_view(inherited) if sees_images(config) else {})
+    def read_dataset(self, name: str, path: str) -> QuestionDataset:
+        data = self.settings.data
+        dataset = questions.read_questions(path, data.vocabulary, self._assets or self._inherited)
+        image_path = paths.find_companion(data, name, "images") if self.settings.uses_images else None
+        return dataclasses.replace(dataset, name=name, image_path=image_path)
 
-    def _fit_view(self, inherited: Assets) -> Assets:
-        if "image_shape" in inherited:
-            return {name: inherited[name] for name in _VIEW}
-        features, address = self.config.features, None if "imported" in inherited else self._sets.address("train")
-        if address and address.lower().endswith(HDF5):
-            return {"from_pixels": False, "image_shape": list(FeatureStore(address).shape)}
-        if "imported" in inherited or (address and features.backbone):
-            shape = np.roll(features.shape, -1).tolist() if features.shape else list(self._sets.extractor.shape)
-            return {"from_pixels": False, "image_shape": shape}
-        if features.backbone:
-            logger.info("The built-in scenes are read as pixels, so that nothing is downloaded.")
-        return {"from_pixels": True, "image_shape": [*self.config.model.pixels.size, 3]}
+    def demo_dataset(self, name: str) -> QuestionDataset:
+        return demo.DemoData(name, self.settings.data.demo_examples).questions(self.settings.model.task)
 
-    def _store(self, name: str) -> Store:
-        return self._sets.store(name, self._view.from_pixels)
+    def make_source(self, split: QuestionSplit) -> QuestionSource:
+        return build_source(split, self.settings, self.vocabularies, self.preprocessor)
 
-    def _source(self, questions: Questions, name: str, buckets: int, needs: Collection[str]) -> QuestionSource:
-        store = self._store(name) if sees_images(self.config) else None
-        if store:
-            self._view.check(store.shape, f"The images of {questions.origin}")
-        masks = self._sets.masks(questions, name) if draws_masks(self.config) else None
-        letters = self._sets.letters(questions, name) if reads_letters(self.config) else None
-        return QuestionSource(questions, store, self.vocabularies, needs, buckets, masks, letters)
+    @functools.cached_property
+    def _training(self) -> QuestionSource:
+        return super().training_data()
 
     def training_data(self) -> QuestionSource:
-        self._training = self._source(self._sets.training(), "train", self.config.data.buckets, self._training_needs)
-        report_unknown(self._training.questions, self.vocabularies, self._training_needs)
         return self._training
 
-    def validation_data(self) -> dict[str, Source]:
-        if (questions := self._sets.validation()) is None:
+    def training_diagnostics(self) -> dict[str, QuestionSource]:
+        """Score an evenly spread sample of the training questions beside the validation set."""
+        training = self._training
+        count = min(self.settings.metrics.training_examples, len(training))
+        if not (count and self.splits.valid):
             return {}
-        if not (self._training or self.config.data.train or self.config.data.valid):
-            logger.info("data.valid is not set, so these scores are on built-in demo data.")
-        sources: dict[str, Source] = {"valid": self._source(questions, "valid", 1, self._needs)}
-        report_unknown(questions, self.vocabularies, self._needs)
-        if self._training and (count := min(self.config.metrics.training_examples, len(self._training))):
-            rows = np.arange(count) * len(self._training) // count
-            sources["training"] = self._sample = self._training.sample(rows, self.vocabularies, self._needs)
-        return sources
+        split = dataclasses.replace(training.split.select(np.arange(count) * len(training) // count), name="training")
+        return {"training": dataclasses.replace(training, split=split, columns=self.settings.columns(), bucket_count=1)}
 
-    def build_model(self) -> Reasoner:
-        return build_reasoner(self.config, self.vocabularies, self._view.from_pixels)
+    def build_model(self) -> ClevrModel:
+        return build_model(self.settings, self.vocabularies, self.preprocessor.from_pixels)
 
     def init(self, key: PRNGKeyArray) -> Variables:
-        images = jnp.zeros((1, *self._view.shape), jnp.uint8 if self._view.from_pixels else jnp.float32)
         batch = {"mask": jnp.ones(1, bool), "letters": jnp.ones((1, 1), jnp.int32), "places": jnp.zeros((1, 1, 2))}
-        variables = dict(self.model.init(key, batch | ({"image": images} if sees_images(self.config) else {})))
-        for network in variables["params"].values():
-            if self._word_vectors is not None and "encoder" in network:
-                network["encoder"]["embed"]["embedding"] = jnp.asarray(self._word_vectors)
-        return variables | (
-            {losses.REINFORCE: {"reward": {"baseline": jnp.float32(0)}}} if reinforces(self.config) else {}
-        )
-
-    def frozen(self, paths: Collection[str]) -> Collection[str]:
-        train = self.config.train
-        trained = ["generator/"] * trains_generator(self.config) + ["engine/", "reader/"] * train.engine
-        trained += ["baseline/encoder/" if train.encoder_only else "baseline/"]
-        return [path for path in paths if not path.startswith(tuple(trained))]
+        if self.settings.uses_images:
+            batch["image"] = jnp.zeros((1, *self.preprocessor.shape))
+        return {**self.model.init(key, batch), **losses.initial_state(self.settings)}
 
     def loss(self, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
-        if self.config.model.architecture == "generator":
-            return losses.on_programs(self.model, variables, batch, step.key if step.training else None), {}
-        return losses.on_answers(self.model, variables, batch, step, self.config)
+        if self.settings.model.architecture == "generator":
+            return losses.program_terms(self.model, variables, batch, step.key if step.training else None), {}
+        return losses.answer_terms(self.model, variables, batch, step, self.settings)
 
     def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
-        outputs, decode = {}, self.config.decode
-        if self.model.generator and "question" in batch:
-            found = self.model.programmer(variables).search(
-                batch["question"], batch["mask"], decode.max_length, decode.beam
-            )
+        model, outputs = self.model, {}
+        if model.generator and "question" in batch:
+            found = model.bind_generator(variables).search(batch, self.settings.decode)
             outputs = {"program": found.tokens, "truncated": found.truncated}
-        elif self.model.engine:
+        elif model.engine:
             outputs = {"program": batch["program"]}
-        if self.config.model.architecture != "generator":
-            ids = batch["question"] if self.config.model.architecture in BASELINES else outputs["program"]
-            logits, _ = self.model.answer(variables, batch, ids)
-            outputs |= _mask_outputs(logits, batch) if draws_masks(self.config) else {"scores": logits}
+        if not (model.engine or model.baseline):
+            return outputs
+        logits, _ = model.answer(variables, batch, outputs["program"] if model.engine else batch["question"])
+        if not self.settings.predicts_masks:
+            return outputs | {"scores": logits}
+        outputs |= losses.compare_masks(logits, batch)
+        if "region" in batch:
+            # An evaluation keeps every example's outputs, so the mask is reduced to what the report draws.
+            outputs["thumbnail"] = jnp.packbits(figures.downsample(outputs.pop("margin") > 0), axis=-1)
         return outputs
 
-    def score(self, source: Source, outputs: Mapping[int, Example]) -> dict[str, float]:
-        return metrics.score(cast(QuestionSource, source).questions, outputs, self.vocabularies)
+    def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[Row]:
+        return predict.Predictor(self, infer).predict(inputs)
 
-    def results(self, source: Source, outputs: Mapping[int, Example]) -> Iterator[dict[str, Any]]:
-        questions = cast(QuestionSource, source).questions
-        return (metrics.judge(questions, index, output, self.vocabularies) for index, output in outputs.items())
+    def fit_assets(self, inherited: Assets) -> Assets:
+        """Extend the inherited or given vocabularies by the training data's tokens, and choose pixels or features."""
+        settings, data = self.settings, self.settings.data
+        given = find_vocabularies(data.vocabulary, data.train or "")
+        assets: Assets = {name: list(inherited.get(name) or given.get(name, [])) for name in Vocabularies._fields}
+        path = None
+        if "imported" not in inherited:
+            whole = self.splits.usable("train")
+            path = whole.dataset.image_path
+            for name, column in whole.dataset.tokens.items():
+                # Only what the model trains on may add tokens. An engine on sampled programs gains no functions.
+                if name in settings.columns(training=True) or not assets[name]:
+                    least = data.min_count if name == "words" else 1
+                    common = [token for token, count in column.counts(whole.rows).items() if count >= least]
+                    new = Vocabulary(assets[name]).missing_from(common)
+                    if new and inherited.get(name):
+                        logger.info("The vocabulary gains %d %s, such as %r.", len(new), name, new[0])
+                    assets[name] += new
+        elif not all(assets[name] for name in settings.columns()):
+            raise InputError("These weights hold no vocabulary. Name their vocab.json in data.vocabulary.")
+        assets["functions"] += Vocabulary(assets["functions"]).missing_from([programs.SCENE])
+        if settings.uses_images:
+            assets["from_pixels"], assets["image_shape"] = self._image_form(inherited, path)
+        return assets
 
-    def figures(self, source: Source, outputs: Mapping[int, Example]) -> list[Gallery]:
-        return (
-            []
-            if source is self._sample
-            else figures.draw_results(cast(QuestionSource, source), outputs, self.vocabularies)
-        )
+    def _image_form(self, inherited: Assets, path: str | None) -> tuple[bool, list[int]]:
+        """Return whether the model takes pixels or features, and their height, width and channels."""
+        features = self.settings.features
+        if "image_shape" in inherited:
+            return inherited["from_pixels"], inherited["image_shape"]
+        if path and paths.is_hdf5(path):
+            return False, list(images.FeatureFile(path).shape)
+        if "imported" in inherited or (path and features.backbone):
+            stated = features.shape and (*features.shape[1:], features.shape[0])
+            return False, list(stated or FeatureExtractor(features).shape)
+        if features.backbone:
+            logger.info("The demo scenes are read as pixels, so that nothing is downloaded.")
+        return True, [*self.settings.model.pixels.size, 3]
+
+    def score(self, source: QuestionSource, outputs: Outputs) -> dict[str, float]:
+        return evaluate.score(source, outputs)
+
+    def results(self, source: QuestionSource, outputs: Outputs) -> Iterator[Row]:
+        return (evaluate.result_row(source, index, output) for index, output in outputs.items())
+
+    def figures(self, source: QuestionSource, outputs: Outputs) -> list[Gallery]:
+        return [] if source.split.name == "training" else figures.draw_results(source, outputs)
 
     def picture(self, example: Example) -> Picture:
         return figures.draw_example(example, self.vocabularies)
 
-    def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[dict[str, Any]]:
-        return self.predictor(infer)(inputs, self.folder)
-
-    def predictor(self, infer: Infer) -> Predictor:
-        return Predictor(self.config, self.vocabularies, self._sets, self._view, infer)
-
-    @property
-    def picture_size(self) -> tuple[int, ...]:
-        return self._view.shape[:2] if self._view.from_pixels else self._sets.extractor.size
-
-    def see(self, pixels: UInt8[Array, "b height width 3"]) -> Array:
-        """Turn pictures of `picture_size` into the model's images, inside a compiled program."""
-        if self._view.from_pixels:
-            return pixels
-        self._view.check(self._sets.extractor.shape, "The network under `features`")
-        return self._sets.extractor.traced(pixels)
-
     def sample_input(self, folder: RunFolder) -> list[str]:
-        assert self._training
-        questions, store = self._training.questions, self._training.store
-        name, flag = ("words", "--question") if "words" in self._needs else ("functions", "--program")
-        text = " ".join(questions.tokens[name].row(0))
-        if not store:
+        source = self._training
+        text = " ".join(source.dataset.tokens[source.columns[0]].row(source.rows[0]))
+        if not source.store:
             return [text]
-        if not (photo := store.photo(int(questions.images[0]))):
-            return ["IMAGE", flag, text]
-        arguments = [folder.write("sample.png", encode_png(photo)), flag, text]
-        if not (letters := self._training.letters):
-            return arguments
-        listed = json.dumps({"tokens": [letters.listed(questions.images[0])]})
-        return [*arguments, "--tokens", folder.write("sample.json", listed.encode())]
+        photo, flag = source.photo(0), "--question" if "words" in source.columns else "--program"
+        arguments = [folder.write("sample.png", encode_png(photo)) if photo else "IMAGE", flag, text]
+        if source.letters:
+            tokens = json.dumps({"tokens": [source.letters.to_json(source.images[0])]})
+            arguments += ["--tokens", folder.write("sample.json", tokens.encode())]
+        return arguments
 
-    def import_weights(self, tensors: Weights) -> Weights:
-        baseline = {f"{losses.REINFORCE}/reward/baseline": np.zeros((), np.float32)} if reinforces(self.config) else {}
-        return pytorch.convert(tensors, self.config, self.vocabularies.functions) | baseline
+    def check_start(self) -> None:
+        warm_start.check_start(self.settings)
+
+    def initial_weights(self) -> Weights:
+        settings = self.settings
+        if not settings.model.word_vectors:
+            return {}
+        vectors = read_word_vectors(settings.model.word_vectors, self.vocabularies.words)
+        if (size := vectors.shape[1]) != settings.model.text.embedding:
+            raise InputError(f"The word vectors have {size} numbers each. Set model.text.embedding to that.")
+        networks = (name for name in ("generator", "baseline") if getattr(self.model, name))
+        return {f"params/{name}/encoder/embed/embedding": vectors for name in networks}
 
     def adapt_weights(self, weights: Weights, assets: Assets, fresh: Weights) -> Weights:
-        has_vectors = self._word_vectors is not None
-        adapted = adaptation.adapt(weights, _vocabularies(assets), self.vocabularies, fresh, has_vectors)
-        return adapted | {path: weight for path, weight in fresh.items() if path.startswith(losses.REINFORCE)}
+        old, has_vectors = Vocabularies.from_assets(assets), bool(self.settings.model.word_vectors)
+        return warm_start.adapt_weights(weights, old, self.vocabularies, fresh, has_vectors)
 
+    def frozen(self, paths: Collection[str]) -> Collection[str]:
+        train = self.settings.train
+        is_trained = {"generator": self.settings.trains_generator, "engine": train.engine, "reader": train.engine}
+        is_trained["baseline"] = not train.encoder_only
+        return [x for x in paths if not (is_trained[x.partition("/")[0]] or x.startswith("baseline/encoder/"))]
 
-def _mask_outputs(logits: Float[Array, "b h w 2"], batch: Batch) -> dict[str, Array]:
-    margin = logits[..., 1] - logits[..., 0]
-    if "region" not in batch:
-        return {"margin": margin}
-    intersection, union = losses.overlap(margin > 0, batch["region"])
-    sketch = jnp.packbits(figures.shrink(margin > 0).reshape(len(margin), -1), axis=1)
-    return {"intersection": intersection, "union": union, "sketch": sketch}
+    @classmethod
+    def translate_checkpoints(cls, notes: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], Assets]:
+        return torch_import.translate_checkpoints(notes)
 
-
-def _vocabularies(assets: Assets) -> Vocabularies:
-    return Vocabularies(*(Vocabulary(assets.get(name, [])) for name in Vocabularies._fields))
+    def import_weights(self, tensors: Weights) -> Weights:
+        converted = torch_import.convert_weights(tensors, self.settings, self.vocabularies.functions)
+        return converted | by_path(losses.initial_state(self.settings))
 
 
 RECIPE = ClevrRecipe

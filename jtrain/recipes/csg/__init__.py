@@ -1,1 +1,1 @@
-"""Constructive solid geometry: voxels in, a program out."""
+"""Constructive solid geometry (CSG): given a shape as voxels, find a program that builds it from primitives."""

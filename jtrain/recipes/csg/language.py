@@ -1,6 +1,9 @@
-"""Postfix programs of spheres, cubes and cylinders: as text, as instructions and as tokens.
+"""The CSG language: postfix programs of spheres, cubes and cylinders. A program has three forms.
 
-An instruction is a kind, a centre's x, y and z, a size (a radius, or a cube's side) and a cylinder's height.
+- Text is what users read and write, such as `sp(32,32,32,16)cu(24,24,40,28)-`.
+- Instructions are what the renderer runs. Each is six integers: a kind, the centre's x, y and z, a size (a radius, or a
+  cube's side) and a cylinder's height.
+- Tokens are what the networks predict. Only the primitives on a coarse grid, the vocabulary, have a token.
 """
 
 import functools
@@ -19,38 +22,46 @@ SIDE = 64
 
 CENTRES, SIZES = range(8, 57, 8), range(8, 33, 4)
 PRIMITIVES = 6631
+"""The vocabulary's primitives are the first tokens. The three operators and STOP come after them."""
 STOP = PRIMITIVES + END - UNION
 START = TOKENS = STOP + 1
-MOST_TOKENS = 31
+MAX_TOKENS = 31
 
 Program = Int[np.ndarray, "t 6"]
 Numbers = TypeVar("Numbers", np.ndarray, Array)
 
 _LONG, _SHORT, _SYMBOLS = ("sp", "cu", "cy"), ("p", "u", "y"), "+*-$"
+_ARITY = (4, 4, 5)  # How many numbers each kind of primitive takes.
 _PRIMITIVE = re.compile(r"([a-z]+)\s*\(([^()]*)\)", re.IGNORECASE | re.ASCII)
 _NUMBER = re.compile(r"[0-9]{1,3}")
 
 
 class ExpressionError(ValueError):
+    """A program's text is malformed. The message gives the column, counted from 1."""
+
     def __init__(self, column: int, cause: str) -> None:
         super().__init__(f"column {column}: {cause}")
 
 
-def parse(expression: str, on_vocabulary: bool = False, most: int = MOST_TOKENS) -> Program:
-    """Read a valid program of at most `most` tokens, in either spelling. Spaces and a final $ are allowed."""
+def parse(expression: str, on_vocabulary: bool = False, max_tokens: int = MAX_TOKENS) -> Program:
+    """Convert a program's text to instructions, or raise `ExpressionError` if it is not a valid program.
+
+    Primitives may have long or short names (`sp` or `p`). Spaces and a final $ are allowed. With `on_vocabulary`, a
+    primitive that has no token is an error too.
+    """
     program: list[list[int]] = []
     body, position, depth = expression.rstrip().removesuffix("$").rstrip(), 0, 0
     while (position := len(body) - len(body[position:].lstrip())) < len(body):
         column, character = position + 1, body[position]
-        if len(program) == most:
-            raise ExpressionError(column, f"the program has more than {most} tokens")
+        if len(program) == max_tokens:
+            raise ExpressionError(column, f"the program has more than {max_tokens} tokens")
         if character in _SYMBOLS[:-1]:
             if depth < 2:
                 raise ExpressionError(column, f"{character} needs two shapes before it, and has {depth}")
             program.append([UNION + _SYMBOLS.index(character), 0, 0, 0, 0, 0])
             position, depth = position + 1, depth - 1
         elif match := _PRIMITIVE.match(body, position):
-            program.append(_read_primitive(match, on_vocabulary))
+            program.append(_parse_primitive(match, on_vocabulary))
             position, depth = match.end(), depth + 1
         else:
             rest = body[position : position + 12]
@@ -61,69 +72,72 @@ def parse(expression: str, on_vocabulary: bool = False, most: int = MOST_TOKENS)
     return np.array(program, np.int32)
 
 
-def spell(program: Program, names: Sequence[str] = _LONG) -> str:
-    """Write a program up to its end."""
+def to_text(program: Program, names: Sequence[str] = _LONG) -> str:
+    """Convert instructions to text, up to the first END."""
     instructions = itertools.takewhile(lambda instruction: instruction[0] != END, program.tolist())
     return "".join(
-        _SYMBOLS[kind - UNION] if kind >= UNION else f"{names[kind]}({','.join(map(str, numbers[: _arity(kind)]))})"
+        _SYMBOLS[kind - UNION] if kind >= UNION else f"{names[kind]}({','.join(map(str, numbers[: _ARITY[kind]]))})"
         for kind, *numbers in instructions
     )
 
 
-def reach(primitives: Int[Numbers, "*n 6"]) -> Int[Numbers, "*n 3"]:
+def half_extents(primitives: Int[Numbers, "*n 6"]) -> Int[Numbers, "*n 3"]:
     """Return how far each primitive's voxels go from its centre, along each axis."""
-    library, kind, size = primitives.__array_namespace__(), primitives[..., 0], primitives[..., 4]
-    across = library.where(kind == CUBE, (size - 1) // 2, size - 1)
-    return library.stack([across, across, library.where(kind == CYLINDER, (primitives[..., 5] - 1) // 2, across)], -1)
+    xp, kind, size = primitives.__array_namespace__(), primitives[..., 0], primitives[..., 4]
+    radius = xp.where(kind == CUBE, (size - 1) // 2, size - 1)
+    return xp.stack([radius, radius, xp.where(kind == CYLINDER, (primitives[..., 5] - 1) // 2, radius)], -1)
 
 
 @functools.cache
 def instructions() -> Int[np.ndarray, "tokens+1 6"]:
-    """Return each token's instruction. START, the last, does nothing. The order is that of the short spellings."""
+    """Return the table of every token's instruction. The last row is for START, which acts as END.
+
+    Primitives are sorted by their text with short names, which gives them the same token ids as in 3DCSGNet.
+    """
     primitives = []
     for x, y, z, size in itertools.product(CENTRES, CENTRES, CENTRES, SIZES):
-        primitives += [[SPHERE, x, y, z, size, 0]] * _fits_round(size, x, y, z)
-        primitives += [[CUBE, x, y, z, size, 0]] * _fits_flat(size, x, y, z)
+        if _fits_round(size, x, y, z):
+            primitives.append([SPHERE, x, y, z, size, 0])
+        if _fits_flat(size, x, y, z):
+            primitives.append([CUBE, x, y, z, size, 0])
         primitives += [[CYLINDER, x, y, z, size, h] for h in SIZES if _fits_round(size, x, y) and _fits_flat(h, z)]
-    primitives.sort(key=lambda instruction: spell(np.array([instruction]), _SHORT))
+    primitives.sort(key=lambda instruction: to_text(np.array([instruction]), _SHORT))
     others = [[kind, 0, 0, 0, 0, 0] for kind in (UNION, INTERSECTION, DIFFERENCE, END, END)]
     return np.array(primitives + others, np.int32)
 
 
 def token_names() -> list[str]:
-    return [spell(instruction[None], _SHORT) or _SYMBOLS[-1] for instruction in instructions()[:TOKENS]]
+    """Return the vocabulary as 3DCSGNet lists it in draws.txt."""
+    return [to_text(instruction[None], _SHORT) or _SYMBOLS[-1] for instruction in instructions()[:TOKENS]]
 
 
-def to_tokens(program: Program, length: int) -> list[int]:
-    """Number a program of the vocabulary's primitives, and fill it up with STOP."""
+def tokenize(expression: str, length: int) -> list[int]:
+    """Convert a program's text to `length` tokens, padded with STOP. Its primitives must be in the vocabulary."""
+    program = parse(expression, on_vocabulary=True, max_tokens=length)
     return [_token_ids()[tuple(row)] for row in program.tolist()] + [STOP] * (length - len(program))
 
 
-def _read_primitive(match: re.Match[str], on_vocabulary: bool) -> list[int]:
+def _parse_primitive(match: re.Match[str], on_vocabulary: bool) -> list[int]:
     name, numbers, column = match[1].lower(), [part.strip() for part in match[2].split(",")], match.start() + 1
-    if name not in (*_LONG, *_SHORT):
+    if name not in _LONG + _SHORT:
         raise ExpressionError(column, f"{match[1][:20]} is not a primitive: those are sp, cu and cy, or p, u and y")
-    kind = (*_LONG, *_SHORT).index(name) % len(_LONG)
-    if len(numbers) != _arity(kind) or not all(map(_NUMBER.fullmatch, numbers)):
+    kind = (_LONG + _SHORT).index(name) % len(_LONG)
+    if len(numbers) != _ARITY[kind] or not all(map(_NUMBER.fullmatch, numbers)):
         meaning = ("radius", "side", "radius, height")[kind]
-        raise ExpressionError(column, f"{name} takes {_arity(kind)} whole numbers: x, y, z, {meaning}")
+        raise ExpressionError(column, f"{name} takes {_ARITY[kind]} whole numbers: x, y, z, {meaning}")
     values = [*map(int, numbers)]
     if max(values[:3]) >= SIDE or not 1 <= min(values[3:]) <= max(values[3:]) <= 2 * SIDE:
         raise ExpressionError(column, f"a centre must be from 0 to {SIDE - 1}, and a size from 1 to {2 * SIDE}")
     instruction = [kind, *values, 0][:6]
     if on_vocabulary and tuple(instruction) not in _token_ids():
         cause = "centres are multiples of 8, sizes multiples of 4 from 8 to 32, and it must lie inside the volume"
-        raise ExpressionError(column, f"{spell(np.array([instruction]))} is not in the vocabulary: {cause}")
+        raise ExpressionError(column, f"{to_text(np.array([instruction]))} is not in the vocabulary: {cause}")
     return instruction
 
 
 @functools.cache
 def _token_ids() -> dict[tuple[int, ...], int]:
     return {tuple(instruction): token for token, instruction in enumerate(instructions()[:TOKENS].tolist())}
-
-
-def _arity(kind: int) -> int:
-    return 5 if kind == CYLINDER else 4
 
 
 def _fits_round(radius: int, *centres: int) -> bool:

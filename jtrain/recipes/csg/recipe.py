@@ -1,203 +1,175 @@
-"""CSG program induction: voxels in, a program out."""
+"""The CSG recipe, which connects its data, networks and search to the core."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Literal, cast
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jaxtyping import Bool, Int, PRNGKeyArray
-from ml_collections import ConfigDict
+from jaxtyping import PRNGKeyArray
 
-from jtrain.core.recipe import Assets, Batch, Infer, Recipe, Rounds, Step, Variables, Weights
-from jtrain.core.terms import Term, Terms
-from jtrain.core.weights import check_fit
-from jtrain.data.source import Example, Source
+from jtrain.contract.dataset_recipe import DatasetRecipe
+from jtrain.contract.recipe import Assets, Batch, Directions, Infer, Outputs, Rounds, Row, Step
+from jtrain.contract.terms import Term, Terms
+from jtrain.data.source import Example
+from jtrain.data.splits import Split
 from jtrain.errors import InputError
-from jtrain.recipes.csg import demo, figures, language, prediction, renderer, search
-from jtrain.recipes.csg.csgnet import CsgNet
-from jtrain.recipes.csg.data import ShapeSource
-from jtrain.recipes.csg.defaults import DEFAULTS, check_config
-from jtrain.recipes.csg.language import STOP
-from jtrain.recipes.csg.matcher import Matcher
-from jtrain.recipes.csg.pytorch import convert_csgnet
-from jtrain.recipes.csg.sets import CsgSets, CsgSource
-from jtrain.recipes.csg.voxels import Framing, Solid
-from jtrain.runs.folder import RunFolder
-from jtrain.runs.outputs import Outputs
-from jtrain.runs.pictures import Gallery, Picture, sample_and_worst
+from jtrain.recipes.csg import evaluate, figures, language, renderer
+from jtrain.recipes.csg.compat.torch_import import convert_csgnet
+from jtrain.recipes.csg.config import CsgConfig
+from jtrain.recipes.csg.data import demo
+from jtrain.recipes.csg.data.dataset import CsgDataset, ShapeDataset, read_dataset
+from jtrain.recipes.csg.data.source import CsgSource
+from jtrain.recipes.csg.models import decoding
+from jtrain.recipes.csg.models.csgnet import CsgNet
+from jtrain.recipes.csg.models.matcher import Matcher
+from jtrain.recipes.csg.predict import predict
+from jtrain.reporting.pictures import Gallery, Picture
+from jtrain.storage.outputs import OutputFolder
+from jtrain.storage.run_folder import RunFolder
+from jtrain.storage.weights import Variables, Weights, check_fit
 
 BEST = "best_programs"
 """The collection in which self-training keeps each shape's best program so far, and its IoU."""
 
-_SHAPES_IN_A_GALLERY = 5
 
+class CsgRecipe(DatasetRecipe[CsgConfig, CsgDataset, CsgSource]):
+    """Predicts a CSG program for a shape.
 
-class CsgRecipe(Recipe):
-    model: CsgNet | Matcher
-    defaults = DEFAULTS
-    metrics: ClassVar[Mapping[str, Literal["min", "max"]]] = dict.fromkeys(
-        ("iou", "iou_plus_one", "token_accuracy", "valid_programs"), "max"
-    )
-    fixed_keys = ("data.grid", "data.max_tokens")
+    Supervised training takes programs, and renders them inside the step to get the inputs. Self-training takes shapes.
+    Before each round it decodes them all, and it then trains on the best program that it has found for each.
+    """
 
-    def __init__(self, config: ConfigDict, assets: Assets | None = None, inherited: Assets | None = None) -> None:
-        super().__init__(config, assets, inherited)
-        check_config(config)
-        data, self._self_trains = config.data, bool(config.self_training.round_steps)
-        self._framing = Framing(data.grid, data.centre, data.fill, data.up)
-        self._sets = CsgSets(data, self._framing, wants_shapes=self._self_trains)
+    schema = CsgConfig
+    defaults: ClassVar = {"checkpoint": {"metric": "iou"}}
+    metrics: ClassVar[Directions] = dict.fromkeys(("iou", "iou_plus_one", "token_accuracy", "valid_programs"), "max")
 
-    def fit_assets(self, inherited: Assets) -> Assets:
-        shapes = {"shape_count": len(self._sets.training())} if self._self_trains else {}
-        return {"vocabulary": language.token_names()} | shapes
+    def read_dataset(self, name: str, path: str) -> CsgDataset:
+        dataset = read_dataset(path, self.settings.data)
+        if name != "train" or isinstance(dataset, ShapeDataset) == self.settings.self_trains:
+            return dataset
+        if self.settings.self_trains:
+            raise InputError(f"{path} has programs, and self-training takes voxel files. Use --config=csg.")
+        raise InputError(f"{path} has shapes, and no programs to learn from. Use --config=csg_self_train.")
 
-    def training_data(self) -> CsgSource:
-        return self._sets.training()
+    def demo_dataset(self, name: str) -> CsgDataset:
+        return demo.demo_dataset(name, self.settings)
 
-    def validation_data(self) -> dict[str, Source]:
-        source = self._sets.validation()
-        return {} if source is None else {"valid": source}
+    def make_source(self, split: Split[CsgDataset]) -> CsgSource:
+        return CsgSource(split)
 
-    def build_model(self) -> CsgNet | Matcher:
-        model, grid = self.config.model, self.config.data.grid
-        if model.architecture == "matcher":
-            return Matcher(grid, model.embedding, model.decoder_hidden, self.dtype)
-        sizes = tuple(model.channels), model.embedding, model.decoder_hidden
-        return CsgNet(grid, *sizes, model.dropout, self.dtype, self.config.remat)
-
-    def init(self, key: PRNGKeyArray) -> Variables:
-        tokens = jnp.array([[0, STOP]])
-        variables = dict(self.model.init(key, self._render(tokens), jnp.ones(1, bool), tokens, False))
-        if self._self_trains:
-            count, length = self.assets["shape_count"], self.config.data.max_tokens + 1
-            variables[BEST] = {"tokens": jnp.full((count, length), STOP, jnp.int32), "iou": jnp.zeros(count)}
-        return variables
-
-    def pretrained(self) -> None:
-        if self._self_trains:
+    def check_start(self) -> None:
+        if self.settings.self_trains and not self.settings.init_from:
             raise InputError(
                 "Self-training starts from a trained model. Train one on programs first, as in "
                 "`jtrain train --config=csg`, and name its run, as in --config.init_from=runs/csg-demo."
             )
 
-    def loss(self, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
-        if "tokens" in batch:
-            return self._likelihood(variables, self._render(batch["tokens"]), batch["tokens"], batch["mask"], step)
-        if not step.training:
-            return {}, {}
-        tokens, score = (variables[BEST][name][batch["index"]] for name in ("tokens", "iou"))
-        is_real = jax.random.bernoulli(
-            jax.random.fold_in(step.key, 1), self.config.self_training.real_share, score.shape
-        )
-        solids = jnp.where(is_real[:, None, None, None], batch["solid"], self._render(tokens))
-        terms, changed = self._likelihood(variables, solids, tokens, batch["mask"] & (score > 0), step)
-        return terms | {"best_program_iou": Term.of(score, batch["mask"], 0)}, changed
+    def build_model(self) -> nn.Module:
+        model, grid = self.settings.model, self.settings.data.grid
+        if model.architecture == "matcher":
+            return Matcher(grid, model.embedding, model.decoder_hidden, self.dtype)
+        sizes = model.channels, model.embedding, model.decoder_hidden
+        return CsgNet(grid, *sizes, model.dropout, self.dtype, self.settings.remat)
 
-    def _likelihood(
-        self,
-        variables: Variables,
-        solids: search.Solids,
-        tokens: Int[Array, "b t"],
-        mask: Bool[Array, " b"],
-        step: Step,
-    ) -> tuple[Terms, Variables]:
-        """The loss is a whole program's, up to its first STOP, averaged over programs."""
-        inputs, rngs = (solids, mask, tokens, step.training), {"dropout": step.key}
-        reading, changed = self.model.apply(variables, *inputs, rngs=rngs, mutable=["batch_stats"])
-        is_stop = tokens == STOP
+    def init(self, key: PRNGKeyArray) -> Variables:
+        tokens = jnp.array([[0, language.STOP]])
+        variables = dict(self.model.init(key, self._render(tokens), jnp.ones(1, bool), tokens, False))
+        if self.settings.self_trains:
+            count, length = self.assets["shape_count"], self.settings.data.max_tokens + 1
+            variables[BEST] = {"tokens": jnp.full((count, length), language.STOP, jnp.int32), "iou": jnp.zeros(count)}
+        return variables
+
+    def loss(self, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
+        """The negative log-likelihood of each program, up to and including its first STOP, averaged over programs."""
+        mask, terms = batch["mask"], {}
+        if "tokens" in batch:
+            tokens, solids = batch["tokens"], self._render(batch["tokens"])
+        elif step.training:
+            tokens, iou = (variables[BEST][name][batch["index"]] for name in ("tokens", "iou"))
+            key, share = jax.random.fold_in(step.key, 1), self.settings.self_training.real_share
+            is_real = jax.random.bernoulli(key, share, iou.shape)
+            solids = jnp.where(is_real[:, None, None, None], batch["solid"], self._render(tokens))
+            mask, terms = mask & (iou > 0), {"best_program_iou": Term.of(iou, mask, 0)}
+        else:  # Validation shapes have no labels, so `score` supplies their loss.
+            return {}, {}
+        inputs, is_stop = (solids, mask, tokens, step.training), tokens == language.STOP
+        scores, changed = self.model.apply(variables, *inputs, rngs={"dropout": step.key}, mutable=["batch_stats"])
         is_label = mask[:, None] & (is_stop.cumsum(1) == is_stop)
-        loss = Term.of(-jnp.where(is_label, reading.log_probabilities, 0).sum(1), mask)
-        return {"loss": loss, "token_accuracy": Term.of(reading.is_likeliest, is_label, 0)}, dict(changed)
+        loss = Term.of(-jnp.where(is_label, scores.log_probabilities, 0).sum(1), mask)
+        return {"loss": loss, "token_accuracy": Term.of(scores.is_correct, is_label, 0)} | terms, dict(changed)
+
+    def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
+        config, solids = self.settings.decode, batch["solid"] if "solid" in batch else self._render(batch["tokens"])
+        best = decoding.rerank_by_iou(decoding.decode(self.model, variables, solids, batch["mask"], config), solids)
+        programs = decoding.refine(renderer.to_instructions(best.tokens), solids, config.refine, on_vocabulary=False)
+        rendered = renderer.render(programs, self.settings.data.grid)
+        return {
+            "program": programs,
+            "iou": renderer.program_iou(programs, solids),
+            "iou_plus_one": renderer.count_voxels(rendered & solids) / (renderer.count_voxels(rendered | solids) + 1),
+            "valid": renderer.is_valid(programs[..., 0]),
+            "log_probability": best.log_probability,
+            "truncated": best.truncated,
+        }
+
+    def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[Row]:
+        folder = OutputFolder(self.settings.predict.output, self.folder) if self.settings.predict.write else None
+        return predict(inputs, infer, self.settings.data, folder)
+
+    def fit_assets(self, inherited: Assets) -> Assets:
+        shapes = {"shape_count": len(self.splits.train)} if self.settings.self_trains else {}
+        return {"vocabulary": language.token_names()} | shapes
+
+    def score(self, source: CsgSource, outputs: Outputs) -> dict[str, float]:
+        return evaluate.score(source, outputs)
+
+    def results(self, source: CsgSource, outputs: Outputs) -> Iterator[Row]:
+        return ({"input": source.name(index)} | evaluate.describe(output) for index, output in outputs.items())
+
+    def figures(self, source: CsgSource, outputs: Outputs) -> list[Gallery]:
+        return figures.galleries(source, outputs, self.settings.data.grid)
+
+    def picture(self, example: Example) -> Picture:
+        return figures.picture(example, self.settings.data.grid)
+
+    def sample_input(self, folder: RunFolder) -> str:
+        path = self.settings.data.train
+        return path if path and self.settings.self_trains else demo.SAMPLE_PROGRAM
+
+    def adapt_weights(self, weights: Weights, assets: Assets, fresh: Weights) -> Weights:
+        """Start with an empty table of best programs, since another run's table is for other shapes."""
+        adapted = {path: x for path, x in weights.items() if not path.startswith(BEST)}
+        adapted |= {path: x for path, x in fresh.items() if path.startswith(BEST)}
+        if self.settings.self_trains:
+            check_fit(adapted, fresh, self.settings.init_from, "Set the model keys to those it was trained with.")
+        return adapted
 
     def rounds(self) -> Rounds | None:
-        return Rounds(self.config.self_training.round_steps, reset_optimizer=True) if self._self_trains else None
+        steps = self.settings.self_training.round_steps
+        return Rounds(steps, reset_optimizer=True) if steps else None
 
     def refresh(self, variables: Variables, batch: Batch) -> Variables:
-        config, solids, table = self.config, batch["solid"], variables[BEST]
-        found = self._search(variables, solids, batch["mask"], config.data.max_tokens + 1, grammar=True)
-        programs = search.refine(
-            renderer.look_up(found.tokens), solids, config.self_training.refine, on_vocabulary=True
-        )
-        new = {"tokens": search.nearest_tokens(programs), "iou": search.fit(programs, solids)}
+        """Decode a batch of shapes, and store each program whose IoU beats that shape's best so far."""
+        settings, solids, table = self.settings, batch["solid"], variables[BEST]
+        config = dataclasses.replace(settings.decode, max_length=settings.data.max_tokens + 1, grammar=True)
+        best = decoding.rerank_by_iou(decoding.decode(self.model, variables, solids, batch["mask"], config), solids)
+        programs = renderer.to_instructions(best.tokens)
+        programs = decoding.refine(programs, solids, settings.self_training.refine, on_vocabulary=True)
+        new = {"tokens": decoding.to_tokens(programs), "iou": renderer.program_iou(programs, solids)}
         is_better = batch["mask"] & (new["iou"] > table["iou"][batch["index"]])
         rows = jnp.where(is_better, batch["index"], len(table["iou"]))
         return {BEST: {name: table[name].at[rows].set(new[name], mode="drop") for name in table}}
 
-    def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
-        decode, solids = self.config.decode, batch["solid"] if "solid" in batch else self._render(batch["tokens"])
-        found = self._search(variables, solids, batch["mask"], decode.max_length, decode.grammar)
-        programs = search.refine(renderer.look_up(found.tokens), solids, decode.refine, on_vocabulary=False)
-        drawn = renderer.render(programs, self.config.data.grid)
-        return {
-            "program": programs,
-            "iou": search.fit(programs, solids),
-            "iou_plus_one": renderer.count(drawn & solids) / (renderer.count(drawn | solids) + 1),
-            "valid": renderer.is_valid(programs[..., 0]),
-            "log_probability": found.log_probability,
-            "truncated": found.truncated,
-        }
-
-    def _search(
-        self, variables: Variables, solids: search.Solids, mask: Bool[Array, " b"], length: int, grammar: bool
-    ) -> search.Found:
-        found = search.beams(self.model, variables, solids, mask, self.config.decode.beam, length, grammar)
-        return search.best_fit(found, solids)
-
-    def _render(self, tokens: Int[Array, "b t"]) -> search.Solids:
-        return renderer.render(renderer.look_up(tokens), self.config.data.grid)
-
-    def score(self, source: Source, outputs: Mapping[int, Example]) -> dict[str, float]:
-        def mean(name: str) -> float:
-            return float(np.mean([output[name] for output in outputs.values()], dtype=float))
-
-        # Shapes have no labels, so their loss is that of the programs found for them.
-        own_loss = {"loss": -mean("log_probability")} if isinstance(source, ShapeSource) else {}
-        return own_loss | {"iou": mean("iou"), "iou_plus_one": mean("iou_plus_one"), "valid_programs": mean("valid")}
-
-    def results(self, source: Source, outputs: Mapping[int, Example]) -> Iterator[dict[str, Any]]:
-        return ({"input": cast(CsgSource, source).name(i)} | prediction.describe(x) for i, x in outputs.items())
-
-    def figures(self, source: Source, outputs: Mapping[int, Example]) -> list[Gallery]:
-        def draw(index: int) -> Picture:
-            program, name = outputs[index]["program"], cast(CsgSource, source).name(index)
-            drawn = prediction.render_one(program, self.config.data.grid)
-            image = figures.draw_solids({"Input": self._solid(source.example(index, None)), "Output": drawn})
-            texts = {"Input": os.path.basename(name), "Output": language.spell(program)}
-            return Picture(image, {"IoU": f"{outputs[index]['iou']:.2f}"}, texts)
-
-        return sample_and_worst("shapes", list(outputs), lambda x: float(outputs[x]["iou"]), draw, _SHAPES_IN_A_GALLERY)
-
-    def picture(self, example: Example) -> Picture:
-        program = {"Program": language.spell(language.instructions()[example["tokens"]])} if "tokens" in example else {}
-        return Picture(figures.draw_solids({"Front and back": self._solid(example)}), program)
-
-    def _solid(self, example: Example) -> Solid:
-        if "solid" in example:
-            return example["solid"]
-        return prediction.render_one(language.instructions()[example["tokens"]], self.config.data.grid)
-
-    def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[dict[str, Any]]:
-        outputs = Outputs(self.config.predict.output, self.folder) if self.config.predict.write else None
-        return prediction.Predictor(self._framing, outputs)(inputs, infer)
-
-    def sample_input(self, folder: RunFolder) -> str:
-        return self.config.data.train if self._self_trains and self.config.data.train else demo.SAMPLE
-
     def import_weights(self, tensors: Weights) -> Weights:
-        if self.config.model.architecture != "csgnet" or self._self_trains:
+        if self.settings.model.architecture != "csgnet" or self.settings.self_trains:
             raise InputError("The original's weights are CSGNet's. Import them with --config=csg_net first.")
-        return convert_csgnet(tensors, len(self.config.model.channels))
+        return convert_csgnet(tensors, len(self.settings.model.channels))
 
-    def adapt_weights(self, weights: Weights, assets: Assets, fresh: Weights) -> Weights:
-        """Another run's table of programs is for other shapes."""
-        network = {path: x for path, x in weights.items() if not path.startswith(BEST)}
-        table = {path: x for path, x in fresh.items() if path.startswith(BEST)}
-        if self._self_trains:
-            check_fit(network | table, fresh, self.config.init_from, "Set the model keys to those it was trained with.")
-        return network | table
+    def _render(self, tokens: renderer.Tokens) -> renderer.Solids:
+        return renderer.render(renderer.to_instructions(tokens), self.settings.data.grid)
 
 
 RECIPE = CsgRecipe

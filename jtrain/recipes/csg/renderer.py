@@ -1,9 +1,11 @@
-"""The stack machine, on solids that hold a bit for each voxel.
+"""Rendering of programs to voxels on the device, and the IoU of the results.
 
-A solid is indexed by x, y and a word of 32 steps along z, lowest bit first. Every primitive meets each line along z in
-one interval, so a word is a mask between two ends, and an operation or an overlap takes 32 voxels at a time.
+A solid is a voxel grid packed to one bit per voxel. It is indexed by x, y and a 32-bit word along z, lowest bit first.
+A primitive meets each line along z in one interval, so each of its words is a simple bit mask. Boolean operations and
+voxel counts then handle 32 voxels at a time.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,77 +14,108 @@ from jaxtyping import Bool, Float, Int, UInt32
 from jtrain.recipes.csg import language
 from jtrain.recipes.csg.language import CUBE, DIFFERENCE, END, INTERSECTION, SIDE, SPHERE, UNION
 
+Solid = UInt32[np.ndarray, "*n x y words"]
+"""A solid on the host, or a stack of them."""
+
+Solids = UInt32[Array, "*n x y words"]
+"""Any number of solids, on the device."""
+
+Programs = Int[Array, "b t 6"]
+"""A batch of programs as instructions, padded with END."""
+
+Tokens = Int[Array, "b t"]
+"""A batch of programs as tokens, padded with STOP."""
+
+Mask = Bool[Array, " b"]
+"""False for the rows that only pad a batch."""
+
 _WORD = 32
 
 
-def look_up(tokens: Int[Array, "*shape"]) -> Int[Array, "*shape 6"]:
+def to_instructions(tokens: Int[Array, "*shape"]) -> Int[Array, "*shape 6"]:
+    """Look up each token's instruction."""
     return jnp.asarray(language.instructions())[tokens]
 
 
-def render(programs: Int[Array, "b t 6"], grid: int) -> UInt32[Array, "b grid grid words"]:
-    """Run each program up to its first END. An invalid one gives an empty solid."""
+def render(programs: Programs, grid: int) -> Solids:
+    """Run each program up to its first END, on a grid of `grid`³ voxels. An invalid program gives an empty solid."""
     kinds, length = programs[..., 0], programs.shape[1]
-    pushes, joins, depths = _trace(kinds)
+    pushes, combines, depths = _simulate_stack(kinds)
     slots, rows = (length + 1) // 2, jnp.arange(len(programs))
     primitives = jnp.take_along_axis(programs, nth_true(pushes, slots)[..., None], 1)
-    # The machine first runs on numbers alone. They say which of the primitives or earlier results each operation takes.
-    registers = jnp.where(pushes, pushes.cumsum(1) - 1, slots + joins.cumsum(1) - 1)
+    # Each primitive and each operation's result gets a register, so that no stack of solids has to be kept. An
+    # operation's right operand comes from the step before it, and its left from the last step of the same depth.
+    registers = jnp.where(pushes, pushes.cumsum(1) - 1, slots + combines.cumsum(1) - 1)
     steps = jnp.arange(length)
     left = jnp.where((steps < steps[:, None]) & (depths[:, None] == depths[..., None]), steps, 0).max(-1)
-    solids, operations = render_primitives(primitives, grid).swapaxes(0, 1), nth_true(joins, slots - 1)
-    results = list(solids)
+    results = list(render_primitives(primitives, grid).swapaxes(0, 1))
     top = results[0]
 
-    def read(step: Int[Array, " b"]) -> UInt32[Array, "b grid grid words"]:
+    def result_of(step: Int[Array, " b"]) -> Solids:
         register = registers[rows, step][:, None, None, None]
         return jnp.select([register == number for number in range(len(results))], results, jnp.uint32(0))
 
-    for number, step in enumerate(operations.T):
-        results.append(combine(kinds[rows, step], read(left[rows, step]), read(step - 1)))
-        top = jnp.where((joins.sum(1) > number)[:, None, None, None], results[-1], top)
+    for number, step in enumerate(nth_true(combines, slots - 1).T):
+        results.append(combine(kinds[rows, step], result_of(left[rows, step]), result_of(step - 1)))
+        top = jnp.where((combines.sum(1) > number)[:, None, None, None], results[-1], top)
     return jnp.where(is_valid(kinds)[:, None, None, None], top, 0)
 
 
+_compiled_render = jax.jit(render, static_argnums=1)
+
+
+def render_one(program: language.Program, grid: int) -> Solid:
+    """Render one program from the host. It is padded to a multiple of 8 steps, so that few lengths are compiled."""
+    padding = language.instructions()[np.full(-len(program) % 8, language.STOP)]
+    return np.asarray(_compiled_render(np.concatenate([program, padding])[None], grid))[0]
+
+
 def is_valid(kinds: Int[Array, "b t"]) -> Bool[Array, " b"]:
-    """No operation lacks an operand, and exactly one solid is left."""
-    depths = _trace(kinds)[2]
+    """A program is valid if every operator has two operands and exactly one solid is left at the end."""
+    depths = _simulate_stack(kinds)[2]
     return (depths >= 1).all(1) & (depths[:, -1] == 1)
 
 
-def combine(kinds: Int[Array, " b"], first: UInt32[Array, "b x y w"], second: UInt32[Array, "b x y w"]) -> Array:
+def combine(kinds: Int[Array, " b"], first: Solids, second: Solids) -> Solids:
+    """Apply each row's operator: union, intersection or difference."""
     kinds = kinds[:, None, None, None]
     masked = first & jnp.where(kinds == DIFFERENCE, ~second, second)
     return jnp.where((kinds == INTERSECTION) | (kinds == DIFFERENCE), masked, first | second)
 
 
-def render_primitives(primitives: Int[Array, "*n 6"], grid: int) -> UInt32[Array, "*n grid grid words"]:
-    """A grid smaller than the volume takes every second or fourth voxel of it. What overhangs is cut off."""
+def render_primitives(primitives: Int[Array, "*n 6"], grid: int) -> Solids:
+    """Render single primitives, clipped to the volume. A grid of 32 or 16 samples every second or fourth voxel."""
     kind, x, y, z, size, height = (primitives[..., part, None, None] for part in range(6))
     shift = (SIDE // grid).bit_length() - 1
-    places = jnp.arange(grid) << shift
-    across, along = abs(places[:, None] - x), abs(places - y)
-    room = (size - 1) ** 2 - across**2 - along**2
-    # The half keeps a square root that is a little low, as a GPU's may be, from falling to the number below.
-    half = jnp.sqrt(jnp.maximum(room, 0) + 0.5).astype(jnp.int32)
+    coordinates = jnp.arange(grid) << shift
+    dx, dy = abs(coordinates[:, None] - x), abs(coordinates - y)
+    dz_squared = (size - 1) ** 2 - dx**2 - dy**2
+    # A GPU's square root may be slightly low. Adding 0.5 keeps that of a perfect square from being rounded down.
+    half = jnp.sqrt(jnp.maximum(dz_squared, 0) + 0.5).astype(jnp.int32)
     half = jnp.where(kind == SPHERE, half, (jnp.where(kind == CUBE, size, height) - 1) >> 1)
-    is_hit = jnp.where(kind == CUBE, jnp.maximum(across, along) <= half, room >= 0) & (kind < UNION)
-    first, beyond = -((half - z) >> shift), jnp.where(is_hit, jnp.minimum(((z + half) >> shift) + 1, grid), 0)
-    words = [_low_bits(beyond - start) & ~_low_bits(first - start) for start in range(0, grid, _WORD)]
-    return jnp.stack(words, -1)
+    is_hit = jnp.where(kind == CUBE, jnp.maximum(dx, dy) <= half, dz_squared >= 0) & (kind < UNION)
+    low, high = -((half - z) >> shift), jnp.where(is_hit, jnp.minimum(((z + half) >> shift) + 1, grid), 0)
+    return jnp.stack([_low_bits(high - start) & ~_low_bits(low - start) for start in range(0, grid, _WORD)], -1)
 
 
-def count(solids: UInt32[Array, "*n x y words"]) -> Int[Array, "*n"]:
+def count_voxels(solids: Solids) -> Int[Array, "*n"]:
+    """Count each solid's filled voxels."""
     return lax.population_count(solids).astype(jnp.int32).reshape(*solids.shape[:-3], -1).sum(-1)
 
 
-def iou(first: UInt32[Array, "*n x y words"], second: UInt32[Array, "*n x y words"]) -> Float[Array, "*n"]:
-    """Two empty solids are the same."""
-    union = count(first | second)
-    return jnp.where(union > 0, count(first & second) / jnp.maximum(union, 1), 1)
+def iou(first: Solids, second: Solids) -> Float[Array, "*n"]:
+    """Return the intersection over union. It is 1 for two empty solids."""
+    union = count_voxels(first | second)
+    return jnp.where(union > 0, count_voxels(first & second) / jnp.maximum(union, 1), 1)
 
 
-def occupancy(solids: UInt32[Array, "*n x y words"], cells: int) -> Float[Array, "*n cells cells cells"]:
-    """Return the share of each cell that is filled. With a cell for each voxel, these are the voxels."""
+def program_iou(programs: Programs, solids: Solids) -> Float[Array, " b"]:
+    """Return the IoU of each program's rendering with its target solid. An invalid program scores 0."""
+    return iou(render(programs, solids.shape[1]), solids) * is_valid(programs[..., 0])
+
+
+def occupancy(solids: Solids, cells: int) -> Float[Array, "*n cells cells cells"]:
+    """Average-pool solids to `cells`³ values from 0 to 1. If `cells` is the grid's side, this only unpacks them."""
     *rows, grid, _, words = solids.shape
     block = grid // cells
     starts = jnp.arange(0, min(grid, _WORD), block, dtype=jnp.uint32)
@@ -90,27 +123,29 @@ def occupancy(solids: UInt32[Array, "*n x y words"], cells: int) -> Float[Array,
     return filled.reshape(*rows, cells, block, cells, block, words * len(starts)).sum((-4, -2)) / block**3
 
 
-def pack(voxels: Bool[np.ndarray, "*n x y z"]) -> UInt32[np.ndarray, "*n x y words"]:
+def pack(voxels: Bool[np.ndarray, "*n x y z"]) -> Solid:
+    """Pack Boolean voxels into solids, on the host."""
     padding = [(0, 0)] * (voxels.ndim - 1) + [(0, -voxels.shape[-1] % _WORD)]
     return np.ascontiguousarray(np.packbits(np.pad(voxels, padding), -1, "little")).view("<u4")
 
 
-def unpack(solids: UInt32[np.ndarray, "*n x y words"]) -> Bool[np.ndarray, "*n x y z"]:
+def unpack(solids: Solid) -> Bool[np.ndarray, "*n x y z"]:
+    """Undo `pack`, for a cubic grid."""
     return np.unpackbits(np.ascontiguousarray(solids, "<u4").view(np.uint8), -1, solids.shape[-2], "little").view(bool)
 
 
-def nth_true(flags: Bool[Array, "b t"], most: int) -> Int[Array, "b most"]:
-    """Return where the first, second and further true flags are. Those that a row lacks point at its last place."""
-    return jnp.minimum((flags.cumsum(1)[:, None] <= jnp.arange(most)[:, None]).sum(-1), flags.shape[1] - 1)
+def nth_true(flags: Bool[Array, "b t"], count: int) -> Int[Array, "b count"]:
+    """Return the positions of each row's first `count` true flags, padded with the row's last position."""
+    return jnp.minimum((flags.cumsum(1)[:, None] <= jnp.arange(count)[:, None]).sum(-1), flags.shape[1] - 1)
 
 
-def _trace(kinds: Int[Array, "b t"]) -> tuple[Bool[Array, "b t"], Bool[Array, "b t"], Int[Array, "b t"]]:
-    """Return which steps push, which join, and the stack's depth after each."""
+def _simulate_stack(kinds: Int[Array, "b t"]) -> tuple[Bool[Array, "b t"], Bool[Array, "b t"], Int[Array, "b t"]]:
+    """Return which steps push a primitive, which combine two solids, and the stack's depth after each step."""
     is_live = (kinds == END).cumsum(1) == 0
-    pushes, joins = is_live & (kinds < UNION), is_live & (kinds >= UNION)
-    return pushes, joins, pushes.cumsum(1) - joins.cumsum(1)
+    pushes, combines = is_live & (kinds < UNION), is_live & (kinds >= UNION)
+    return pushes, combines, pushes.cumsum(1) - combines.cumsum(1)
 
 
 def _low_bits(number: Int[Array, "*shape"]) -> UInt32[Array, "*shape"]:
-    """XLA defines a shift by the whole width or more as 0."""
+    """Return words whose lowest `number` bits are set. Over 31 is safe, since XLA defines such a shift to give 0."""
     return ~lax.shift_left(jnp.uint32(2**_WORD - 1), jnp.maximum(number, 0).astype(jnp.uint32))

@@ -1,1 +1,1 @@
-"""Text to layout: a sentence in, object boxes out."""
+"""Text to layout: given a sentence, predict the boxes of the objects that it describes."""

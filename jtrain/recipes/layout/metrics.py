@@ -1,16 +1,15 @@
-"""Text2Scene's scene-graph scores: how well a layout's objects and overlapping pairs match the truth's."""
+"""Text2Scene's scene-graph scores: how well a predicted layout matches the true one.
 
-import dataclasses
-import functools
-import math
+Unigram scores compare single objects, and bigram scores compare pairs of overlapping objects.
+"""
+
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jtrain.recipes.layout.grid import EPSILON
-from jtrain.recipes.layout.scenes import Layout
+from jtrain.recipes.layout.data.dataset import Layout
+from jtrain.recipes.layout.data.grid import EPSILON
 
 _BIGRAM = ("bigram_f3", "bigram_precision", "bigram_recall", "bigram_coord")
 SCORES = (
@@ -23,103 +22,87 @@ _RECALL_WEIGHT = 9
 
 
 class Graph:
-    """A layout's objects and overlapping pairs, each in the order in which they choose their matches."""
+    """A layout's objects and its pairs of overlapping objects, both sorted into the order of greedy matching."""
 
     def __init__(self, layout: Layout) -> None:
-        boxes = layout.boxes.astype(np.float32)
-        order = np.lexsort((boxes[:, 1], boxes[:, 0], layout.classes))
-        self.layout = classes, boxes = Layout(layout.classes, boxes).select(order)
-        self.centres, self.sizes = boxes[:, :2], boxes[:, 2:]
-        low, high = np.maximum(self.centres - self.sizes / 2, 0), np.minimum(self.centres + self.sizes / 2, 1)
+        x, y, _, _ = layout.boxes.T
+        self.layout = classes, boxes = layout.select(np.lexsort((y, x, layout.classes)))
+        self.centres, self.sizes = np.hsplit(boxes, 2)
+        low, high = np.hsplit(self.layout.corners(), 2)
         overlaps = (np.minimum(high[:, None], high) > np.maximum(low[:, None], low)).all(-1)
-        pairs = np.argwhere(np.triu(overlaps, 1))
-        x, y = (self.centres[pairs[:, 0]] - self.centres[pairs[:, 1]]).astype(float).T
-        polar = np.stack([np.sqrt(x * x + y * y + EPSILON), np.arctan2(y, x) / (2 * np.pi) + 0.5], 1).astype(np.float32)
-        order = np.lexsort((polar[:, 1], polar[:, 0], classes[pairs[:, 1]], classes[pairs[:, 0]]))
-        self.pairs: Int[np.ndarray, "pairs 2"] = pairs[order]
-        self.polar: Float[np.ndarray, "pairs 2"] = polar[order]
+        first, second = pairs = np.array(np.triu(overlaps, 1).nonzero())
+        x, y = (self.centres[first] - self.centres[second]).astype(float).T
+        polar = np.array([np.sqrt(x * x + y * y + EPSILON), np.arctan2(y, x) / (2 * np.pi) + 0.5], np.float32)
+        order = np.lexsort((polar[1], polar[0], classes[second], classes[first]))
+        self.pairs: Int[np.ndarray, "pairs 2"] = pairs.T[order]
+        self.pair_classes = classes[self.pairs]
+        self.polar: Float[np.ndarray, "pairs 2"] = polar.T[order]
         """Each pair's distance, and its direction in turns."""
 
 
-class Matches(NamedTuple):
-    predicted: list[int]
-    true: list[int]
-    closeness: list[float]
+class Matches:
+    """A greedy matching, as in the original: each prediction takes the most similar free candidate, however far it is.
 
-    def scores(self, kind: str, predicted: int, true: int) -> dict[str, float]:
-        count = len(self.true)
-        precision, recall = count / max(predicted, 1), count / max(true, 1)
+    Attributes:
+        predicted, true: For each match, its index in the predicted graph and in the true graph.
+        scores: F3, precision, recall and the mean similarity, with `kind` as the prefix of their names.
+    """
+
+    def __init__(self, kind: str, allowed: Bool[np.ndarray, "p t"], similarity: Float[np.ndarray, "p t"]) -> None:
+        self.predicted, self.true = [], []
+        free = np.where(allowed, similarity, -1)
+        for row, candidates in enumerate(free):
+            if candidates.max(initial=-1) >= 0:
+                self.predicted.append(row)
+                self.true.append(column := candidates.argmax())
+                free[:, column] = -1
+        precision, recall = (len(self.true) / max(total, 1) for total in allowed.shape)
         f3 = (1 + _RECALL_WEIGHT) * precision * recall / (recall + _RECALL_WEIGHT * precision + EPSILON)
-        scores = {"f3": f3, "precision": precision, "recall": recall, "coord": sum(self.closeness) / max(count, 1)}
-        return {f"{kind}_{name}": score for name, score in scores.items()}
+        coord = sum(similarity[self.predicted, self.true].tolist()) / max(len(self.true), 1)
+        self.scores = {
+            f"{kind}_f3": f3,
+            f"{kind}_precision": precision,
+            f"{kind}_recall": recall,
+            f"{kind}_coord": coord,
+        }
 
 
-@dataclasses.dataclass
 class Comparison:
-    predicted: Graph
-    true: Graph
+    """Matches a predicted layout to the true one, and scores it. A score that leaves this scene out is NaN."""
 
-    @functools.cached_property
-    def objects(self) -> Matches:
-        ours, true = self.predicted, self.true
-        closeness = _gaussian(ours.centres[:, None] - true.centres).prod(-1)
-        return _match(ours.layout.classes[:, None] == true.layout.classes, closeness)
+    def __init__(self, predicted_layout: Layout, true_layout: Layout) -> None:
+        self.predicted, self.true = predicted, true = Graph(predicted_layout), Graph(true_layout)
+        similarity = _gaussian(predicted.centres[:, None] - true.centres).prod(-1)
+        self.objects = Matches("unigram", predicted.layout.classes[:, None] == true.layout.classes, similarity)
+        distance, angle = np.moveaxis(np.abs(predicted.polar[:, None] - true.polar), -1, 0)
+        similarity = _gaussian(distance) * _gaussian(np.minimum(angle, 1 - angle))
+        self.pairs = Matches("bigram", (predicted.pair_classes[:, None] == true.pair_classes).all(-1), similarity)
 
-    @functools.cached_property
-    def pairs(self) -> Matches:
-        ours, true = self.predicted, self.true
-        apart = np.abs(ours.polar[:, None] - true.polar)
-        closeness = _gaussian(apart[..., 0]) * _gaussian(np.minimum(apart[..., 1], 1 - apart[..., 1]))
-        return _match((ours.layout.classes[ours.pairs][:, None] == true.layout.classes[true.pairs]).all(-1), closeness)
-
-    @functools.cached_property
-    def scores(self) -> dict[str, float]:
-        """A score that leaves this scene out is NaN."""
-        ours, true = self.predicted, self.true
-        scores = self.objects.scores("unigram", len(ours.centres), len(true.centres)) | self._size_scores()
-        bigram = self.pairs.scores("bigram", len(ours.pairs), len(true.pairs))
-        scores |= {f"{name}_corrected": score if len(true.pairs) else math.nan for name, score in bigram.items()}
-        if len(ours.centres) and not len(true.pairs):
-            bigram = dict.fromkeys(bigram, math.nan) | {"bigram_f3": 0.0}
-        return scores | bigram
-
-    def _size_scores(self) -> dict[str, float]:
-        """The original multiplies over the matches, and compares unbounded ratios. The corrected scores do neither."""
-
-        def measures(sizes: Float[np.ndarray, "n 2"]) -> Float[np.ndarray, "3 n"]:
-            width, height = sizes.T
-            scale = np.sqrt(width * height + EPSILON)
-            return np.stack([scale, width / (height + EPSILON), width / (width + height + EPSILON)])
-
-        names = "scale", "ratio", "scale_corrected", "ratio_corrected"
-        if not self.objects.true:
-            return dict.fromkeys(names, 0.0)
-        apart = measures(self.predicted.sizes[self.objects.predicted]) - measures(self.true.sizes[self.objects.true])
-        scale, ratio, share = _gaussian(apart)
-        return dict(zip(names, map(float, (scale.prod(), ratio.prod(), scale.mean(), share.mean())), strict=True))
-
-
-def compare(predicted: Layout, true: Layout) -> Comparison:
-    return Comparison(Graph(predicted), Graph(true))
+        bigram = self.pairs.scores
+        corrected = {f"{name}_corrected": score if len(true.pairs) else np.nan for name, score in bigram.items()}
+        if len(predicted.centres) and not len(true.pairs):
+            bigram = dict.fromkeys(bigram, np.nan) | {"bigram_f3": 0.0}
+        sizes = _size_scores(predicted.sizes[self.objects.predicted], true.sizes[self.objects.true])
+        self.scores = self.objects.scores | sizes | corrected | bigram
 
 
 def mean_scores(comparisons: Sequence[Comparison]) -> dict[str, float]:
+    """Average each score over the scenes for which it is not NaN."""
     table = np.array([[comparison.scores[name] for name in SCORES] for comparison in comparisons])
     return dict(zip(SCORES, np.ma.masked_invalid(table).mean(0).filled(np.nan).tolist(), strict=True))
 
 
+def _size_scores(predicted: Float[np.ndarray, "n 2"], true: Float[np.ndarray, "n 2"]) -> dict[str, float]:
+    """Compare the widths and heights of the matched objects.
+
+    The original multiplies over the matches, and compares unbounded ratios. The corrected scores do neither.
+    """
+    width, height = np.stack([predicted, true], 1).T
+    measures = np.sqrt(width * height + EPSILON), width / (height + EPSILON), width / (width + height + EPSILON)
+    scale, ratio, share = (_gaussian(measure[0] - measure[1]) for measure in measures)
+    scores = (scale.prod(), ratio.prod(), scale.mean(), share.mean()) if len(true) else (0,) * 4
+    return dict(zip(("scale", "ratio", "scale_corrected", "ratio_corrected"), map(float, scores), strict=True))
+
+
 def _gaussian(differences: Float[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
     return np.exp(-0.5 * np.square(differences.astype(float) / _SIGMA))
-
-
-def _match(allowed: Bool[np.ndarray, "predicted true"], closeness: Float[np.ndarray, "predicted true"]) -> Matches:
-    """Each prediction in turn takes the closest that is left, however far. This is not the best assignment."""
-    matches, is_free = Matches([], [], []), np.ones(allowed.shape[1], bool)
-    for row in range(len(allowed)):
-        if (candidates := allowed[row] & is_free).any():
-            column = int(np.where(candidates, closeness[row], -1).argmax())
-            is_free[column] = False
-            matches.predicted.append(row)
-            matches.true.append(column)
-            matches.closeness.append(float(closeness[row, column]))
-    return matches

@@ -1,73 +1,101 @@
-"""Linear and tanh layers under summed squared error."""
+"""The recipe `mlp`: a row of numbers in, and a class or a number out. It is the smallest built-in recipe."""
 
+import functools
+import logging
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
-import jtrain
-from jtrain.core.inference import infer_in_order
-from jtrain.recipes.mlp import data
+from jtrain.contract.dataset_recipe import DatasetRecipe
+from jtrain.contract.recipe import Assets, Batch, Infer, Row, Step
+from jtrain.contract.terms import Term, Terms
+from jtrain.data.formats.numeric import NumericTable, read_numeric
+from jtrain.data.splits import Split
+from jtrain.errors import InputError
+from jtrain.recipes.mlp.config import MlpConfig
+from jtrain.recipes.mlp.data.dataset import TableDataset, choose_columns
+from jtrain.recipes.mlp.data.demo import demo_table
+from jtrain.recipes.mlp.data.preprocess import Columns
+from jtrain.recipes.mlp.data.source import TableSource
+from jtrain.recipes.mlp.models.model import Mlp, move_weights
+from jtrain.recipes.mlp.predict import predict_rows
+from jtrain.storage.weights import Variables, Weights
+
+logger = logging.getLogger(__name__)
 
 
-class Mlp(nn.Module):
-    sizes: tuple[int, ...]
+class MlpRecipe(DatasetRecipe[MlpConfig, TableDataset, TableSource]):
+    """A multilayer perceptron that is trained on the summed squared error. See docs/mlp.md."""
 
-    @nn.compact
-    def __call__(self, x: Float[Array, "b in"]) -> Float[Array, "b out"]:
-        normal = nn.initializers.normal(1)
-        for layer, size in enumerate(self.sizes):
-            x = nn.Dense(size, kernel_init=normal, bias_init=normal)(jnp.tanh(x) if layer else x)
-        return x
-
-
-class MlpRecipe(jtrain.Recipe):
-    defaults: ClassVar = {"data": data.DEFAULTS, "model": {"hidden": [50]}}
+    schema = MlpConfig
     metrics: ClassVar = {"accuracy": "max"}
-    fixed_keys = ("data.demo", "data.target", "data.regression")
 
-    def fit_assets(self, inherited: dict[str, Any]) -> dict[str, Any]:
-        return inherited or {"columns": data.fit_columns(self.config)}
+    @functools.cached_property
+    def columns(self) -> Columns:
+        return Columns(**self.assets["columns"])
 
-    @property
-    def columns(self) -> data.Columns:
-        return data.Columns(**self.assets["columns"])
+    def read_dataset(self, name: str, path: str) -> TableDataset:
+        return self._select_columns(name, read_numeric(path, self.settings.data.header))
 
-    def training_data(self) -> jtrain.Source:
-        return data.load(self.config, "train", self.columns)
+    def demo_dataset(self, name: str) -> TableDataset:
+        return self._select_columns(name, demo_table(self.settings.data.demo, name))
 
-    def validation_data(self) -> dict[str, jtrain.Source]:
-        return {"valid": data.load(self.config, "valid", self.columns)}
+    def _select_columns(self, name: str, table: NumericTable) -> TableDataset:
+        """Use the columns of a saved run. In a new run, the training table, the config and a warm start decide."""
+        data = self.settings.data
+        if self._assets:
+            return TableDataset(table, self.columns.inputs, self.columns.target, not self.columns.classes)
+        if name != "train":
+            train = self.splits.dataset("train")
+            return TableDataset(table, train.inputs, train.target, train.regression)
+        old = Columns(**self._inherited["columns"]) if "columns" in self._inherited else None
+        return TableDataset(table, *choose_columns(table, data, old))
+
+    def make_source(self, split: Split[TableDataset]) -> TableSource:
+        return TableSource(split, self.columns)
+
+    def validation_data(self) -> dict[str, TableSource]:
+        if self.splits.valid:
+            return super().validation_data()
+        logger.warning("No row is held out, so the scores are on the training rows.")
+        return {"valid": self.make_source(Split("valid", self.splits.train.dataset, self.splits.train.rows))}
 
     def build_model(self) -> Mlp:
-        return Mlp((*self.config.model.hidden, self.columns.outputs))
+        return Mlp((*self.settings.model.hidden, len(self.columns.output_keys)))
 
-    def init(self, key: PRNGKeyArray) -> dict[str, Any]:
+    def init(self, key: PRNGKeyArray) -> Variables:
         return dict(self.model.init(key, jnp.zeros((1, len(self.columns.inputs)))))
 
-    def infer(self, variables: dict[str, Any], batch: dict[str, Array]) -> dict[str, Any]:
-        return {"y": self.model.apply(variables, batch["x"])}
-
-    def loss(self, variables: dict[str, Any], batch: dict[str, Array], step: jtrain.Step) -> tuple[dict, dict]:
+    def loss(self, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
         y = self.infer(variables, batch)["y"]
-        terms = {"loss": jtrain.Term.of(jnp.square(y - batch["y"]).sum(1), batch["mask"], summed=True)}
+        terms = {"loss": Term.of(jnp.square(y - batch["y"]).sum(1), batch["mask"], summed=True)}
         if self.columns.classes:
-            is_right = batch["y"][jnp.arange(len(y)), y.argmax(1)]
-            terms["accuracy"] = jtrain.Term.of(is_right, batch["mask"], weight=0)
+            terms["accuracy"] = Term.of(batch["y"][jnp.arange(len(y)), y.argmax(1)], batch["mask"], weight=0)
         return terms, {}
 
-    def predict(self, inputs: Iterable[Any], infer: Any) -> Iterator[dict[str, Any]]:
-        rows = data.read_inputs(inputs, self.config, self.columns)
-        for name, output in infer_in_order(((name, x if isinstance(x, str) else {"x": x}) for name, x in rows), infer):
-            yield {"input": name} | (
-                {"error": output} if isinstance(output, str) else self.columns.describe(output["y"])
-            )
+    def infer(self, variables: Variables, batch: Batch) -> dict[str, Any]:
+        return {"y": self.model.apply(variables, batch["x"])}
+
+    def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[Row]:
+        return predict_rows(inputs, infer, self.settings.data, self.columns)
+
+    def fit_assets(self, inherited: Assets) -> Assets:
+        # Tanh saturates on raw measurements, so a user's table is standardised. The demo's bits need no scaling.
+        train, old = self.splits.train, Columns(**inherited["columns"]) if "columns" in inherited else None
+        columns = train.dataset.fit_columns(train.rows, bool(self.settings.data.train), old)
+        if not columns.classes and self.settings.checkpoint.metric == "accuracy":
+            raise InputError("Regression has no accuracy. Pass --config.checkpoint.metric=loss.")
+        return {"columns": columns._asdict()}
 
     def sample_input(self, folder: object) -> str:
-        return data.sample_input(self.config)
+        data = self.settings.data
+        return data.valid or data.train or {"xor": "0,1", "fizzbuzz": "15"}[data.demo]
+
+    def adapt_weights(self, weights: Weights, assets: Assets, fresh: Weights) -> Weights:
+        old = assets.get("columns")
+        return move_weights(weights, fresh, Columns(**old), self.columns) if old else weights
 
 
 RECIPE = MlpRecipe

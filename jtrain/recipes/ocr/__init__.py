@@ -1,1 +1,1 @@
-"""Text-line recognition."""
+"""OCR: reads the text in an image of one line. See docs/ocr.md."""

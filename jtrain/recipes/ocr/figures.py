@@ -1,50 +1,65 @@
-"""Lines beside their labels, for the report and the preview."""
+"""Pictures of lines beside their labels, for the report and for `jtrain preview`."""
 
-import dataclasses
+import collections
 import itertools
 import os
 from collections.abc import Mapping
 
 import numpy as np
 from PIL import Image
+from rapidfuzz.distance import Levenshtein
 
+from jtrain.contract.recipe import Outputs
 from jtrain.data.source import Example
 from jtrain.data.vocabulary import Vocabulary
-from jtrain.recipes.ocr import metrics
-from jtrain.recipes.ocr.data import LineSource
-from jtrain.recipes.ocr.reading import Reading
-from jtrain.runs.pictures import PADDING_COLOUR, Gallery, Picture, spread
+from jtrain.recipes.ocr import evaluate
+from jtrain.recipes.ocr.data.source import LineSource
+from jtrain.reporting.pictures import PADDING_COLOUR, Gallery, Picture, evenly_spaced
 
-_LINES_IN_A_GALLERY = 12
+_GALLERY_SIZE = 12
 
 
-def draw_results(source: LineSource, readings: Mapping[int, Reading]) -> list[Gallery]:
-    verdicts = {index: metrics.judge(source.texts[index], reading) for index, reading in readings.items()}
+def draw_results(source: LineSource, outputs: Outputs) -> list[Gallery]:
+    """Draw a sample of the lines, the worst ones, the commonest confusions, and the suspect labels."""
+    rows = dict(zip(outputs, evaluate.results(source, outputs), strict=True))
 
-    def draw(index: int, first: Mapping[str, str] | None = None) -> Picture:
-        row, reading = source.rows[index], readings[index]
-        texts = {"Label": source.texts[index], "Read": reading.text + " [truncated]" * reading.truncated}
-        captions = dict(first or {"Edits": str(verdicts[index].edits), "Confidence": f"{reading.confidence:.2f}"})
-        line = dataclasses.replace(source.geometry, mirror=False).resize(source.lines.image(row))
-        return Picture(line, captions | {"Image": os.path.basename(source.lines.names[row])}, texts)
+    def draw(index: int, captions: dict[str, str] | None = None) -> Picture:
+        row = rows[index]
+        texts = {"Label": row["label"], "Read": row["text"] + (" [truncated]" if row["truncated"] else "")}
+        captions = captions or {"Edits": str(row["edits"]), "Confidence": f"{row['confidence']:.2f}"}
+        line = source.preprocessor.resize(source.dataset.image(source.rows[index]))
+        return Picture(line, captions | {"Image": os.path.basename(row["input"])}, texts)
 
-    def draw_confusion(confusion: tuple[tuple[str, str], list[int]]) -> Picture:
-        (wanted, read), indices = confusion
-        clearest = min(indices, key=lambda index: (verdicts[index].edits, len(source.texts[index])))
-        return draw(clearest, {"Label has": _visible(wanted), "Read as": _visible(read), "Times": str(len(indices))})
+    def draw_confusion(characters: tuple[str, str], indices: list[int]) -> Picture:
+        expected, predicted = map(_visible, characters)
+        clearest = min(indices, key=lambda index: (rows[index]["edits"], len(rows[index]["label"])))
+        return draw(clearest, {"Label has": expected, "Read as": predicted, "Times": str(len(indices))})
 
-    wrong = [index for index, verdict in verdicts.items() if verdict.edits]
-    suspects = [index for index in wrong if verdicts[index].suspect_label]
-    confusions = metrics.find_confusions({index: (source.texts[index], readings[index].text) for index in wrong})
+    wrong = [index for index, row in rows.items() if row["edits"]]
+    suspects = [index for index in wrong if rows[index]["suspect_label"]]
+    suspects.sort(key=lambda index: -evaluate.min_confidence(rows[index]))
+    confusions = find_confusions({index: (rows[index]["label"], rows[index]["text"]) for index in wrong})
     galleries = {
-        "Sample lines": map(draw, spread(list(readings), _LINES_IN_A_GALLERY)),
-        "Worst lines": map(draw, sorted(wrong, key=lambda index: -verdicts[index].edits)),
-        "Commonest confusions": map(draw_confusion, confusions.items()),
-        "Labels that are probably wrong": map(
-            draw, sorted(suspects, key=lambda index: -metrics.least_confidence(readings[index]))
-        ),
+        "Sample lines": map(draw, evenly_spaced(list(rows), _GALLERY_SIZE)),
+        "Worst lines": map(draw, sorted(wrong, key=lambda index: -rows[index]["edits"])),
+        "Commonest confusions": itertools.starmap(draw_confusion, confusions.items()),
+        "Labels that are probably wrong": map(draw, suspects),
     }
-    return [Gallery(title, list(itertools.islice(lines, _LINES_IN_A_GALLERY))) for title, lines in galleries.items()]
+    return [Gallery(title, list(itertools.islice(lines, _GALLERY_SIZE))) for title, lines in galleries.items()]
+
+
+def find_confusions(pairs: Mapping[int, tuple[str, str]]) -> dict[tuple[str, str], list[int]]:
+    """Group the edits between labels and predictions, commonest first.
+
+    A key is the label's character and the predicted one, with "" for an insertion or a deletion. Its value has the
+    line's index for each such edit.
+    """
+    found = collections.defaultdict(list)
+    for index, (label, prediction) in pairs.items():
+        for edit in Levenshtein.editops(label, prediction):
+            expected = "" if edit.tag == "insert" else label[edit.src_pos]
+            found[expected, "" if edit.tag == "delete" else prediction[edit.dest_pos]].append(index)
+    return dict(sorted(found.items(), key=lambda item: -len(item[1])))
 
 
 def _visible(character: str) -> str:
@@ -52,7 +67,7 @@ def _visible(character: str) -> str:
 
 
 def draw_example(example: Example, vocabulary: Vocabulary) -> Picture:
-    """Show the padding in a colour of its own, since the model sees none of it."""
+    """Draw a training example. The padding gets a colour of its own, since the model does not see it."""
     pixels = np.broadcast_to(example["image"], (*example["image"].shape[:2], 3)).copy()
     pixels[:, example["width"] :] = PADDING_COLOUR
     return Picture(Image.fromarray(pixels), {"Label": vocabulary.decode(example["targets"].tolist())})

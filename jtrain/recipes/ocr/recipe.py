@@ -1,231 +1,148 @@
-"""Text-line recognition: an image of one line in, its text out."""
+"""The OCR recipe, which connects the parts of this package to the core."""
 
-import collections
 import functools
-import logging
-import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar, Literal, cast
+from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jaxtyping import Int, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 from ml_collections import ConfigDict
 
-from jtrain.core.recipe import Assets, Batch, Infer, Recipe, Step, Variables, Weights
-from jtrain.core.terms import Term, Terms
-from jtrain.core.weights import move_token_rows
-from jtrain.data.images import encode_png
-from jtrain.data.records import Record
-from jtrain.data.source import Example, Source
-from jtrain.data.text import normalise
-from jtrain.data.vocabulary import END, PAD, RESERVED, START, UNKNOWN, Vocabulary, describe_characters
-from jtrain.errors import InputError
-from jtrain.nn import ctc, decoding
-from jtrain.nn.losses import smoothed_cross_entropy
-from jtrain.recipes.ocr import figures, metrics, programs, vietocr_yaml
-from jtrain.recipes.ocr.augment import Augmentation
-from jtrain.recipes.ocr.corpus import Corpus, Selection
-from jtrain.recipes.ocr.data import LineSource, crowding
-from jtrain.recipes.ocr.defaults import DEFAULTS, check_config, has_ctc, is_compact, strides
-from jtrain.recipes.ocr.geometry import Geometry, crop_of
-from jtrain.recipes.ocr.model import Recogniser, build_recogniser
-from jtrain.recipes.ocr.packed import as_records
-from jtrain.recipes.ocr.pytorch import TOKEN_AXES, convert_vietocr
-from jtrain.recipes.ocr.reading import Reader, Reading, read_output
-from jtrain.recipes.ocr.search import search
-from jtrain.runs.folder import RunFolder
-from jtrain.runs.pictures import Gallery, Picture
-
-logger = logging.getLogger(__name__)
-
-_VALIDATION_BUCKETS = 3
+from jtrain.contract.dataset_recipe import DatasetRecipe
+from jtrain.contract.recipe import Assets, Batch, Directions, Infer, Outputs, Row, Step
+from jtrain.contract.terms import Terms
+from jtrain.data.formats.images import encode_png
+from jtrain.data.formats.records import Record
+from jtrain.data.source import Example
+from jtrain.data.splits import Split
+from jtrain.data.vocabulary import Vocabulary
+from jtrain.recipes.ocr import evaluate, figures, losses, predict
+from jtrain.recipes.ocr.compat import jax_export, torch_import, vietocr_yaml
+from jtrain.recipes.ocr.config import OcrConfig
+from jtrain.recipes.ocr.data import demo, loading, rendered
+from jtrain.recipes.ocr.data.dataset import LineDataset
+from jtrain.recipes.ocr.data.formats.records import as_records
+from jtrain.recipes.ocr.data.preprocess import Preprocessor
+from jtrain.recipes.ocr.data.source import LineSource, fit_stretch
+from jtrain.recipes.ocr.models.decoding import decode
+from jtrain.recipes.ocr.models.model import TOKEN_AXES, Recogniser, build_model
+from jtrain.reporting.pictures import Gallery, Picture
+from jtrain.storage.run_folder import RunFolder
+from jtrain.storage.weights import Variables, Weights, move_rows
 
 
-class OcrRecipe(Recipe):
+class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
+    """Reads the text in an image of one line.
+
+    Its assets are `vocabulary`, the list of characters, and `stretch`, the factor by which every line is widened.
+    """
+
+    schema = OcrConfig
     model: Recogniser
-    defaults = DEFAULTS
-    metrics: ClassVar[Mapping[str, Literal["min", "max"]]] = {
-        "cer": "min",
-        "wer": "min",
-        "exact": "max",
-        "per_char": "max",
-    }
-    fixed_keys = ("data.vocabulary", "data.height", "data.stretch", "data.right_to_left")
-    path_keys = ("data.fonts", "data.corpus")
+    defaults: ClassVar = {"checkpoint": {"metric": "cer"}}
+    metrics: ClassVar[Directions] = {"cer": "min", "wer": "min", "exact": "max", "per_char": "max"}
 
-    def __init__(self, config: ConfigDict, assets: Assets | None = None, inherited: Assets | None = None) -> None:
-        super().__init__(config, assets, inherited)
-        check_config(config)
-        self._given = None if config.data.vocabulary is None else _given_vocabulary(config.data.vocabulary)
-        self._corpus = Corpus(config, self._given)
-        self._stride = strides(config)[1]
+    def read_dataset(self, name: str, path: str) -> LineDataset:
+        return loading.check_rows(loading.open_dataset(path, self.settings.data), name, self.settings)
+
+    def demo_dataset(self, name: str) -> LineDataset:
+        data = self.settings.data
+        lines = self._renderer.render_split(name) if data.renders else demo.DemoLines(name, data)
+        return loading.check_rows(lines, name, self.settings)
+
+    def make_source(self, split: Split[LineDataset]) -> LineSource:
+        loading.warn_of_problems(split, self.preprocessor, self.vocabulary)
+        return LineSource(self._training_split if split.name == "train" else split, self.preprocessor, self.vocabulary)
+
+    def build_model(self) -> Recogniser:
+        return build_model(self.settings, len(self.vocabulary))
+
+    def init(self, key: PRNGKeyArray) -> Variables:
+        model = self.settings.model
+        images = jnp.zeros((1, self.settings.data.height, model.stride_x, model.image_channels), jnp.uint8)
+        ones = jnp.ones((1, 1), jnp.int32)
+        return dict(self.model.init(key, images, ones[0], ones, training=False))
+
+    def loss(self, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
+        return losses.compute_loss(self.model, variables, batch, step, self.settings)
+
+    def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
+        return decode(
+            self.model.bind(variables), batch["image"], batch["width"], batch["mask"], self.settings
+        )._asdict()
+
+    def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[Row]:
+        return predict.predict_lines(inputs, infer, self.preprocessor, self.vocabulary)
+
+    def fit_assets(self, inherited: Assets) -> Assets:
+        data = self.settings.data
+        if vocabulary := data.given_vocabulary():
+            characters = list(vocabulary.tokens)
+        else:
+            # The held-out lines' characters are included, so that no held-out line is impossible to read.
+            splits = self.splits.usable("train"), self._training_split
+            seen = "".join(text for split in splits for text in split.dataset.labels(split.rows))
+            known = inherited.get("vocabulary", [])
+            characters = known + Vocabulary(known).missing_from(seen)
+        # A warm start must see lines at the scale that its weights were trained on.
+        stretch = data.stretch or inherited.get("stretch")
+        if not stretch:
+            stretch = fit_stretch(self._training_split, self.settings) if self.settings.model.is_compact else 1.0
+        return {"vocabulary": characters, "stretch": stretch}
+
+    def score(self, source: LineSource, outputs: Outputs) -> dict[str, float]:
+        return evaluate.score(source, outputs)
+
+    def results(self, source: LineSource, outputs: Outputs) -> Iterator[Row]:
+        return evaluate.results(source, outputs)
+
+    def figures(self, source: LineSource, outputs: Outputs) -> list[Gallery]:
+        return figures.draw_results(source, outputs)
+
+    def picture(self, example: Example) -> Picture:
+        return figures.draw_example(example, self.vocabulary)
+
+    def sample_input(self, folder: RunFolder) -> str:
+        split = self.splits.valid or self.splits.train
+        return folder.write("sample.png", encode_png(split.dataset.image(split.rows[0])))
+
+    def adapt_weights(self, weights: Weights, assets: Assets, fresh: Weights) -> Weights:
+        return move_rows(weights, fresh, TOKEN_AXES, assets.get("vocabulary", []), self.vocabulary.tokens)
 
     @classmethod
     def translate_config(cls, file: str, content: Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigDict | None:
         return vietocr_yaml.translate(file, content, overrides)
+
+    def import_weights(self, tensors: Weights) -> Weights:
+        return torch_import.convert_vietocr(tensors, self.settings)
+
+    def programs(self, weights: Weights) -> Iterator[tuple[str, bytes]]:
+        return jax_export.export_programs(self.model, weights, self.settings)
+
+    def records(self) -> dict[str, Iterable[Record]]:
+        # Held-out lines stay in `train`. Training on the pack holds out the same ones, by their digests.
+        data = self.settings.data
+        is_packed = {"train": True, "valid": data.valid or not data.train, "test": data.test}
+        return {name: as_records(self.splits.usable(name)) for name in is_packed if is_packed[name]}
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary("".join(self.assets["vocabulary"]))
 
     @functools.cached_property
-    def geometry(self) -> Geometry:
-        return Geometry.of(self.config, self.assets["stretch"])
+    def preprocessor(self) -> Preprocessor:
+        return Preprocessor(self.settings, self.assets["stretch"])
 
-    def fit_assets(self, inherited: Assets) -> Assets:
-        if self._given is not None:
-            characters = list(self._given.tokens)
-        else:
-            known = inherited.get("vocabulary", [])
-            characters = known + Vocabulary("".join(known)).missing_from("".join(self._corpus.labels()))
-        # A warm start must see lines at the scale that its weights know.
-        stretch = self.config.data.stretch or inherited.get("stretch") or self._fit_stretch()
-        return {"vocabulary": characters, "stretch": stretch}
+    @functools.cached_property
+    def _renderer(self) -> rendered.Renderer:
+        return rendered.Renderer(self.settings.data)
 
-    def _fit_stretch(self) -> float:
-        """Prediction has no label to size a line by, so all lines are stretched alike: enough for 99% of them."""
-        if not is_compact(self.config):
-            return 1.0
-        needed = crowding(self._corpus.training(), Geometry.of(self.config), self._stride)
-        enough = math.ceil(4 * np.quantile(needed, 0.99, method="lower")) / 4
-        stretch = min(max(enough, 1.0), 4.0)
-        if stretch > 1:
-            logger.info(
-                "%d of %d training lines have too few frames for CTC at their own width. Lines are stretched %g times.",
-                *((needed > 1).sum(), len(needed), stretch),
-            )
-        return stretch
-
-    def training_data(self) -> LineSource:
-        selection, augmentation = self._corpus.training(), Augmentation(**self.config.augment)
-        if is_compact(self.config):
-            self._warn_of_crowded_lines(selection)
-        buckets = self.config.data.buckets
-        return LineSource(selection, self.geometry, self.vocabulary, buckets, self._stride, augmentation)
-
-    def _warn_of_crowded_lines(self, selection: Selection) -> None:
-        unfit = selection.rows[crowding(selection, self.geometry, self._stride) > 1]
-        if len(unfit):
-            logger.warning(
-                "%d of %d training lines have too few frames for CTC, and train the attention decoder alone. "
-                "The first is %s. A larger data.stretch gives them more.",
-                *(len(unfit), len(selection.rows), selection.lines.place(unfit[0])),
-            )
-
-    def validation_data(self) -> dict[str, Source]:
-        selection = self._corpus.validation()
-        if selection is None:
-            return {}
-        if missing := self.vocabulary.missing_from("".join(selection.texts)):
-            rows = selection.rows[[bool(self.vocabulary.missing_from(label)) for label in selection.texts]]
-            logger.warning(
-                "The vocabulary lacks %s, which will count as errors in %d validation lines. The first is %s.",
-                *(describe_characters(missing), len(rows), selection.lines.place(rows[0])),
-            )
-        buckets = min(self.config.data.buckets, _VALIDATION_BUCKETS)
-        return {"valid": LineSource(selection, self.geometry, self.vocabulary, buckets, self._stride)}
-
-    def build_model(self) -> Recogniser:
-        return build_recogniser(self.config, len(self.vocabulary))
-
-    def init(self, key: PRNGKeyArray) -> Variables:
-        images = jnp.zeros((1, self.config.data.height, self._stride, 1 if is_compact(self.config) else 3), jnp.uint8)
-        ones = jnp.ones((1, 1), jnp.int32)
-        return dict(self.model.init(key, images, ones[0], ones, training=False))
-
-    def loss(self, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
-        real, targets, settings = batch["mask"], batch["targets"], self.config.loss
-        apply: Any = functools.partial(self.model.apply, variables, training=step.training, rngs={"dropout": step.key})
-        widths = jnp.where(real, batch["width"], 0)  # A padded row has no columns, which keeps it out of BatchNorm.
-        frames, changed = apply(batch["image"], widths, method="encode", mutable=["batch_stats"])
-        is_token = (targets != PAD) & real[:, None]
-        terms, centres = {}, None
-        if has_ctc(self.config):
-            aligned = ctc.align(frames.ctc_logits, frames.mask, targets, is_token & (targets != END), blank_id=PAD)
-            tokens = (is_token & aligned.fits[:, None]).sum(dtype=jnp.float32)
-            terms["ctc_loss"] = Term(jnp.where(real, aligned.losses, 0).sum(), tokens, settings.ctc_weight)
-            if self.config.model.guided:
-                emissions = ctc.Emissions.of(jax.lax.stop_gradient(frames.ctc_logits), frames.mask, PAD)
-                centres = emissions.next_frames(aligned.prefixes)
-        logits = apply(frames, self._decoder_inputs(targets, step), centres, method="follow")
-        attention = Term.of(smoothed_cross_entropy(logits, targets, settings.label_smoothing, PAD), is_token)
-        return {"attention_loss" if terms else "loss": attention} | terms, dict(changed)
-
-    def _decoder_inputs(self, targets: Int[Array, "b t"], step: Step) -> Int[Array, "b t"]:
-        previous = decoding.previous_tokens(targets, START)
-        if not (step.training and self.config.loss.input_noise):
-            return previous
-        hidden = jax.random.bernoulli(step.key, self.config.loss.input_noise, previous.shape)
-        return jnp.where(hidden & (previous >= RESERVED), UNKNOWN, previous)
-
-    def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
-        model = self.model.bind(variables)
-        frames = model.encode(batch["image"], batch["width"], training=False)
-        return search(model, frames, batch["mask"], self.config)._asdict()
-
-    def score(self, source: Source, outputs: Mapping[int, Example]) -> dict[str, float]:
-        readings = self._read(outputs)
-        if truncated := sum(reading.truncated for reading in readings.values()):
-            logger.info("%d of %d predictions were truncated at their length limit.", truncated, len(readings))
-        labels = [cast(LineSource, source).texts[index] for index in readings]
-        return metrics.score_lines(labels, [reading.text for reading in readings.values()])
-
-    def results(self, source: Source, outputs: Mapping[int, Example]) -> Iterator[dict[str, Any]]:
-        lines = cast(LineSource, source)
-        for index, reading in self._read(outputs).items():
-            label = lines.texts[index]
-            about = {"input": lines.lines.names[lines.rows[index]], "label": label}
-            yield about | reading._asdict() | metrics.judge(label, reading)._asdict()
-
-    def figures(self, source: Source, outputs: Mapping[int, Example]) -> list[Gallery]:
-        return figures.draw_results(cast(LineSource, source), self._read(outputs))
-
-    def _read(self, outputs: Mapping[int, Example]) -> dict[int, Reading]:
-        return {index: read_output(output, self.vocabulary) for index, output in outputs.items()}
-
-    def picture(self, example: Example) -> Picture:
-        return figures.draw_example(example, self.vocabulary)
-
-    def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[dict[str, Any]]:
-        return Reader(self.geometry, crop_of(self.config), self.config.data.squeeze, self.vocabulary).predict(
-            inputs, infer
-        )
-
-    def sample_input(self, folder: RunFolder) -> str:
-        selection = self._corpus.validation() or self._corpus.training()
-        return folder.write("sample.png", encode_png(selection.lines.image(selection.rows[0])))
-
-    def records(self) -> dict[str, Iterable[Record]]:
-        splits = zip(self._corpus.splits, self._corpus.whole(*self._corpus.splits), strict=True)
-        return {split: as_records(selection.lines, selection.rows) for split, selection in splits}
-
-    def programs(self, weights: Weights) -> Iterator[tuple[str, bytes]]:
-        return programs.build(self.model, weights, self.config)
-
-    def import_weights(self, tensors: Weights) -> Weights:
-        if is_compact(self.config):
-            raise InputError("The compact model has no PyTorch original. VietOCR's weights need --config=ocr_vietocr.")
-        if self._given is None:
-            raise InputError(
-                "VietOCR's weights hold no vocabulary. Set data.vocabulary to the one they were trained with."
-            )
-        return convert_vietocr(tensors, self.config, len(self._given))
-
-    def adapt_weights(self, weights: Weights, assets: Assets, fresh: Weights) -> Weights:
-        return move_token_rows(weights, fresh, TOKEN_AXES, Vocabulary(assets.get("vocabulary", [])), self.vocabulary)
-
-
-def _given_vocabulary(characters: str) -> Vocabulary:
-    # Composing would merge or reorder marks that are listed in their own right, and so shift the ids of trained
-    # weights. Letters that were merely typed decomposed show themselves by repeating their bases.
-    if len(set(characters)) < len(characters):
-        characters = normalise(characters)
-    if repeated := [character for character, count in collections.Counter(characters).items() if count > 1]:
-        raise InputError(f"data.vocabulary lists {describe_characters(repeated)} more than once.")
-    return Vocabulary(characters)
+    @functools.cached_property
+    def _training_split(self) -> Split[LineDataset]:
+        """The training split, followed by any rendered lines that are mixed into it."""
+        data = self.settings.data
+        return self._renderer.mix_into(self.splits.train) if data.renders and data.train else self.splits.train
 
 
 RECIPE = OcrRecipe

@@ -1,8 +1,10 @@
 """Caption files, sounds and features, as users have them."""
 
 import json
+import pickle
 import shutil
 import unicodedata
+import zlib
 
 import h5py
 import kaldi_native_io
@@ -10,12 +12,15 @@ import numpy as np
 import pytest
 import soundfile
 
+from jtrain.data import cache
+from jtrain.data.formats.word_vectors import read_word_vectors
+from jtrain.data.splits import warn_of_overlap
 from jtrain.data.vocabulary import Vocabulary
-from jtrain.data.word_vectors import read_word_vectors
 from jtrain.errors import InputError
-from jtrain.recipes.caption.captions import read_captions
-from jtrain.recipes.caption.data import SpecAugment
-from jtrain.recipes.caption.frontend import FrontEnd
+from jtrain.recipes.caption.config import AugmentConfig
+from jtrain.recipes.caption.data.captions import read_captions
+from jtrain.recipes.caption.data.frontend import FrontEnd
+from jtrain.recipes.caption.data.preprocess import spec_augment
 from tests.recipes.caption.support import CLIPS, recipe_for, tiny, tone, write_clips
 
 FRONT_END = FrontEnd(**tiny().audio, max_seconds=10)
@@ -132,9 +137,9 @@ def test_ready_features_give_what_the_sounds_give(tmp_path):
             0.1,
         ),
     ]:
-        with kind(f"ark,scp:{tmp_path}/a.ark,{tmp_path}/a.scp") as writer:
+        with kind(f"ark,scp:{tmp_path}/a.ark,{tmp_path}/a.scp") as model:
             for number, matrix in enumerate(matrices.values()):
-                writer.write(f"k{number}", np.ascontiguousarray(matrix, cast), **more)
+                model.write(f"k{number}", np.ascontiguousarray(matrix, cast), **more)
         actual = frames_of(recipe_for(file, data__audio=tmp_path / "a.scp").training_data())
         np.testing.assert_allclose(np.concatenate(actual), np.concatenate(expected), atol=tolerance)
     (tmp_path / "a.ark").write_bytes((tmp_path / "a.ark").read_bytes()[:-40])
@@ -155,7 +160,7 @@ def test_sounds_are_found_under_other_suffixes_accents_and_folders(tmp_path):
     rows = unicodedata.normalize("NFD", "file_name,caption\ncafé.wav,a\nC:\\old\\low hum.wav,b\n")
     (tmp_path / "a.csv").write_text(rows, "utf-8")
     (tmp_path / "b.csv").write_text("audiocap_id,youtube_id,start_time,caption\n1,-x.y,30,c\n")
-    found = [str(sound) for name in "ab" for sound in recipe_for(tmp_path / f"{name}.csv").training_data().sounds]
+    found = [str(x) for name in "ab" for x in recipe_for(tmp_path / f"{name}.csv").training_data().dataset.audio]
     assert found == [f"{tmp_path}/audio/{name}" for name in ("deep/café.flac", "deep/low hum.wav", "Y-x.y_30.wav")]
     write_clips(tmp_path / "copy")
     with pytest.raises(InputError, match=r"matches .*audio/deep.* and .*copy"):
@@ -188,21 +193,49 @@ def test_odd_clips_work_and_bad_ones_are_named_together(tmp_path, messages):
         assert f"captions.csv:{number}: " in line and cause in line
     frames = frames_of(recipe_for(file, data__max_seconds=2, data__skip_bad_rows=True).training_data())
     assert len(frames) == 6 and len(frames[-1]) == 4 and np.isfinite(np.concatenate(frames)).all()
-    assert "are silent, and are used all the same: silent.wav" in messages.text
+    assert "are silent, and are used anyway: silent.wav" in messages.text
 
 
 def test_the_scaler_sees_training_frames_alone(tmp_path):
     recipe = recipe_for(write_clips(tmp_path), data__valid_share=0.5)
     training, validation = recipe.training_data(), recipe.validation_data()["valid"]
-    assert sorted(clip.name for clip in training.clips + validation.clips) == sorted(CLIPS) and len(validation) == 2
+    names = [source.dataset.clips[row].name for source in (training, validation) for row in source.rows]
+    assert sorted(names) == sorted(CLIPS) and len(validation) == 2
     frames = np.concatenate(frames_of(training))
     np.testing.assert_allclose([frames.mean(0), frames.std(0) - 1], 0, atol=1e-4)
+
+
+def test_a_copy_of_a_training_clip_is_reported_but_one_with_the_same_crc_is_not(tmp_path, messages):
+    file = write_clips(tmp_path)
+    content = (tmp_path / "shrill.wav").read_bytes()
+    # XOR with CRC-32's own polynomial changes some samples and leaves the checksum as it was.
+    twin = (int.from_bytes(content, "little") ^ 0x1DB710641 << 8000).to_bytes(len(content), "little")
+    assert zlib.crc32(twin) == zlib.crc32(content) and twin != content
+    (tmp_path / "valid.csv").write_text("file_name,caption\nother.wav,a\n")
+    fingerprints = set()
+    for other, is_reported in ((twin, False), (content, True)):
+        (tmp_path / "other.wav").write_bytes(other)
+        splits = recipe_for(file, data__valid=tmp_path / "valid.csv").splits
+        warn_of_overlap(splits.train, splits.valid)
+        assert ("overlap with the training data" in messages.text) == is_reported
+        fingerprints.add(splits.valid.fingerprint())
+    assert len(fingerprints) == 2
+
+
+def test_a_source_pickles_and_outlives_its_cached_features(tmp_path, monkeypatch):
+    source = recipe_for(write_clips(tmp_path)).training_data()
+    expected = frames_of(source)
+    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path / "empty")
+    np.testing.assert_equal(frames_of(pickle.loads(pickle.dumps(source))), expected)
+    (tmp_path / "shrill.wav").write_text("damaged")
+    with pytest.raises(InputError, match=r"shrill.wav cannot be read.*intact when checked"):
+        frames_of(source)
 
 
 def test_spec_augment_fills_whole_spans_with_the_mean():
     frames, touched = np.random.default_rng(0).normal(size=(100, 64)).astype(np.float32), 0
     for seed in range(500):
-        masked = SpecAugment(0.2, 2, 30, 15)(frames, np.random.default_rng(seed))
+        spec_augment(masked := frames.copy(), AugmentConfig(share=0.2), np.random.default_rng(seed))
         changed = masked != frames
         rows, bands = changed.all(1), changed.all(0)
         assert (changed == rows[:, None] | bands).all() and (masked[changed] == frames.mean()).all()

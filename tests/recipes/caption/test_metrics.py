@@ -16,11 +16,9 @@ from pycocoevalcap.rouge.rouge import Rouge
 from jtrain.data.vocabulary import UNKNOWN, Vocabulary
 from jtrain.errors import InputError
 from jtrain.recipes.caption import metrics, spice
-from jtrain.recipes.caption.captions import Clip
-from jtrain.recipes.caption.cider import GramTree, cider_on_device
-from jtrain.recipes.caption.data import pad_ids
-from jtrain.recipes.caption.rewards import Reward
-from jtrain.recipes.caption.words import split_words
+from jtrain.recipes.caption.data.captions import tokenize
+from jtrain.recipes.caption.data.source import pad_ids
+from jtrain.recipes.caption.rewards import NgramTrie, Reward, cider_on_device
 
 
 def sentence(rng, words, shortest=1, longest=9):
@@ -33,8 +31,8 @@ def corpus(rng, clips, words):
 
 def test_scores_of_real_captions(real_data):
     given = json.loads((real_data / "audio_caption" / "caption_scores.json").read_text())
-    candidates = [split_words(clip["candidate"], "en") for clip in given["clips"]]
-    references = [[split_words(text, "en") for text in clip["references"]] for clip in given["clips"]]
+    candidates = [tokenize(clip["candidate"], "en") for clip in given["clips"]]
+    references = [[tokenize(text, "en") for text in clip["references"]] for clip in given["clips"]]
     ours, cider = metrics.score_captions(candidates, references), metrics.Cider(references)
     expected = {f"bleu_{n}": x for n, x in enumerate(given["corpus"].pop("bleu"), 1)} | given["corpus"]
     assert {name: ours[name] for name in expected} == pytest.approx(expected, abs=1e-6)
@@ -48,7 +46,7 @@ def test_scores_of_random_captions(words):
     rng = np.random.default_rng(words)
     references, candidates = corpus(rng, 40, words), [sentence(rng, words + 1, 0) for _ in range(40)]
 
-    def spell(sentences):
+    def to_tokens(sentences):
         return [" ".join(map(str, ids)) for ids in sentences]
 
     theirs = dict(enumerate(map(spell, references))), {row: [x] for row, x in enumerate(spell(candidates))}
@@ -75,7 +73,7 @@ def test_the_devices_cider_is_the_hosts(clips, words):
     ]
     lengths, tokens = np.array([*map(len, candidates)]), pad_ids(candidates, 200, 12)
     tokens = np.where(np.arange(12) < lengths[:, None], tokens, 4)
-    score = jax.jit(functools.partial(cider_on_device, GramTree.of(training)))
+    score = jax.jit(functools.partial(cider_on_device, NgramTrie.of(training)))
     expected = [*map(metrics.Cider(training).score, candidates, references)]
     assert max(expected) > 0
     np.testing.assert_allclose(
@@ -84,13 +82,13 @@ def test_the_devices_cider_is_the_hosts(clips, words):
 
 
 def two_clips():
-    return [Clip("", [], "", 0, [("a", "dog", "barks"), ("a", "rare", "dog")]), Clip("", [], "", 0, [("a", "cat")])]
+    return [[("a", "dog", "barks"), ("a", "rare", "dog")], [("a", "cat")]]
 
 
 def rewards_of(name):
     """Score `a dog`, `<unk>` and a padded row against the first clip."""
     reward = Reward(name, two_clips(), Vocabulary(["a", "dog", "cat", "barks"]))
-    references = pad_ids([*map(reward.words.encode, two_clips()[0].captions)], 3, 4)
+    references = pad_ids([*map(reward.vocabulary.encode, two_clips()[0])], 3, 4)
     tokens, lengths = np.array([[4, 5], [UNKNOWN, 5], [4, 4]]), np.array([2, 1, 2])
     return np.asarray(jax.jit(reward)(tokens, lengths, np.stack([references] * 3), np.array([True, True, False])))
 

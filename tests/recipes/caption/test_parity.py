@@ -1,7 +1,6 @@
 """The front end, models and losses, with the same weights, against numbers that AudioCaption computed."""
 
 import collections
-import dataclasses
 import functools
 import json
 import os
@@ -17,17 +16,16 @@ import torch
 
 import jtrain
 from benchmarks.peers.audiocaption_train import Captioner
-from jtrain.core.recipe import Step
-from jtrain.core.weights import as_variables
+from jtrain.contract.recipe import Step
 from jtrain.data.vocabulary import END, Vocabulary
 from jtrain.main import main
 from jtrain.recipes.caption import losses
-from jtrain.recipes.caption.captions import Clip
-from jtrain.recipes.caption.encoders import Heard
-from jtrain.recipes.caption.frontend import FrontEnd
+from jtrain.recipes.caption.data.frontend import FrontEnd
+from jtrain.recipes.caption.models.decoding import BoundModel
+from jtrain.recipes.caption.models.encoders import EncoderOutput
 from jtrain.recipes.caption.recipe import CaptionRecipe
 from jtrain.recipes.caption.rewards import Reward
-from jtrain.recipes.caption.writing import Writer
+from jtrain.storage.weights import as_variables
 from tests.parity.weights import state_dict
 from tests.support import flags
 
@@ -78,8 +76,8 @@ def differentiate(case, terms_of):
     """Return the loss, what else `terms_of` gives, and the gradient's norm, with the original's padding leak."""
 
     def loss(params, *arguments):
-        writer = Writer(case.leaky, case.variables | {"params": params})
-        terms, others = terms_of(writer, writer.encode(case.features, case.feature_lengths)[0], *arguments)
+        model = BoundModel(case.leaky, case.variables | {"params": params})
+        terms, others = terms_of(model, model.encode(case.batch)[0], *arguments)
         return terms["loss"].total / terms["loss"].count, others
 
     @jax.jit
@@ -93,8 +91,9 @@ def differentiate(case, terms_of):
 @pytest.mark.parity
 def test_front_end(case):
     given = case.manifest["front_end"]
+    keys = "rate", "fft", "window", "hop", "mels", "lowest", "highest", "scale", "floor"
     names = "sample_rate", "n_fft", "win_length", "hop_length", "n_mels", "fmin", "fmax", "mel_scale", "log_offset"
-    front_end = FrontEnd(*map(given.get, names), max_seconds=60)
+    front_end = FrontEnd(**{key: given[name] for key, name in zip(keys, names, strict=True)}, max_seconds=60)
     assert_near(front_end.log_mel(case.waveform / 32768), case.log_mel)
 
 
@@ -107,21 +106,21 @@ def test_a_padded_clip_gives_the_logits_that_it_gives_alone(case):
 
 @pytest.mark.parity
 def test_outputs_losses_and_gradient_norms(case):
-    def terms_of(writer, heard, smoothing):
+    def terms_of(model, encoded, smoothing):
         settings = types.SimpleNamespace(label_smoothing=smoothing)
-        greedy = dataclasses.replace(writer, variables=jax.lax.stop_gradient(writer.variables)).search(
-            jax.lax.stop_gradient(heard), case.batch["mask"], case.manifest["max_length"]
+        greedy = model._replace(variables=jax.lax.stop_gradient(model.variables)).search(
+            jax.lax.stop_gradient(encoded), case.batch["mask"], case.manifest["max_length"]
         )
-        others = heard, *writer.follow(heard, case.batch["targets"]), greedy
-        return losses.cross_entropy(writer, heard, case.batch, Step(False, None), settings), others
+        others = encoded, *model.teacher_force(encoded, case.batch["targets"]), greedy
+        return losses.cross_entropy(model, encoded, case.batch, Step(False, None), None, settings), others
 
     run = differentiate(case, terms_of)
-    loss, (heard, logits, attention, greedy), norm = run(0.0)
+    loss, (encoded, logits, attention, greedy), norm = run(0.0)
     smoothed, _, smoothed_norm = run(case.manifest["label_smoothing"])
     ours = {
-        "encoder_sequence": heard.steps,
-        "encoder_lengths": heard.mask.sum(1),
-        "encoder_pooled": heard.pooled,
+        "encoder_sequence": encoded.steps,
+        "encoder_lengths": encoded.mask.sum(1),
+        "encoder_pooled": encoded.pooled,
         "logits": logits,
         "loss": loss,
         "grad_norm": norm,
@@ -138,16 +137,14 @@ def test_outputs_losses_and_gradient_norms(case):
 def test_self_critical_loss(case, monkeypatch):
     vocabulary = Vocabulary(case.recipe.vocabulary.tokens)
     references = np.where(case.captions == END, 0, case.captions)[:, None, 1:]
-    reward = Reward(
-        "cider", [Clip("", [], "", 0, [vocabulary.spell(x[x > 0], "????")]) for x in references], vocabulary
-    )
+    reward = Reward("cider", [[vocabulary.to_tokens(x[x > 0], "????")] for x in references], vocabulary)
     # Each step's key becomes its position, and its draw the case's.
     key = jax.random.key(0)
     monkeypatch.setattr(jax.random, "fold_in", lambda _, position: position)
     monkeypatch.setattr(jax.random, "categorical", lambda position, _: jnp.asarray(case.scst_sampled_ids)[:, position])
 
-    def terms_of(writer, heard):
-        terms = losses.self_critical(writer, heard, case.batch | {"references": references}, key, reward, 1.0)
+    def terms_of(model, encoded):
+        terms = losses.self_critical(model, encoded, case.batch | {"references": references}, key, reward, 1.0)
         return terms, terms
 
     loss, terms, norm = differentiate(case, terms_of)()
@@ -188,11 +185,11 @@ def test_the_transformer_and_projected_word_vectors_against_pytorchs_layers(tmp_
     )
     causal = torch.nn.Transformer.generate_square_subsequent_mask(4)
     expected = theirs["outputlayer"](theirs["model"](x, steps, causal, memory_key_padding_mask=~mask)).detach()
-    heard, writer = Heard(steps.numpy(), mask.numpy(), None), Writer(recipe.model, variables)
-    logits, attention = jax.jit(writer.follow)(heard, targets.numpy())
+    encoded, model = EncoderOutput(steps.numpy(), mask.numpy(), None), BoundModel(recipe.model, variables)
+    logits, attention = jax.jit(model.teacher_force)(encoded, targets.numpy())
     assert_near(logits, expected.numpy())
     np.testing.assert_allclose(attention[1, :, :3].sum(-1), 1, rtol=1e-5)
-    stepwise = jax.jit(writer.follow_partly)(heard, targets.numpy(), np.ones(4, bool))
+    stepwise = jax.jit(model.scheduled_sampling)(encoded, targets.numpy(), np.ones(4, bool))
     assert_near(stepwise, expected.log_softmax(-1).numpy())
 
 

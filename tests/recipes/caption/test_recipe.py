@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import shutil
 import types
 
 import jax
@@ -11,13 +12,15 @@ import pytest
 import soundfile
 
 import jtrain
-from jtrain.core.recipe import Step
-from jtrain.core.schedules import build_schedule
-from jtrain.data.batches import stack
+from jtrain.config.loading import resolve_config
+from jtrain.contract.recipe import Step
+from jtrain.data.pipeline.batches import stack
 from jtrain.errors import InputError
 from jtrain.main import main
+from jtrain.recipes.caption.config import LossConfig
 from jtrain.recipes.caption.losses import teacher_forcing
-from jtrain.recipes.caption.writing import Writer
+from jtrain.recipes.caption.models.decoding import BoundModel
+from jtrain.training.schedules import build_schedule
 from tests.recipes.caption.support import CLIPS, TINY, recipe_for, tiny, tone, write_clips
 from tests.support import assert_same_bits, finish, flags, latest_weights, rows, start
 
@@ -26,19 +29,19 @@ CAPTIONS = [caption for _, caption in CLIPS.values()]
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """Four clips learnt by heart, with scheduled sampling and frozen word vectors."""
+    """Four clips learnt by heart, with scheduled sampling and frozen word vectors. Its test file does not exist."""
     folder = tmp_path_factory.mktemp("caption")
     file = write_clips(folder / "data")
     np.save(folder / "vectors.npy", np.random.default_rng(0).normal(size=(4 + len(set(" ".join(CAPTIONS).split())), 7)))
     keys = {"model__word_vectors": folder / "vectors.npy", "model__tune_word_vectors": False, "log_every": 50}
     keys |= {"steps": 150, "eval_every": 75, "optimizer__learning_rate": 1e-2, "loss__scheduled_sampling": "linear"}
-    jtrain.train(tiny(data__train=file, data__valid=file, **keys), folder / "run")
+    jtrain.train(tiny(data__train=file, data__valid=file, data__test=folder / "absent.csv", **keys), folder / "run")
     return types.SimpleNamespace(run=folder / "run", file=file, data=file.parent, vectors=folder / "vectors.npy")
 
 
 def test_training_logs_its_schedule_and_leaves_frozen_vectors_alone(trained):
-    chances = [row["teacher_forcing"] for row in rows(trained.run, "train")]
-    assert chances == pytest.approx([1 - 0.3 * (step + 25.5) / 150 for step in (0, 50, 100)])
+    probabilities = [row["teacher_forcing"] for row in rows(trained.run, "train")]
+    assert probabilities == pytest.approx([1 - 0.3 * (step + 25.5) / 150 for step in (0, 50, 100)])
     assert (latest_weights(trained.run)["params/embed/embedding"] == np.load(trained.vectors).astype(np.float32)).all()
     scores = jtrain.load(trained.run).evaluate()
     assert [scores[name] for name in ("bleu_4", "token_accuracy", "wer")] == pytest.approx([1, 1, 0])
@@ -60,21 +63,50 @@ def test_predict_prints_captions_and_writes_a_submission(trained, tmp_path, caps
         ]
 
 
-def test_an_export_hears_arrays_folders_and_odd_clips(trained, tmp_path):
+def test_an_export_captions_arrays_folders_and_odd_clips(trained, tmp_path):
     jtrain.load(trained.run).export(tmp_path / "export")
     run = jtrain.load(tmp_path / "export")
     samples, _ = soundfile.read(trained.data / "shrill.wav")
-    heard = run.predict([samples, np.zeros(500), tone(200)[:3], np.zeros(16_000 * 121), trained.data])
-    assert heard[0]["caption"] == CAPTIONS[-1] and all(math.isfinite(row["confidence"]) for row in heard[:3])
-    assert "data.max_seconds" in heard[3]["error"]
-    assert sorted(row["caption"] for row in heard[4:]) == sorted(CAPTIONS)
-    assert heard[-1]["confidence"] == pytest.approx(heard[0]["confidence"], abs=1e-5)
+    found = run.predict([samples, np.zeros(500), tone(200)[:3], np.zeros(16_000 * 121), trained.data])
+    assert found[0]["caption"] == CAPTIONS[-1] and all(math.isfinite(row["confidence"]) for row in found[:3])
+    assert "data.max_seconds" in found[3]["error"]
+    assert sorted(row["caption"] for row in found[4:]) == sorted(CAPTIONS)
+    assert found[-1]["confidence"] == pytest.approx(found[0]["confidence"], abs=1e-5)
 
 
 def test_cider_on_one_clip_says_why_it_is_undefined(trained, tmp_path, messages):
     (tmp_path / "one.csv").write_text(f"file_name,caption\n{trained.data}/low hum.wav,a low hum\n")
     scores = jtrain.load(trained.run, overrides={"data.valid": tmp_path / "one.csv"}).evaluate()
     assert math.isnan(scores["cider"]) and scores["rouge_l"] == 1 and "undefined on one clip" in messages.text
+
+
+def test_the_test_split_is_scored_on_its_own_audio(trained, tmp_path, messages):
+    (tmp_path / "audio").mkdir()
+    for new, old in (("a.wav", "low hum.wav"), ("b.wav", "shrill.wav")):
+        shutil.copy(trained.data / old, tmp_path / "audio" / new)
+    (tmp_path / "test.csv").write_text("file_name,caption\na,a low hum\nb,the shrill whistle blows once\n")
+    keys = {"data.test": tmp_path / "test.csv", "data.audio": trained.data}
+    with pytest.raises(InputError, match=r"Say where they are in data\.test_audio"):
+        jtrain.load(trained.run, overrides=keys).evaluate(split="test")
+    scores = jtrain.load(trained.run, overrides=keys | {"data.test_audio": tmp_path / "audio"}).evaluate(split="test")
+    assert (scores["count"], scores["wer"]) == (2, 1 / 8)
+    assert "2 of the 2 clips of the test split overlap with the training data" in messages.text
+
+
+def test_a_run_refuses_to_resume_on_other_audio(trained, tmp_path):
+    shutil.copytree(trained.run, tmp_path / "run")
+    file = write_clips(tmp_path / "data")
+    soundfile.write(file.parent / "shrill.wav", tone(4000, 0.6), 16_000)
+    config = jtrain.get_config(jtrain.load(trained.run).config, {"data.train": file, "steps": 151})
+    with pytest.raises(InputError, match=r"has changed:\n  train: was 4 clips"):
+        jtrain.train(config, tmp_path / "run")
+
+
+def test_word_vectors_are_initial_weights_whichever_hook_runs_first(trained):
+    recipe = recipe_for(trained.file, model__word_vectors=trained.vectors)
+    (weights,) = recipe.initial_weights().values()
+    np.testing.assert_array_equal(weights, np.load(trained.vectors).astype(np.float32))
+    assert recipe.assets["vector_size"] == 7
 
 
 def scst_keys(trained, **keys):
@@ -144,11 +176,11 @@ def test_an_unforced_position_reads_the_models_own_word(tmp_path):
 
     @jax.jit
     def run(key):
-        writer = Writer(recipe.model, recipe.init(key))
-        heard, _ = writer.encode(batch["frames"], batch["length"])
-        mixed = writer.follow_partly(heard, batch["targets"], forced)
+        model = BoundModel(recipe.model, recipe.init(key))
+        encoded, _ = model.encode(batch)
+        mixed = model.scheduled_sampling(encoded, batch["targets"], forced)
         read = jax.numpy.where(np.roll(forced, -1), batch["targets"], mixed.argmax(-1))
-        return mixed, jax.nn.log_softmax(writer.follow(heard, read)[0]), read
+        return mixed, jax.nn.log_softmax(model.teacher_force(encoded, read)[0]), read
 
     mixed, expected, read = run(jax.random.key(0))
     assert (read != batch["targets"]).any()
@@ -157,11 +189,11 @@ def test_an_unforced_position_reads_the_models_own_word(tmp_path):
 
 def test_the_originals_schedules():
     for kind, expected in (("linear", 1 - 0.3 * 0.25), ("exponential", 0.01**0.25)):
-        assert teacher_forcing(tiny(loss__scheduled_sampling=kind).loss, 0.25) == pytest.approx(expected)
+        assert teacher_forcing(LossConfig(scheduled_sampling=kind), 0.25) == pytest.approx(expected)
     total, update = 15_000, np.arange(1, 15_001)
     expected = 5e-4 * np.minimum(update / 3000, 1) * 1e-3 ** (np.maximum(update - 3000, 0) / total)
-    settings = jtrain.get_config("caption_clotho", {"optimizer.final_scale": 1e-3 ** (1 - 3000 / total)}).optimizer
-    np.testing.assert_allclose(build_schedule(settings, total)(update - 1), expected, rtol=1e-3)
+    settings = resolve_config("caption_clotho", {"optimizer.final_scale": 1e-3 ** (1 - 3000 / total)}).settings
+    np.testing.assert_allclose(build_schedule(settings.optimizer, total)(update - 1), expected, rtol=1e-3)
 
 
 @pytest.mark.slow

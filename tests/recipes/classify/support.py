@@ -31,3 +31,7 @@ def write_chexpert(parent, split="train", first_patient=1):
 def recipe_for(train, config="classify", **keys):
     keys = {"data.train": train, "data.valid_share": 0} | {key.replace("__", "."): value for key, value in keys.items()}
     return ClassifyRecipe(jtrain.get_config(config, TINY | keys))
+
+
+def labels_of(source):
+    return source.dataset.labels[source.rows]

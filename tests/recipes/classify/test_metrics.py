@@ -46,15 +46,15 @@ def test_a_task_with_one_class_is_undefined_and_leaves_the_mean_alone(logits):
         metrics.score_task(cases(0), 0, 20),
     )
     assert math.isnan(undefined["auroc"]) and math.isnan(undefined["f1"])
-    assert metrics.means([undefined, defined]) == metrics.means([defined])
-    assert math.isnan(metrics.means([undefined])["auroc"])
+    assert metrics.macro_average([undefined, defined]) == metrics.macro_average([defined])
+    assert math.isnan(metrics.macro_average([undefined])["auroc"])
 
 
 def test_a_study_takes_its_largest_logit_and_each_vote_is_a_case():
     counts = np.array([[[1, 0]], [[0, 0]], [[0, 1]], [[1, 0]]])
-    counts, logits = metrics.by_study(["b", "a", "b", "c"], counts, np.array([[3.0], [1], [-2], [5]]))
+    counts, logits = metrics.pool_by_study(["b", "a", "b", "c"], counts, np.array([[3.0], [1], [-2], [5]]))
     assert (counts[:, 0].tolist(), logits[:, 0].tolist()) == ([[0, 0], [0, 1], [1, 0]], [1, 3, 5])
-    truth, logits = Cases.of(np.array([[2, 1], [0, 0], [0, 1]]), np.array([7, 8, 9]))
+    ((truth, logits),) = metrics.cases_by_task(np.array([[[2, 1]], [[0, 0]], [[0, 1]]]), np.array([[7], [8], [9]]))
     assert (truth.tolist(), logits.tolist()) == ([False, False, True, True], [7, 7, 7, 9])
 
 

@@ -11,10 +11,11 @@ import pytest
 import torch
 
 import jtrain
-from jtrain.core.weights import as_variables, by_path, variable_shapes
+from jtrain.contract.checks import variable_shapes
 from jtrain.main import main
-from jtrain.recipes.classify.model import classification_loss
+from jtrain.recipes.classify.losses import classification_loss
 from jtrain.recipes.classify.recipe import ClassifyRecipe
+from jtrain.storage.weights import as_variables, by_path
 from tests.parity.weights import state_dict
 from tests.support import flags
 

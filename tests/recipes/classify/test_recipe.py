@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import huggingface_hub
 import jax
@@ -11,12 +12,12 @@ from scipy import special
 from sklearn import metrics
 
 import jtrain
-from jtrain.core.job import Job
-from jtrain.core.weights import by_path
+from jtrain.recipes.classify.compat.torch_import import frozen_paths
 from jtrain.recipes.classify.figures import draw_map
-from jtrain.recipes.classify.model import classification_loss, log_odds
-from jtrain.recipes.classify.pytorch import left_out_of
-from tests.recipes.classify.support import TINY, write_chexpert
+from jtrain.recipes.classify.losses import classification_loss, log_odds
+from jtrain.storage.weights import by_path
+from jtrain.training.job import Job
+from tests.recipes.classify.support import TINY, recipe_for, write_chexpert
 from tests.support import assert_same_bits, latest_weights, rows
 
 LOGITS = np.random.default_rng(0).standard_normal((4, 6), np.float32)
@@ -28,6 +29,7 @@ WEIGHTS = np.array([1, 1, 1, 0], np.float32)
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("classify")
     files = {"data.train": write_chexpert(folder), "data.valid": write_chexpert(folder, "valid", 50)}
+    files["data.test"] = folder / "missing.csv"  # Training must not read it.
     config = jtrain.get_config(
         "classify", TINY | files | {"steps": 40, "eval_every": 20, "optimizer.schedule": "constant"}
     )
@@ -137,13 +139,46 @@ def test_frozen_weights_keep_their_bits(trained, tmp_path, keys, moving):
 
 def test_a_layer_that_is_not_there_is_named():
     with pytest.raises(jtrain.InputError, match=r"no layer layer5\. The nearest is layer4"):
-        left_out_of("layer5", ["backbone/layer4.0.conv1/kernel", "head/bias"])
+        frozen_paths("layer5", ["backbone/layer4.0.conv1/kernel", "head/bias"])
 
 
 def test_a_warm_start_keeps_each_tasks_outputs(trained):
     job = Job(jtrain.get_config(trained[1], {"init_from": trained[0], "data.tasks": ["Fracture", "Edema"]}))
-    kernel = jtrain.load(trained[0]).weights()["params/head/kernel"]
-    np.testing.assert_array_equal(job.first_state().params["head"]["kernel"], kernel[:, [2, 0]])
+    before, after = jtrain.load(trained[0]).weights(), by_path(job.first_state().variables)
+    for path in ("params/head/kernel", "params/head/bias", "tuned/thresholds"):
+        np.testing.assert_array_equal(after[path], before[path][..., [2, 0]])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "widths", "expected"),
+    [
+        (["Cat", "cat", "dog"], ["eel", "cat", "Cat", "DOG"], (1, 1), [-1, 1, 0, 2]),
+        (["a", "b"], ["b", "c"], (3, 3), [3, 4, 5, -1, -1, -1]),
+        (["a"], ["a", "b", "c"], (3, 1), [-1, -1, -1]),
+    ],
+)
+def test_a_warm_start_moves_outputs_by_name_between_heads_of_one_kind(old, new, widths, expected):
+    paths = ("params/head/kernel", "params/head/bias", "tuned/thresholds")
+    weights, fresh = np.arange(len(old) * widths[0]), np.full(len(new) * widths[1], -1)
+    moved = recipe_for(None, data__tasks=new).adapt_weights(
+        dict.fromkeys(paths, weights), {"tasks": {"names": old}}, dict.fromkeys(paths, fresh)
+    )
+    assert moved["params/head/bias"].tolist() == expected
+
+
+def test_the_test_split_is_scored_and_checked_for_overlap(trained, tmp_path, messages):
+    test = write_chexpert(tmp_path, "test", first_patient=7)
+    run = jtrain.load(trained[0], overrides={"data.test": test, "data.test_where": "Sex=Female"})
+    scores = run.evaluate(split="test")
+    assert (scores["count"], scores["positives:Edema"], scores["auroc:Edema"]) == (7, 3, 1)
+    assert "1 of the 7 images of the test split overlap with the training data" in messages.text
+
+
+def test_a_changed_label_is_refused_on_resume(trained, tmp_path):
+    file = write_chexpert(tmp_path)
+    file.write_text(file.read_text().replace("AP,1.0,,", "AP,0.0,,", 1))
+    with pytest.raises(jtrain.InputError, match=r"data.* changed"):
+        jtrain.train(jtrain.get_config(trained[1], {"data.train": file}), shutil.copytree(trained[0], tmp_path / "run"))
 
 
 @pytest.fixture

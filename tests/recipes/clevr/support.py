@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image
 
 import jtrain
-from jtrain.recipes.clevr import demo, scenes, templates
+from jtrain.recipes.clevr.data import demo
+from jtrain.recipes.clevr.data.synthetic import scenes, templates
 from jtrain.recipes.clevr.programs import split_token
 from jtrain.recipes.clevr.recipe import ClevrRecipe
 
@@ -40,7 +41,7 @@ def recipe_for(name, train, **keys):
 def as_nodes(tree, nodes):
     inputs = [len(as_nodes(branch, nodes)) - 1 for branch in tree.inputs]
     function, value = split_token(tree.token)
-    nodes.append({"function": function, "inputs": inputs, "value_inputs": [value] * bool(value)})
+    nodes.append({"function": function, "inputs": inputs, "value_inputs": [value] if value else []})
     return nodes
 
 
@@ -48,11 +49,11 @@ def write_release(folder):
     """Write four scenes, with two short questions about each, as CLEVR's archive lays them out."""
     (folder / "images/train").mkdir(parents=True)
     (folder / "questions").mkdir()
-    described = [scenes.describe(demo.demo_scenes("valid", 4).select(row)) for row in range(4)]
+    described = [scenes.scene_graph(demo.DemoData("valid", 4).scenes.select(row)) for row in range(4)]
     records = []
-    for index, about in enumerate(templates.ask_about(described, 20, random.Random(0))):
+    for index, about in enumerate(templates.generate_questions(described, 20, random.Random(0))):
         name = f"CLEVR_train_{index:06}.png"
-        Image.fromarray(demo.demo_images("valid", 4, (32, 40))[index]).save(folder / "images/train" / name)
+        Image.fromarray(demo.DemoData("valid", 4).images((32, 40))[index]).save(folder / "images/train" / name)
         records += [
             {"question": x.text, "program": as_nodes(x.tree, []), "answer": x.answer, "question_family_index": x.family}
             | {"image_index": index, "image_filename": name}

@@ -5,8 +5,10 @@ import random
 import jax
 import numpy as np
 
-from jtrain.recipes.clevr import programs, scenes, symbolic, templates
-from jtrain.recipes.clevr.attention import AttentionModules
+from jtrain.recipes.clevr import programs
+from jtrain.recipes.clevr.data import symbolic
+from jtrain.recipes.clevr.data.synthetic import scenes, templates
+from jtrain.recipes.clevr.models.attention import AttentionModules
 
 VALUES = [(name, value) for name, values in scenes.ATTRIBUTES.items() for value in values]
 SIDE = 41
@@ -32,13 +34,13 @@ def meaning(token):
 
 def test_they_select_and_count_what_the_symbolic_executor_does():
     sampled = scenes.sample_scenes(12, np.random.default_rng(0))
-    described = [scenes.describe(sampled.select(row)) for row in range(12)]
+    described = [scenes.scene_graph(sampled.select(row)) for row in range(12)]
     cells = np.round((sampled.position / scenes.EXTENT + 1) * (SIDE - 1) / 2).astype(int)
     stems = np.zeros((12, SIDE, SIDE, len(VALUES)), np.float32)
     for row, scene in enumerate(described):
         for (x, y), thing in zip(cells[row], scene["objects"], strict=False):
             stems[row, y, x] = [10 * (thing[name] == value) for name, value in VALUES]
-    asked = templates.ask_about(described, 8, random.Random(0))
+    asked = templates.generate_questions(described, 8, random.Random(0))
     cases = [(row, tree) for row, about in enumerate(asked) for x in about for tree in sets_in(x.tree)]
     tokens = (*programs.RESERVED_TOKENS, "count", *sorted({token for _, tree in cases for token in tree.prefix()}))
     assert {"union", "intersect", "same", "relate[left]"} <= {token.split("_")[0] for token in tokens}

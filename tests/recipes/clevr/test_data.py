@@ -1,22 +1,27 @@
 """Question files, vocabularies, images and features."""
 
+import gc
 import gzip
 import json
 import pickle
+import shutil
 
 import h5py
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from jtrain.errors import InputError
 from jtrain.main import main
-from jtrain.recipes.clevr import extraction
-from jtrain.recipes.clevr.programs import RESERVED_TOKENS
-from jtrain.recipes.clevr.tokens import VOCABULARY_KEYS
-from tests.recipes.clevr.support import assert_near, recipe_for, save, write_release
+from jtrain.recipes.clevr.data import features as extraction
+from jtrain.recipes.clevr.data.images import FeatureFile
+from jtrain.recipes.clevr.data.tokens import VOCABULARY_KEYS
+from jtrain.recipes.clevr.programs import RESERVED_TOKENS, from_nodes
+from jtrain.storage.run_folder import RunFolder
+from jtrain.training.job import Job
+from tests.recipes.clevr.support import assert_near, recipe_for, save, tiny, write_release
 from tests.support import flags
 
 
@@ -26,19 +31,19 @@ def release(tmp_path):
 
 
 def contents(recipe):
-    questions = recipe.training_data().questions
+    questions = recipe.training_data().dataset
     return [[column.row(row) for column in questions.tokens.values()] for row in range(len(questions))]
 
 
 def write_hdf5(folder, recipe, images=4):
     """Write what the original's preprocessing does, with the tokens in another order than ours."""
-    questions, vocabulary = recipe.training_data().questions, {}
+    questions, vocabulary = recipe.training_data().dataset, {}
     with h5py.File(folder / "train_questions.h5", "w") as file:
         for name, theirs in VOCABULARY_KEYS.items():
             column = questions.tokens[name]
             backwards = type(column.vocabulary)(column.vocabulary.tokens[::-1])
             vocabulary[f"{theirs}_token_to_idx"] = {x: i for i, x in enumerate([*RESERVED_TOKENS, *backwards.tokens])}
-            file[f"{theirs}s"] = column.renumber(backwards).squeeze()
+            file[f"{theirs}s"] = column.renumber(backwards, np.arange(len(questions))).squeeze()
         file["image_idxs"], file["question_families"] = questions.images, questions.families
     with h5py.File(folder / "train_features.h5", "w") as file:
         file["features"] = np.arange(images * 60, dtype=np.float32).reshape(images, 5, 3, 4)
@@ -69,15 +74,15 @@ def test_features_are_read_by_row_from_a_local_copy_and_in_workers(release, tmp_
         assert reader.example(5, None)["image"][1, 2].tolist() == [120 + 6 + 12 * channel for channel in range(5)]
 
 
-def test_caps_families_and_the_share_set_aside(release, tmp_path):
+def test_caps_families_and_the_held_out_share(release, tmp_path):
     file, records = release
     families = [records[2]["question_family_index"], records[5]["question_family_index"]]
     (tmp_path / "families.json").write_text(json.dumps(families))
     chosen = [row for row, record in enumerate(records) if record["question_family_index"] in families]
     narrowed = recipe_for("generator", file, data__families=tmp_path / "families.json", data__first=2)
-    assert narrowed.training_data().questions.numbers.tolist() == chosen[:2]
+    assert narrowed.training_data().rows.tolist() == chosen[:2]
     split = recipe_for("generator", file, data__valid_share=0.25)
-    assert len(split.training_data()) == 6 and split.validation_data()["valid"].questions.numbers.tolist() == [6, 7]
+    assert len(split.training_data()) == 6 and split.validation_data()["valid"].rows.tolist() == [6, 7]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +94,7 @@ def test_caps_families_and_the_share_set_aside(release, tmp_path):
         ({"program": [{"function": "count", "inputs": [0]}]}, "question 3: count needs 1 earlier nodes"),
         ({"program": [{"inputs": []}]}, "question 3: a node of its program lacks 'type'"),
         ({"image_filename": "other.png"}, "need an image_index each"),
-        ({"image_index": 9, "image_filename": "absent.png"}, "lacks 1 of the 5 images .* such as absent.png"),
+        ({"image_index": 9, "image_filename": "absent.png"}, r"question 3: .*absent\.png"),
         ({"image_index": None, "image_filename": None}, "question 3: it has no image_index"),
     ],
 )
@@ -98,6 +103,80 @@ def test_a_faulty_question_is_named(release, change, cause):
     records[3] |= change
     with pytest.raises(InputError, match=cause):
         recipe_for("engine", save(file, records)).training_data()
+
+
+def test_bad_rows_are_listed_together_or_skipped(release, tmp_path, messages):
+    file, records = release
+    records[0]["question"], records[1] = "", "not a question"
+    _, second, damaged, missing = sorted((tmp_path / "images/train").iterdir())
+    damaged.write_bytes(damaged.read_bytes()[:60])
+    missing.unlink()
+    with pytest.raises(InputError, match=r"(?s)2 bad rows.*question 0: it must have.*question 1: it has no text"):
+        recipe_for("engine", save(file, records)).training_data()
+    source = recipe_for("engine", file, data__skip_bad_rows=True).training_data()
+    assert source.rows.tolist() == [2, 3] and "Skipped 4 bad rows" in messages.text and damaged.name in messages.text
+    expected = Image.open(second).resize((24, 16), Image.BICUBIC)
+    np.testing.assert_array_equal(source.example(0, None)["image"], expected)
+
+
+def test_only_the_images_in_use_are_needed(release, tmp_path):
+    (tmp_path / "images/train/CLEVR_train_000003.png").unlink()
+    assert len(recipe_for("engine", release[0], data__first=6).training_data()) == 6
+    assert len(recipe_for("generator", release[0]).training_data()) == 8
+
+
+def test_the_fingerprint_follows_the_content_of_the_features_in_use(release, tmp_path):
+    file, features = write_hdf5(tmp_path, recipe_for("engine", release[0])), tmp_path / "train_features.h5"
+
+    def fingerprint(path=features):
+        return recipe_for("engine", file, data__images=path, data__first=6).training_data().fingerprint()
+
+    before = fingerprint()
+    assert fingerprint(shutil.copy(features, tmp_path / "moved.h5")) == before
+    for image, is_used in ((3, False), (2, True)):
+        gc.collect()  # HDF5 cannot write to a file that an earlier recipe still has open.
+        with h5py.File(features, "r+") as opened:
+            opened["features"][image] += 1
+        assert (fingerprint() != before) == is_used
+
+
+def test_a_row_of_features_is_sampled_once_and_in_part(tmp_path, monkeypatch):
+    with h5py.File(tmp_path / "features.h5", "w") as opened:
+        opened["features"] = np.random.default_rng(0).random((3, 1024, 2, 2), np.float32)
+    store, sizes, read = FeatureFile(str(tmp_path / "features.h5")), [], h5py.Dataset.__getitem__
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *given: sizes.append((x := read(*given)).size) or x)
+    first, again = store.digests([0, 2]), store.digests([0, 2])
+    assert first.tolist() == again.tolist() and first[0] != first[1] and sizes == [32, 32]
+
+
+def test_the_same_images_overlap_and_the_same_wording_does_not(release, tmp_path, messages):
+    file, records = release
+    (tmp_path / "other").mkdir()
+    for path in sorted((tmp_path / "images/train").iterdir()):
+        ImageOps.mirror(Image.open(path)).save(tmp_path / "other" / path.name)
+    keys = {"data.train": file, "data.valid": save(tmp_path / "valid.json", records[::-1])}
+    Job(tiny("generator", **keys))
+    Job(tiny("engine", data__valid_images=tmp_path / "other", **keys))
+    assert "overlap with" not in messages.text
+    shutil.copy(tmp_path / "images/train/CLEVR_train_000000.png", tmp_path / "other/CLEVR_train_000002.png")
+    Job(tiny("engine", data__valid_images=tmp_path / "other", **keys))
+    assert "2 of the 8 questions of the valid split overlap with the training data" in messages.text
+    Job(tiny("generator", data__train=file, data__valid=file))
+    assert "8 of the 8 questions" in messages.text
+
+
+def test_no_hook_needs_another_to_have_run(release, tmp_path):
+    def fresh():
+        return recipe_for("engine", release[0], data__valid_share=0.25, metrics__training_examples=3)
+
+    assert fresh().training_diagnostics()["training"].rows.tolist() == [0, 2, 4]
+    assert fresh().sample_input(RunFolder(tmp_path))[1:] == [
+        "--program",
+        " ".join(from_nodes(release[1][0]["program"])),
+    ]
+    used = fresh()
+    used.training_data()
+    assert [*used.validation_data()] == [*fresh().validation_data()] == ["valid"]
 
 
 def test_features_or_a_vocabulary_of_other_questions_are_refused(release, tmp_path):
@@ -144,7 +223,11 @@ def resnet(tmp_path):
 
 def test_extraction_resumes_and_its_file_knows_its_images(release, resnet, tmp_path, monkeypatch):
     (file, records), (features, keys), folder, output = release, resnet, tmp_path / "images/train", tmp_path / "out.h5"
-    command, calls, extract = ["features", str(folder), str(output), *flags(keys)], [], extraction.Extractor.__call__
+    command, calls, extract = (
+        ["features", str(folder), str(output), *flags(keys)],
+        [],
+        extraction.FeatureExtractor.__call__,
+    )
 
     def stop_once(self, pixels):
         calls.append(len(pixels))
@@ -152,8 +235,8 @@ def test_extraction_resumes_and_its_file_knows_its_images(release, resnet, tmp_p
             raise KeyboardInterrupt
         return extract(self, pixels)
 
-    monkeypatch.setattr(extraction, "_AT_A_TIME", 3)
-    monkeypatch.setattr(extraction.Extractor, "__call__", stop_once)
+    monkeypatch.setattr(extraction, "_BATCH_SIZE", 3)
+    monkeypatch.setattr(extraction.FeatureExtractor, "__call__", stop_once)
     assert main(command) == 130
     with pytest.raises(InputError, match="is not finished"):
         recipe_for("engine", file, data__images=output).training_data()
@@ -164,6 +247,8 @@ def test_extraction_resumes_and_its_file_knows_its_images(release, resnet, tmp_p
     # With a folder of images, training extracts the same features by itself.
     sources = [recipe_for("engine", file, **more).training_data() for more in (keys, {"data.images": output})]
     assert_near(*(source.example(7, None)["image"] for source in sources))
+    # Those features count in the fingerprint by their images, whose bytes are the same on every machine.
+    assert sources[0].fingerprint() == recipe_for("engine", file).training_data().fingerprint()
     save(file, [record | {"image_filename": record["image_filename"].replace("train", "val")} for record in records])
     with pytest.raises(InputError, match=r"image 0 is CLEVR_val_000000\.png there, but CLEVR_train_000000\.png here"):
         recipe_for("engine", file, data__images=output).training_data()

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import types
 
 import h5py
@@ -11,7 +12,8 @@ from PIL import Image
 
 import jtrain
 from jtrain.errors import InputError
-from jtrain.recipes.clevr import demo, masks, programs, symbolic
+from jtrain.recipes.clevr import programs
+from jtrain.recipes.clevr.data import demo, masks, symbolic
 from tests.recipes.clevr.support import as_nodes, recipe_for, tiny
 from tests.support import rows
 
@@ -31,12 +33,12 @@ def release(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ref")
     for name in ("refexps", "scenes", "images/train"):
         (folder / name).mkdir(parents=True)
-    asked, labels = demo.demo_questions("valid", 2, "expressions"), demo.demo_labels("valid", 2, (64, 80))
-    described, records, regions = [*demo.describe("valid", 2, "expressions")], [], []
+    asked, labels = demo.DemoData("valid", 2).questions("expressions"), demo.DemoData("valid", 2).labels((64, 80))
+    described, records, regions = [*demo.DemoData("valid", 2).scene_graphs("expressions")], [], []
     for image, scene in enumerate(described):
         scene |= {"image_index": image, "image_filename": f"CLEVR_train_{image:06}.png"}
         scene["obj_mask"] = {i + 1: run_lengths(labels[image] == i) for i in range(len(scene["objects"]))}
-        Image.fromarray(demo.demo_images("valid", 2, (64, 80))[image]).save(
+        Image.fromarray(demo.DemoData("valid", 2).images((64, 80))[image]).save(
             folder / "images/train" / scene["image_filename"]
         )
     for row, image in enumerate(asked.images.tolist()):
@@ -61,9 +63,9 @@ def test_every_form_gives_the_same_masks(release, tmp_path):
     source = recipe_for("ref", release.file, **keys).training_data()
     bare = [x | {"program": [node | {"_output": None} for node in x["program"]]} for x in release.records]
     (tmp_path / "bare.json").write_text(json.dumps({"refexps": bare}))
-    tokens = source.questions.tokens
+    tokens = source.dataset.tokens
     with h5py.File(tmp_path / "train.h5", "w") as file:
-        file.update(refexps=tokens["words"].ids, programs=tokens["functions"].ids, image_idxs=source.questions.images)
+        file.update(refexps=tokens["words"].ids, programs=tokens["functions"].ids, image_idxs=source.dataset.images)
         file.update(answers=release.regions * 0.9, refexp_families=[])
     listed = {"refexp": tokens["words"], "program": tokens["functions"]}
     vocabulary = {
@@ -75,6 +77,21 @@ def test_every_form_gives_the_same_masks(release, tmp_path):
     others = [recipe_for("ref", tmp_path / name, **keys).training_data() for name in ("bare.json", "train.h5")]
     for each in (source, built_in, *others):
         np.testing.assert_array_equal(regions_of(each), release.regions)
+    with h5py.File(shutil.copy(tmp_path / "train.h5", tmp_path / "changed.h5"), "r+") as file:
+        file["answers"][3] = 1 - file["answers"][3]
+    changed = recipe_for("ref", tmp_path / "changed.h5", **keys).training_data()
+    assert changed.fingerprint() != others[1].fingerprint()
+
+
+def test_the_masks_are_in_the_fingerprint_and_the_test_split_has_its_own(release, tmp_path):
+    content = json.loads(release.scenes.read_text())
+    for scene in content["scenes"]:
+        scene["obj_mask"] = dict(zip(scene["obj_mask"], reversed(scene["obj_mask"].values()), strict=True))
+    (other := tmp_path / "scenes.json").write_text(json.dumps(content))
+    recipe = recipe_for("ref", release.file, data__test=release.file, data__test_scenes=other, **KEYS)
+    own, changed = recipe.training_data(), recipe.test_data()
+    assert own.fingerprint() != changed.fingerprint() and (regions_of(own) != regions_of(changed)).any()
+    assert own.fingerprint() == recipe_for("ref", release.file, **KEYS).training_data().fingerprint()
 
 
 def test_resizing_does_not_wear_a_mask_away(release):
@@ -111,7 +128,7 @@ def test_scenes_that_do_not_fit_are_refused(release, tmp_path, old, new, cause):
 def test_ordinals(value, among, expected):
     things = ("red", [20, 1, 9]), ("red", [30, 2, 8]), ("blue", [10, 3, 12])
     scene = {"objects": [{"color": color, "pixel_coords": place} for color, place in things]}
-    tree = programs.parse(programs.read_program(f"filter_ordinal[{value}] {among}"))
+    tree = programs.parse(programs.split_program(f"filter_ordinal[{value}] {among}"))
     if expected is None:
         with pytest.raises(symbolic.IllPosedError):
             symbolic.execute(tree, scene)

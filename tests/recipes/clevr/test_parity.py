@@ -14,11 +14,12 @@ import torch
 
 import jtrain
 from benchmarks.peers import clevr_train as peer
-from jtrain.core.recipe import Step
-from jtrain.core.weights import as_variables
+from jtrain.contract.recipe import Step
 from jtrain.main import main
 from jtrain.recipes.clevr import losses
+from jtrain.recipes.clevr.config import DecodeConfig
 from jtrain.recipes.clevr.recipe import ClevrRecipe
+from jtrain.storage.weights import as_variables
 from tests.parity.weights import state_dict
 from tests.recipes.clevr.support import assert_near
 
@@ -68,9 +69,11 @@ def assert_same_loss(recipe: ClevrRecipe, variables, batch, case):
 def test_generator(tmp_path, monkeypatch):
     case = read_case("program_generator")
     recipe, variables = imported(tmp_path, write_checkpoint(tmp_path / "pg.pt", case))
-    programmer, real = recipe.model.programmer(variables), np.ones(len(case.questions), bool)
-    assert_near(programmer.follow(case.questions, case.programs), case.logits)
-    found = programmer.search(case.questions, real, case.settings["max_length"], 1)
+    generator, real = recipe.model.bind_generator(variables), np.ones(len(case.questions), bool)
+    assert_near(generator.teacher_force(case.questions, case.programs), case.logits)
+    found = generator.search(
+        {"question": case.questions, "mask": real}, DecodeConfig(max_length=case.settings["max_length"])
+    )
     np.testing.assert_array_equal(found.tokens, case.greedy_programs)
     assert_same_loss(recipe, variables, {"question": case.questions, "program": case.programs}, case)
 
@@ -79,7 +82,7 @@ def test_generator(tmp_path, monkeypatch):
     monkeypatch.setattr(jax.random, "categorical", lambda position, _: jnp.asarray(case.sampled_tokens)[:, position])
 
     def policy_loss(variables):
-        drawn = recipe.model.programmer(variables).sample(case.questions, None, case.sampled_tokens.shape[1], 1.0)
+        drawn = recipe.model.bind_generator(variables).sample(case.questions, None, case.sampled_tokens.shape[1], 1.0)
         return losses.reinforce(drawn.log_probability, case.advantages, real, 0.0, 1.0)[0]["policy_loss"]
 
     value, norm = differentiate(variables, policy_loss)

@@ -6,7 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from jtrain.recipes.clevr import masks, programs
+from jtrain.recipes.clevr import programs
+from jtrain.recipes.clevr.data import masks
 from tests.recipes.clevr.support import as_nodes
 
 UNARY, BINARY = ("count", "unique", "filter_color[red]", "relate[left]"), ("union", "equal_size", "less_than")
@@ -29,7 +30,7 @@ def test_a_tree_comes_back_from_its_tokens_its_text_and_its_nodes():
         nodes = as_nodes(tree, [])
         padded = [node | {"value_inputs": [f" {value} " for value in node["value_inputs"]]} for node in nodes]
         padded = [node | {"inputs": [*map(rng.choice((str, float)), node["inputs"])]} for node in padded]
-        for tokens in (programs.read_program(with_brackets(tree)), *map(programs.from_nodes, (nodes, padded))):
+        for tokens in (programs.split_program(with_brackets(tree)), *map(programs.from_nodes, (nodes, padded))):
             assert programs.parse(tokens) == tree
 
 

@@ -13,9 +13,8 @@ from PIL import Image
 
 import jtrain
 from jtrain.main import main
-from jtrain.recipes.clevr import renderer, scenes
+from jtrain.recipes.clevr.data.synthetic import renderer, scenes
 from jtrain.recipes.clevr.probe import samplers
-from jtrain.recipes.clevr.probe.latents import Latents
 from jtrain.recipes.clevr.probe.search import Goal
 from tests.recipes.clevr.support import tiny
 
@@ -25,19 +24,21 @@ WORLD = scenes.CLEVR._replace(radii={"small": 0.3, "large": 1.5}, colors={"red":
 def sample(problem, method, chains, steps):
     first, rest = jax.random.split(jax.random.key(0))
     run = jax.jit(
-        lambda: samplers.run(problem, method, samplers.begin(problem, first, chains), jax.random.split(rest, steps))
+        lambda: samplers.run(
+            problem, method, samplers.initialize(problem, first, chains), jax.random.split(rest, steps)
+        )
     )
     return jax.device_get(run())
 
 
 def two_objects():
     """The likelihood favours one cube. Large objects leave less room, so the prior is not even either."""
-    latents, goal = Latents(WORLD, 2), Goal((0,), 0.5, 0.3)
+    prior, goal = samplers.ScenePrior(WORLD, 2), Goal((0,), 0.5, 0.3)
 
-    def judge(several, _):
-        return goal.log_likelihood((several.shape == 0).mean(1, keepdims=True)), ()
+    def evaluate(batch, _):
+        return goal.log_likelihood((batch.shape == 0).mean(1, keepdims=True)), ()
 
-    return samplers.Problem(latents.draw, latents.propose, latents.is_valid, judge)
+    return samplers.Problem(prior, evaluate)
 
 
 @pytest.mark.parametrize(("method", "chains", "steps"), [("metropolis", 200, 2000), ("rejection", 200, 100)])

@@ -1,19 +1,23 @@
 """The three stages of training, and using what they make."""
 
 import json
+import shutil
 import types
 
 import h5py
 import jax
 import numpy as np
 import pytest
+from PIL import Image, ImageOps
 
 import jtrain
-from jtrain.core.weights import as_variables, by_path, init_key
-from jtrain.data.batches import stack
+from jtrain.contract.checks import init_key
+from jtrain.data.pipeline.batches import stack
 from jtrain.errors import InputError
 from jtrain.main import main
 from jtrain.recipes.clevr import losses, programs
+from jtrain.storage.weights import as_variables, by_path
+from jtrain.training.job import Job
 from tests.recipes.clevr.support import TINY, assert_near, recipe_for, save, tiny, write_release
 from tests.support import assert_close, assert_same_bits, finish, flags, latest_weights, rows, start
 
@@ -22,7 +26,7 @@ RESIDUAL = {"model.engine.modules": "residual"}
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """A generator and an engine that have each learnt eight questions by heart."""
+    """A generator and an engine that have each memorised eight questions."""
     folder = tmp_path_factory.mktemp("clevr")
     file, records = write_release(folder)
     data = {"data.train": file, "data.valid": file}
@@ -115,6 +119,46 @@ def test_a_test_split_gives_the_originals_predictions_file(trained, joint, tmp_p
     assert alone["confidence"] == pytest.approx(printed[0]["confidence"], abs=1e-5) and "error" in absent
     with pytest.raises(InputError, match="has no answers"):
         jtrain.load(joint[0], overrides={"data.valid": tmp_path / "test.json", "data.valid_images": more[1]}).evaluate()
+
+
+def test_a_question_and_a_program_can_be_predicted_together(trained, joint):
+    first, second = trained.records[:2]
+    program = " ".join(programs.from_nodes(second["program"]))
+    inputs = [{"image": trained.image, "question": first["question"]}, {"image": trained.image, "program": program}]
+    asked, given = jtrain.load(joint[0]).predict(inputs)
+    assert (asked["answer"], asked["program"]) == (first["answer"], " ".join(programs.from_nodes(first["program"])))
+    assert (given["answer"], given["program"]) == (second["answer"], program)
+
+
+def test_a_run_resumes_on_moved_images_but_not_on_others_of_the_same_shape(trained, tmp_path):
+    run, images = (shutil.copytree(trained.folder / name, tmp_path / name) for name in ("engine", "images"))
+    config = tiny("engine", steps=300, data__images=images, **trained.data)
+    jtrain.train(config, run)
+    changed = images / "train" / trained.records[-1]["image_filename"]
+    ImageOps.mirror(Image.open(changed)).save(changed)
+    with pytest.raises(InputError, match=r"(?s)data of the run .* has changed.*train: was"):
+        jtrain.train(config, run)
+
+
+def test_the_test_split_is_scored_by_eval_alone(trained, tmp_path, messages):
+    Job(tiny("engine", data__train=trained.file, data__test=tmp_path / "absent.json"))
+    records = [trained.records[0] | {"answer": "zebra"}, *trained.records[1:4]]
+    keys = {"data.test": save(tmp_path / "own.json", records), "data.valid_first": 1}
+    with pytest.raises(InputError, match=r"Name them in data\.test_images"):
+        jtrain.load(trained.folder / "engine", overrides=keys).evaluate(split="test")
+    run = jtrain.load(trained.folder / "engine", overrides=keys | {"data.test_images": trained.folder / "images"})
+    scores = run.evaluate(split="test")
+    assert (scores["accuracy"], scores["count"]) == (0.75, 4)
+    assert "4 of the 4 questions of the test split overlap with the training data" in messages.text
+
+
+def test_word_vectors_initialise_the_embedding_and_init_does_not_read_them(trained, tmp_path):
+    (file := tmp_path / "vectors.txt").write_text(f"the {' '.join('12345678')}\n")
+    job = Job(tiny("generator", model__word_vectors=file, **trained.data))
+    table = job.first_state().variables["params"]["generator"]["encoder"]["embed"]["embedding"]
+    assert table[job.recipe.vocabularies.words.encode(["the"])[0]].tolist() == [*range(1, 9)]
+    file.unlink()
+    jax.eval_shape(recipe_for("generator", trained.file, model__word_vectors=file).init, init_key(0))
 
 
 def test_new_words_are_appended_and_a_frozen_engine_stays(trained, joint, tmp_path, messages):

@@ -1,6 +1,7 @@
 """OCR tokens: their file, their BiLSTM, and a model that answers from them."""
 
 import json
+import shutil
 
 import jax
 import numpy as np
@@ -10,10 +11,11 @@ from PIL import Image
 
 import jtrain
 from jtrain.errors import InputError
-from jtrain.recipes.clevr import demo
-from jtrain.recipes.clevr.letters import Letters, read_letters
-from jtrain.recipes.clevr.reading import LetterReader, LetterSpec, Reading
-from tests.recipes.clevr.support import assert_near, save, tiny
+from jtrain.recipes.clevr.config import TokensConfig
+from jtrain.recipes.clevr.data import demo
+from jtrain.recipes.clevr.data.letters import Letters, read_letters
+from jtrain.recipes.clevr.models.letter_encoder import EncodedLetters, LetterEncoder
+from tests.recipes.clevr.support import assert_near, recipe_for, save, tiny, write_release
 from tests.support import latest_weights
 
 
@@ -54,8 +56,11 @@ def test_a_padded_batch_is_read_as_pytorchs_bilstm_reads_each_row():
         np.array([[3, 1, 26, 9], [5, 2, 0, 0], [0, 0, 0, 0]]),
         np.random.default_rng(0).random((3, 4, 2), np.float32),
     )
-    reader, lstm = LetterReader(LetterSpec(6, 5)), torch.nn.LSTM(28, 6, bidirectional=True).requires_grad_(False)
-    reading, variables = jax.jit(reader.init_with_output)(jax.random.key(0), ids, places)
+    encoder, lstm = (
+        LetterEncoder(TokensConfig(hidden=6, channels=5), np.float32),
+        torch.nn.LSTM(28, 6, bidirectional=True).requires_grad_(False),
+    )
+    encoded, variables = jax.jit(encoder.init_with_output)(jax.random.key(0), {"letters": ids, "places": places})
     weights = variables["params"]
     for direction, suffix in (("forward", "l0"), ("backward", "l0_reverse")):
         for name, array in weights[direction].items():
@@ -63,30 +68,51 @@ def test_a_padded_batch_is_read_as_pytorchs_bilstm_reads_each_row():
             getattr(lstm, f"{kind}_{'ih' if side == 'input' else 'hh'}_{suffix}").copy_(torch.tensor(np.array(array).T))
     for row, count in enumerate((4, 2)):
         outputs, (last, _) = lstm(torch.tensor(np.float32(np.c_[np.eye(26)[ids[row] - 1], places[row]][:count])))
-        assert_near(reading.code[row], last.numpy().ravel())
+        assert_near(encoded.final_state[row], last.numpy().ravel())
         projected = outputs.numpy() @ weights["projection"]["kernel"]
-        assert_near(reading.vectors[row, :count], jax.nn.standardize(projected, epsilon=1e-6))
-    assert not reading.code[2].any() and not reading.laid_out(3, 3)[2].any()
+        assert_near(encoded.vectors[row, :count], jax.nn.standardize(projected, epsilon=1e-6))
+    assert not encoded.final_state[2].any() and not encoded.to_feature_map(3, 3)[2].any()
 
 
 def test_a_letter_is_laid_on_its_own_cell_and_not_far_off():
     places = np.float32([[[0.15, 0.9], [0.85, 0.1], [0.5, 0.5]]])
-    laid = np.array(Reading(np.eye(3, dtype=np.float32)[None], np.array([[4, 7, 0]]), places, None).laid_out(5, 10)[0])
+    laid = np.array(
+        EncodedLetters(np.eye(3, dtype=np.float32)[None], np.array([[4, 7, 0]]), places, None).to_feature_map(5, 10)[0]
+    )
     np.testing.assert_allclose([laid[4, 1], laid[0, 8], laid[2, 5]], np.diag([1, 1, 0]), atol=0.01)
 
 
 def test_built_in_letters_lie_on_objects():
-    letters, labels = demo.demo_letters("valid", 20), demo.demo_labels("valid", 20, (64, 80))
+    letters, labels = demo.DemoData("valid", 20).letters(), demo.DemoData("valid", 20).labels((64, 80))
     images, slots = np.nonzero(letters.ids)
     x, y = (letters.places[images, slots] * [80, 64]).astype(int).T
-    assert (labels[images, y, x] >= 0).all() and len(images) == demo.demo_scenes("valid", 20).present.sum()
+    assert (labels[images, y, x] >= 0).all() and len(images) == demo.DemoData("valid", 20).scenes.present.sum()
+
+
+@pytest.mark.parametrize("changed", [token("b", 0.5, 0.5), token("a", 0.5, 0.6)])
+def test_the_letters_and_their_positions_are_in_the_fingerprint(tmp_path, changed):
+    file, tokens, fingerprints = write_release(tmp_path)[0], tmp_path / "tokens.json", []
+    for last in (token("a", 0.5, 0.5), token("a", 0.5, 0.5), changed):
+        tokens.write_text(json.dumps({"tokens": [[], [], [], [last]]}))
+        fingerprints.append(recipe_for("text", file, data__tokens=tokens).training_data().fingerprint())
+    assert fingerprints[0] == fingerprints[1] != fingerprints[2]
+
+
+def test_the_test_split_has_tokens_of_its_own(tmp_path):
+    file = write_release(tmp_path)[0]
+    keys = {"data.test": shutil.copy(file, file.with_name("other_train.json")), "data.tokens": tmp_path / "tokens.json"}
+    with pytest.raises(InputError, match=r"Name them in data\.test_tokens"):
+        recipe_for("text", file, **keys).test_data()
+    (tmp_path / "own.json").write_text(json.dumps({"tokens": [[token("c", 0, 0)]] * 4}))
+    source = recipe_for("text", file, data__test_tokens=tmp_path / "own.json", **keys).test_data()
+    assert source.example(0, None)["letters"].tolist() == [3]
 
 
 @pytest.mark.slow
 def test_answers_come_from_the_tokens(tmp_path):
     """The images and the question are all the same. The tower, too, must be reached by the gradient."""
     program = [{"function": "scene", "inputs": []}, {"function": "query_text", "inputs": [0]}]
-    picture = Image.fromarray(demo.demo_images("valid", 1, (16, 24))[0])
+    picture = Image.fromarray(demo.DemoData("valid", 1).images((16, 24))[0])
     records = [
         {"question": "What letter?", "program": program, "answer": x, "image_index": i} for i, x in enumerate("abcd")
     ]

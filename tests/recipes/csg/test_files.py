@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 import jtrain
+from jtrain.errors import BadInputError
 from jtrain.recipes.csg import renderer
-from jtrain.recipes.csg.binvox import parse_binvox
+from jtrain.recipes.csg.config import CsgDataConfig
+from jtrain.recipes.csg.data.binvox import parse_binvox
+from jtrain.recipes.csg.data.preprocess import read_shapes
 from jtrain.recipes.csg.recipe import CsgRecipe
-from jtrain.recipes.csg.voxels import Framing
 
-FRAMING = Framing(16, centre=True, fill=True, up=None)
 PROGRAMS = ["sp(16,16,16,8)", "cy(48,48,32,8,12)cu(24,24,40,28)+"]
 
 
@@ -22,8 +23,15 @@ def to_binvox(voxels, end=b"\n"):
     return header.replace(b"\n", end) + np.array(pairs, np.uint8).tobytes()
 
 
-def read(path, framing=FRAMING):
-    return [x if isinstance(x, str) else renderer.unpack(x) for _, x in framing.read(str(path))]
+def read(path, **keys):
+    """Return each shape's voxels on a grid of 16, or the cause for which it is refused."""
+    results = []
+    for _, load in read_shapes(str(path), str(path), CsgDataConfig(grid=16, **keys)):
+        try:
+            results.append(renderer.unpack(load()))
+        except BadInputError as error:
+            results.append(str(error))
+    return results
 
 
 def chiral():
@@ -40,7 +48,7 @@ def test_binvox_round_trips_and_every_cut_is_refused():
         content = to_binvox(voxels, end)
         np.testing.assert_array_equal(parse_binvox(content, 12), voxels)
         for length in rng.integers(len(content), size=20):
-            with pytest.raises(ValueError, match=r"cut short|#binvox"):
+            with pytest.raises(BadInputError, match=r"cut short|#binvox"):
                 parse_binvox(content[:length], 12)
 
 
@@ -67,7 +75,7 @@ def test_every_format_gives_the_same_shape(tmp_path):
     for file in tmp_path.iterdir():
         np.testing.assert_array_equal(read(file), [voxels], file.name)
     np.save(tmp_path / "x.npy", voxels.transpose(2, 1, 0)[:, :, ::-1])
-    np.testing.assert_array_equal(read(tmp_path / "x.npy", Framing(16, True, True, "x")), [voxels])
+    np.testing.assert_array_equal(read(tmp_path / "x.npy", up="x"), [voxels])
 
 
 def test_shapes_are_filled_centred_and_resampled_without_stretching(tmp_path):
@@ -77,7 +85,7 @@ def test_shapes_are_filled_centred_and_resampled_without_stretching(tmp_path):
     np.save(tmp_path / "hollow.npy", hollow)
     np.testing.assert_array_equal(read(tmp_path / "hollow.npy")[0], np.pad(np.ones((8, 8, 8), bool), 4))
     as_it_is = np.kron(np.pad(hollow, ((0, 0), (0, 3), (0, 2))), np.ones((2, 2, 2), bool))
-    np.testing.assert_array_equal(read(tmp_path / "hollow.npy", Framing(16, False, False, None))[0], as_it_is)
+    np.testing.assert_array_equal(read(tmp_path / "hollow.npy", centre=False, fill=False)[0], as_it_is)
     np.save(tmp_path / "fine.npy", np.kron(chiral(), np.ones((3, 3, 3))))
     np.testing.assert_array_equal(read(tmp_path / "fine.npy")[0], chiral())
     np.save(tmp_path / "full.npy", np.ones((5, 5, 5)))
@@ -137,3 +145,18 @@ def test_expression_lists_in_folders_and_from_spreadsheets(tmp_path):
     assert programs(file, skip_bad_rows=True) == PROGRAMS
     with pytest.raises(jtrain.InputError, match="self-training takes voxel files"):
         programs(tmp_path / "data", "csg_self_train")
+
+
+def test_bad_shapes_and_copies_are_left_out_of_a_data_set(tmp_path):
+    np.save(tmp_path / "a.npy", np.stack([0 * chiral(), chiral(), chiral(), ~chiral()]))
+    (tmp_path / "b.binvox").write_bytes(b"")
+    keys = {"data.train": tmp_path, "data.grid": 16, "data.valid_share": 0}
+    with pytest.raises(jtrain.InputError, match=r"2 bad rows:\n.*a\.npy\[0\]: is empty.*\n.*b\.binvox: does not begin"):
+        CsgRecipe(jtrain.get_config("csg_self_train", keys)).training_data()
+    keys["data.skip_bad_rows"] = True
+    source = CsgRecipe(jtrain.get_config("csg_self_train", keys)).training_data()
+    assert [source.name(index) for index in range(len(source))] == [f"{tmp_path}/a.npy[{index}]" for index in (1, 3)]
+    with pytest.raises(jtrain.InputError, match="no programs to learn from"):
+        CsgRecipe(jtrain.get_config("csg", keys)).training_data()
+    with pytest.raises(jtrain.InputError, match="has no usable shapes"):
+        CsgRecipe(jtrain.get_config("csg_self_train", keys | {"data.train": tmp_path / "b.binvox"})).training_data()

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 from benchmarks.peers import csg_render
-from jtrain.recipes.csg import language, renderer, sampler, search
-from jtrain.recipes.csg.evidence import CELLS, Placed, catalogue
+from jtrain.recipes.csg import language, renderer
+from jtrain.recipes.csg.compat.openscad import to_openscad
+from jtrain.recipes.csg.data import sampler
 from jtrain.recipes.csg.language import CYLINDER, END, PRIMITIVES, STOP, UNION
-from jtrain.recipes.csg.openscad import to_openscad
+from jtrain.recipes.csg.models import decoding
+from jtrain.recipes.csg.models.fit_features import CELLS, Coverage, primitive_table
 
 render = jax.jit(renderer.render, static_argnums=1)
 
@@ -37,7 +39,7 @@ def test_the_vocabulary_is_the_originals(real_data):
 def test_printing_and_parsing_undo_each_other_and_damage_never_crashes():
     rng = np.random.default_rng(0)
     for _ in range(300):
-        text = language.spell(program := random_program(rng, rng.integers(1, 8)))
+        text = language.to_text(program := random_program(rng, rng.integers(1, 8)))
         np.testing.assert_array_equal(language.parse(text), program)
         typed = " " + text.upper().replace(",", ", ").replace(")", ")\u00a0").replace("SP", "p") + " $ "
         np.testing.assert_array_equal(language.parse(typed), program)
@@ -103,8 +105,8 @@ def test_sums_over_primitives_equal_those_over_their_cells():
     tokens = np.random.default_rng(0).integers(PRIMITIVES, size=40)
     voxels = np.stack([csg_render.render(program[None])[::2, ::2, ::2] for program in language.instructions()[tokens]])
     cells = voxels.reshape(-1, *(CELLS, 2) * 3).mean((2, 4, 6))
-    np.testing.assert_array_equal(Placed.of(tokens, 32).volume, cells)
-    overlap, surface = jax.jit(catalogue(32).whole_sums)(cells[0])
+    np.testing.assert_array_equal(Coverage.of(tokens, 32).volume, cells)
+    overlap, surface = jax.jit(primitive_table(32).shape_sums)(cells[0])
     np.testing.assert_allclose(overlap[tokens], (cells * cells[0]).sum((1, 2, 3)), atol=1e-3)
     slopes = [np.diff(cells, axis=axis, prepend=0, append=0) for axis in (1, 2, 3)]
     np.testing.assert_allclose(surface[tokens], sum((x * x[0]).sum((1, 2, 3)) for x in slopes), atol=1e-3)
@@ -117,11 +119,11 @@ def test_sums_over_primitives_equal_those_over_their_cells():
 def test_refinement_finds_nearby_parameters(on_vocabulary, wanted):
     start, goal = (filled([language.parse(x)], 4) for x in ("cy(32,32,32,12,20)sp(48,48,48,8)+", wanted))
     solids = render(goal, 64)
-    refined = search.refine(jnp.asarray(start), solids, 4, on_vocabulary)
-    assert search.fit(start, solids) < 0.3 and search.fit(refined, solids) > 0.99
-    language.parse(language.spell(np.asarray(refined[0])), on_vocabulary)
+    refined = decoding.refine(jnp.asarray(start), solids, 4, on_vocabulary)
+    assert renderer.program_iou(start, solids) < 0.3 and renderer.program_iou(refined, solids) > 0.99
+    language.parse(language.to_text(np.asarray(refined[0])), on_vocabulary)
     everything = language.instructions()[: STOP + 1]
-    np.testing.assert_array_equal(search.nearest_tokens(jnp.asarray(everything)), np.arange(STOP + 1))
+    np.testing.assert_array_equal(decoding.to_tokens(jnp.asarray(everything)), np.arange(STOP + 1))
 
 
 def test_openscad_keeps_the_order_of_operands():

@@ -16,13 +16,15 @@ import torch
 
 import jtrain
 from benchmarks.peers.csg_train import CsgNet
-from jtrain.core.recipe import Step
-from jtrain.core.weights import as_variables, by_path
+from jtrain.contract.recipe import Step
 from jtrain.main import main
-from jtrain.recipes.csg import language, renderer, search
+from jtrain.recipes.csg import language, renderer
+from jtrain.recipes.csg.compat.torch_import import convert_csgnet
+from jtrain.recipes.csg.config import DecodeConfig
 from jtrain.recipes.csg.language import STOP
-from jtrain.recipes.csg.pytorch import convert_csgnet
+from jtrain.recipes.csg.models import decoding
 from jtrain.recipes.csg.recipe import CsgRecipe
+from jtrain.storage.weights import as_variables, by_path
 from tests.parity.weights import state_dict
 
 pytestmark = pytest.mark.parity
@@ -83,7 +85,7 @@ def case(tmp_path_factory):
 def test_features_and_log_probabilities(case):
     features = jax.jit(lambda variables: case.recipe.model.apply(variables, case.solids, case.mask, method="encode"))
     assert_near(features(case.variables), case.joined("features"))
-    scores = case.recipe.model.apply(case.variables, case.joined("features"), case.labels, method="follow")
+    scores = case.recipe.model.apply(case.variables, case.joined("features"), case.labels, method="teacher_force")
     lengths = case.manifest["program_lengths"]
     for length, rows in zip(lengths, np.split(np.asarray(scores), len(lengths)), strict=True):
         assert_near(rows[:, : length + 1, case.arrays["columns"]], case.arrays[f"log_probs_{length}"])
@@ -107,7 +109,8 @@ def test_the_loss_of_mixed_lengths_and_its_gradients(case):
 @pytest.mark.parametrize("kind", ["greedy", "beam"])
 def test_decoding_without_the_grammar(case, kind):
     width, length = 1 if kind == "greedy" else case.manifest["beam_width"], case.manifest["decode_steps"]
-    found = jax.jit(lambda *inputs: search.beams(case.recipe.model, *inputs, width, length, grammar=False))(
+    config = DecodeConfig(beam=width, max_length=length, grammar=False)
+    found = jax.jit(lambda *inputs: decoding.decode(case.recipe.model, *inputs, config))(
         case.variables, case.solids, case.mask
     )
     expected = case.joined(f"{kind}_tokens").reshape(-1, length)

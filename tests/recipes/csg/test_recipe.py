@@ -1,3 +1,5 @@
+import json
+import shutil
 from pathlib import Path
 
 import jax
@@ -9,11 +11,16 @@ from PIL import Image
 
 import jtrain
 from benchmarks.peers import csg_render
-from jtrain.core.weights import as_variables, init_key
-from jtrain.recipes.csg import demo, language, renderer, search
-from jtrain.recipes.csg.csgnet import max_pool
+from jtrain.contract.checks import init_key
+from jtrain.recipes.csg import language, renderer
+from jtrain.recipes.csg.config import DecodeConfig
+from jtrain.recipes.csg.data import demo
 from jtrain.recipes.csg.language import START, STOP
+from jtrain.recipes.csg.models import decoding
+from jtrain.recipes.csg.models.csgnet import max_pool
 from jtrain.recipes.csg.recipe import CsgRecipe
+from jtrain.storage.weights import as_variables
+from jtrain.training.job import Job
 from tests.support import assert_same_bits, latest_weights, rows
 
 TINY = {"batch_size": 4, "data.grid": 16, "data.max_tokens": 3, "decode.max_length": 4, "decode.beam": 3}
@@ -23,10 +30,13 @@ PROGRAMS = ["sp(32,32,32,24)", "cu(24,24,24,32)sp(32,32,32,16)-", "cy(16,16,32,1
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Holds a run of the matcher that has learnt three programs by heart."""
+    """Holds a run of the matcher that has memorised three programs. Its `data.test` names a missing file."""
     folder = tmp_path_factory.mktemp("csg")
     (file := folder / "programs.txt").write_text("\n".join(PROGRAMS))
-    jtrain.train(jtrain.get_config("csg", TINY | {"data.train": file, "data.valid": file, "steps": 80}), folder / "run")
+    missing = {"data.test": folder / "missing.txt"}
+    jtrain.train(
+        jtrain.get_config("csg", TINY | {"data.train": file, "data.valid": file, "steps": 80} | missing), folder / "run"
+    )
     return folder
 
 
@@ -51,27 +61,62 @@ def test_it_learns_and_predicts_with_a_picture_and_a_model(folder, run, tmp_path
     assert "union() {" in Path(array["scad"]).read_text()
 
 
+@pytest.mark.parametrize("kind", ["programs", "shapes"])
+def test_the_test_split_is_scored(folder, kind, tmp_path, messages):
+    tested, file = [PROGRAMS[1], "cu(32,32,32,8)"], tmp_path / ("test.txt" if kind == "programs" else "test.npy")
+    targets = np.stack([csg_render.render(language.parse(program))[::4, ::4, ::4] for program in tested])
+    if kind == "programs":
+        file.write_text("\n".join(tested))
+    else:
+        np.save(file, targets)
+    run = jtrain.load(folder / "run", overrides={"data.test": file, "data.centre": False, "data.fill": False})
+    scores = run.evaluate(tmp_path / "results.jsonl", split="test")
+    programs = [json.loads(line)["program"] for line in (tmp_path / "results.jsonl").read_text().splitlines()]
+    rendered = np.stack([csg_render.render(language.parse(program))[::4, ::4, ::4] for program in programs])
+    expected = (rendered & targets).sum((1, 2, 3)) / (rendered | targets).sum((1, 2, 3))
+    assert programs[0] == tested[0] and scores["count"] == 2 and scores["iou"] == pytest.approx(expected.mean())
+    assert ("1 of the 2 programs of the test split overlap with the training" in messages.text) == (kind == "programs")
+
+
+def test_validation_shapes_that_are_in_the_training_data_are_warned_of(folder, tmp_path, messages):
+    shapes = np.stack([demo.furniture("train", number) for number in range(4)])
+    np.save(tmp_path / "train.npy", shapes[:2])
+    np.save(tmp_path / "valid.npy", shapes[1:])
+    keys = {"data.train": tmp_path / "train.npy", "data.valid": tmp_path / "valid.npy", "init_from": folder / "run"}
+    Job(jtrain.get_config("csg_self_train", TINY | keys))
+    assert "1 of the 3 shapes of the valid split overlap" in messages.text and "valid.npy[0]" in messages.text
+
+
+def test_a_run_refuses_to_resume_on_other_programs(folder, run, tmp_path):
+    (tmp_path / "other.txt").write_text("\n".join(["sp(32,32,32,20)", *PROGRAMS[1:]]))
+    config = jtrain.get_config(run.config, {"data.train": tmp_path / "other.txt", "data.centre": True, "steps": 81})
+    with pytest.raises(jtrain.InputError, match=r"data.* changed"):
+        jtrain.train(config, shutil.copytree(folder / "run", tmp_path / "run"))
+
+
 def test_the_matchers_steps_give_what_its_one_pass_does(run):
     model, variables = CsgRecipe(run.config).model, as_variables(run.weights())
     a, b, c, d, union, difference = 5, 700, 3000, 6000, STOP - 3, STOP - 1
     labels = jnp.array([[a, b, c, d, union, difference, union, STOP], [d, c, union, a, difference, STOP, STOP, STOP]])
 
     @jax.jit
-    def both_ways(labels):
-        solids, mask = renderer.render(renderer.look_up(labels), 16), jnp.ones(2, bool)
-        seen = model.apply(variables, solids, mask, method="encode")
+    def by_steps_and_at_once(labels):
+        solids, mask = renderer.render(renderer.to_instructions(labels), 16), jnp.ones(2, bool)
+        encoded = model.apply(variables, solids, mask, method="encode")
 
-        def step(progress, previous):
-            return model.apply(variables, seen, previous, progress, method="step")[::-1]
+        def step(state, previous):
+            return model.apply(variables, encoded, previous, state, method="step")[::-1]
 
         previous = jnp.pad(labels[:, :-1], ((0, 0), (1, 0)), constant_values=START)
-        scores = jax.lax.scan(step, model.apply(variables, seen, method="begin"), previous.T)[1].swapaxes(0, 1)
+        scores = jax.lax.scan(step, model.apply(variables, encoded, method="initial_state"), previous.T)[1].swapaxes(
+            0, 1
+        )
         return scores, model.apply(variables, solids, mask, labels, False)
 
-    scores, reading = both_ways(labels)
+    scores, forced = by_steps_and_at_once(labels)
     np.testing.assert_allclose(np.exp(scores).sum(-1), 1, rtol=1e-4)
     expected = np.take_along_axis(scores, labels[..., None], -1)[..., 0]
-    np.testing.assert_allclose(reading.log_probabilities, expected, rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose(forced.log_probabilities, expected, rtol=1e-3, atol=1e-3)
 
 
 def test_the_grammar_makes_an_untrained_networks_beams_valid_and_the_best_fit_wins():
@@ -84,14 +129,22 @@ def test_the_grammar_makes_an_untrained_networks_beams_valid_and_the_best_fit_wi
     def decode():
         variables, mask = recipe.init(init_key(0)), jnp.ones(3, bool)
         variables["params"]["output"]["bias"] = jnp.zeros(STOP + 1).at[STOP].set(-20)
-        free, ruled = (search.beams(recipe.model, variables, solids, mask, 6, 7, grammar) for grammar in (False, True))
-        return free, ruled, search.best_fit(ruled, solids), search.fit(renderer.look_up(free.tokens[::6]), solids)
+        configs = [DecodeConfig(beam=6, max_length=7, grammar=grammar) for grammar in (False, True)]
+        free, constrained = (decoding.decode(recipe.model, variables, solids, mask, config) for config in configs)
+        return (
+            free,
+            constrained,
+            decoding.rerank_by_iou(constrained, solids),
+            renderer.program_iou(renderer.to_instructions(free.tokens[::6]), solids),
+        )
 
-    free, ruled, best, free_scores = jax.device_get(decode())
-    assert free.truncated.all() and not free_scores.any() and not ruled.truncated.any()
-    for voxels, beams, chosen in zip(renderer.unpack(solids), ruled.tokens.reshape(3, 6, 7), best.tokens, strict=True):
+    free, constrained, best, free_scores = jax.device_get(decode())
+    assert free.truncated.all() and not free_scores.any() and not constrained.truncated.any()
+    for voxels, beams, chosen in zip(
+        renderer.unpack(solids), constrained.tokens.reshape(3, 6, 7), best.tokens, strict=True
+    ):
         assert len({*map(tuple, beams.tolist())}) == 6
-        programs = [language.parse(language.spell(program)) for program in language.instructions()[beams]]
+        programs = [language.parse(language.to_text(program)) for program in language.instructions()[beams]]
         drawn = [csg_render.render(program)[::4, ::4, ::4] for program in programs]
         assert chosen.tolist() == beams[np.argmax([(x & voxels).sum() / (x | voxels).sum() for x in drawn])].tolist()
 
@@ -120,7 +173,7 @@ def test_csgnet_stops_early_and_comes_back_with_its_lowest_loss(folder, tmp_path
 
 
 def test_self_training_keeps_each_shapes_best_program_and_resumes_exactly(folder, tmp_path):
-    np.save(tmp_path / "shapes.npy", np.stack([*demo.furniture("train", 6)]))
+    np.save(tmp_path / "shapes.npy", np.stack([demo.furniture("train", number) for number in range(6)]))
     keys = TINY | {"data.train": tmp_path / "shapes.npy", "data.valid": tmp_path / "shapes.npy", "eval_every": 0}
     keys |= {"self_training.round_steps": 8, "self_training.refine": 1, "optimizer.learning_rate": 0.02}
     with pytest.raises(jtrain.InputError, match="starts from a trained model"):
@@ -134,7 +187,7 @@ def test_self_training_keeps_each_shapes_best_program_and_resumes_exactly(folder
 
     first, last = (table["best_programs/iou"] for table in tables)
     assert (last >= first).all() and (last > first).any() and first.min() > 0
-    shapes = renderer.unpack(CsgRecipe(run.config).training_data().solids)
+    shapes = renderer.unpack(CsgRecipe(run.config).training_data().dataset.items)
     for voxels, tokens, score in zip(shapes, tables[-1]["best_programs/tokens"], last, strict=True):
         drawn = csg_render.render(language.instructions()[tokens])[::4, ::4, ::4]
         assert score == pytest.approx((drawn & voxels).sum() / (drawn | voxels).sum())

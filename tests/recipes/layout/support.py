@@ -8,7 +8,7 @@ import torch
 
 import jtrain
 from benchmarks.peers.layout_train import Bert
-from jtrain.nn.bert import SIZES
+from jtrain.nn.layers.bert import SIZES
 from jtrain.recipes.layout.recipe import LayoutRecipe
 
 TINY = {
@@ -79,6 +79,17 @@ def write_bert_description(folder, settings):
     return folder
 
 
+def write_one_object_scenes(folder, names):
+    """Write a data set with these categories, in this order, and one scene of each, captioned "a NAME"."""
+    images = [{"id": n, "width": 100, "height": 100} for n in range(len(names))]
+    captions = [{"image_id": n, "caption": f"a {name}"} for n, name in enumerate(names)]
+    boxes = [{"image_id": n, "category_id": n, "bbox": [20, 20, 50, 50]} for n in range(len(names))]
+    categories = [{"id": n, "name": name} for n, name in enumerate(names)]
+    return write_coco(
+        folder, {"images": images, "annotations": captions}, {"annotations": boxes, "categories": categories}
+    )
+
+
 def tiny(name="layout", **keys):
     return jtrain.get_config(name, TINY | {key.replace("__", "."): value for key, value in keys.items()})
 
@@ -88,7 +99,7 @@ def recipe_for(train, **keys):
 
 
 def write_bert(folder):
-    """A random BERT as Hugging Face's first checkpoints name it. Returns its tensors."""
+    """Write a random BERT, with the tensor names of Hugging Face's early checkpoints, and return its tensors."""
     write_bert_description(folder, BERT)
     torch.manual_seed(0)
     tensors = {

@@ -1,6 +1,7 @@
 import gzip
 import json
 import pickle
+import re
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,10 +9,12 @@ import pytest
 
 from jtrain import InputError
 from jtrain.data.vocabulary import Vocabulary
-from jtrain.recipes.layout import demo
-from jtrain.recipes.layout.grid import Grid
-from jtrain.recipes.layout.sentences import PieceReader, WordReader, describe_bert, split_words
-from tests.recipes.layout.support import BERT, CATEGORIES, coco, recipe_for, write_bert_description, write_coco
+from jtrain.recipes.layout.data import demo
+from jtrain.recipes.layout.data.grid import Grid
+from jtrain.recipes.layout.data.tokenization import WordPieceTokenizer, WordTokenizer, read_bert_assets, split_words
+from jtrain.recipes.layout.recipe import LayoutRecipe
+from jtrain.training.job import Job
+from tests.recipes.layout.support import BERT, CATEGORIES, coco, recipe_for, tiny, write_bert_description, write_coco
 
 
 def fingerprint(train, **keys):
@@ -25,7 +28,7 @@ def test_a_scene_becomes_rows_in_order_with_an_end(tmp_path):
     # The lower dog comes first. Its pixels are 0 to 39 and 50 to 89, and the bins' centres are a third apart.
     np.testing.assert_allclose(example["boxes"][0], [0.195, 0.695, 0.4, 0.4], rtol=1e-6)
     assert example["rows"].tolist() == [[3, 2 * 4 + 1, 6, 8], [3, 1 * 4 + 2, 6, 8], [2, 0, 0, 0]]
-    assert recipe.reader.spell(example["tokens"][: example["length"]]) == ["two", "dogs", "apart", "[end]"]
+    assert recipe.tokenizer.to_tokens(example["tokens"][: example["length"]]) == ["two", "dogs", "apart", "[end]"]
 
 
 def test_the_files_may_be_named_packed_and_joined_in_any_way(tmp_path):
@@ -91,12 +94,47 @@ def test_validation_takes_whole_images_each_caption_and_classes_by_name(tmp_path
     recipe = recipe_for(train := write_coco(tmp_path, captions), data__valid_share=0.25)
     training, valid = recipe.training_data(), recipe.validation_data()["valid"]
     assert (len(training), len(valid)) == (3, 2)
-    assert valid[0][0].image_id not in [training[index][0].image_id for index in range(3)]
+    assert valid.items[0][0].image_id not in [training.items[index][0].image_id for index in range(3)]
     assert len({int(training.example(0, np.random.default_rng(seed))["draw"]) for seed in range(20)}) == 2
 
     instances["categories"].reverse()
     other = recipe_for(train, data__valid=write_coco(tmp_path / "other", captions, instances))
     assert other.validation_data()["valid"].fingerprint() == other.training_data().fingerprint()
+
+
+def test_the_fingerprint_changes_with_a_caption_a_class_or_a_box(tmp_path):
+    seen = {fingerprint(write_coco(tmp_path))}
+    for file, change in ((0, {"caption": "a cat"}), (1, {"category_id": 2}), (1, {"bbox": [0, 40, 50, 50]})):
+        files = coco()
+        files[file]["annotations"][0] |= change
+        seen.add(fingerprint(write_coco(tmp_path, *files)))
+    assert len(seen) == 4
+
+
+def test_overlap_is_a_copied_scene_or_the_same_image_and_not_a_reused_id_or_caption(tmp_path, messages):
+    train, (captions, instances) = write_coco(tmp_path), coco()
+    captions["annotations"][0]["caption"] = "one puppy"  # Image 11 keeps its id and its box.
+    for entry in instances["annotations"][1:]:
+        entry["bbox"][0] += 1  # The other images keep their ids and captions, but show something else.
+
+    def overlap():
+        messages.clear()
+        Job(tiny(data__train=train, data__valid=write_coco(tmp_path / "valid", captions, instances)))
+        return "".join(line for line in messages.text.splitlines() if "overlap" in line)
+
+    assert re.search(r"1 of the 4 scenes of the valid split overlap.*image 11", overlap())
+    instances["annotations"][0]["bbox"][0] += 1
+    assert not overlap()
+    captions["images"].append({"id": 99, "width": 100, "height": 100})
+    captions["annotations"].append(coco()[0]["annotations"][0] | {"image_id": 99})
+    instances["annotations"].append(coco()[1]["annotations"][0] | {"image_id": 99})
+    assert re.search(r"1 of the 5 scenes.*image 99", overlap())
+
+
+@pytest.mark.parametrize(("key", "split"), [("instances", "train"), ("test_instances", "test")])
+def test_instances_without_captions_are_refused(key, split):
+    with pytest.raises(InputError, match=rf"data\.{key} is set.*data\.{split}\."):
+        LayoutRecipe(tiny(**{f"data__{key}": "instances.json"}))
 
 
 def test_quantising_agrees_on_host_and_device_and_with_the_nearest_bin():
@@ -106,27 +144,29 @@ def test_quantising_agrees_on_host_and_device_and_with_the_nearest_bin():
     np.testing.assert_array_equal(bins[:, 0], np.square(boxes[:, None, :2] - grid.centres).sum(-1).argmin(1))
 
 
-def test_words_break_as_in_text2scene():
+def test_words_are_split_as_in_text2scene():
     assert split_words("A man's T-shirt,red (isn't it?)") == ["a", "man", "s", "tshirt", "red", "is", "nt", "it"]
     assert split_words("Cafe\u0301\u00a0किताब, 2 dogs’") == ["café", "किताब", "2", "dogs"]
-    sentence = WordReader(Vocabulary(["a", "dog"]), 3)("a yak, a dog")
-    assert (sentence.tokens, sentence.unknown, sentence.is_cut) == (["a", "a", "[end]"], ["yak"], True)
+    sentence = WordTokenizer(Vocabulary(["a", "dog"]), 3)("a yak, a dog")
+    assert (sentence.tokens, sentence.unknown_words, sentence.is_truncated) == (["a", "a", "[end]"], ["yak"], True)
 
 
 def test_word_pieces_keep_their_end_and_survive_pickling(tmp_path):
-    reader = PieceReader(describe_bert(str(write_bert_description(tmp_path / "bert", BERT)))["tokenizer"], 6)
-    sentence = pickle.loads(pickle.dumps(reader))("Two DOGS yak [SEP] apart")
+    tokenizer = WordPieceTokenizer(
+        read_bert_assets(str(write_bert_description(tmp_path / "bert", BERT)))["tokenizer"], 6
+    )
+    sentence = pickle.loads(pickle.dumps(tokenizer))("Two DOGS yak [SEP] apart")
     assert sentence.tokens == ["[CLS]", "two", "dog", "##s", "[UNK]", "[SEP]"]
-    assert sentence.is_cut and "yak" in sentence.unknown
-    assert reader("[SEP]").is_blank
+    assert sentence.is_truncated and "yak" in sentence.unknown_words
+    assert tokenizer("[SEP]").is_all_unknown
     with pytest.raises(InputError, match="not a plain BERT"):
-        describe_bert(str(write_bert_description(tmp_path / "other", BERT | {"model_type": "roberta"})))
+        read_bert_assets(str(write_bert_description(tmp_path / "other", BERT | {"model_type": "roberta"})))
     with pytest.raises(InputError, match=r"folder that holds config\.json"):
-        describe_bert(str(tmp_path))
+        read_bert_assets(str(tmp_path))
 
 
-def test_built_in_sentences_are_true_and_the_held_out_ones_unseen():
-    training, valid = demo.demo_scenes("train", 3000), demo.demo_scenes("valid", 0)
+def test_demo_sentences_are_true_and_the_held_out_ones_unseen():
+    training, valid = demo.generate("train", 3000).scenes, demo.generate("valid", 0).scenes
     assert not {scene.captions[0] for scene in training} & {scene.captions[0] for scene in valid}
     checked = 0
     for scene in valid:

@@ -12,10 +12,9 @@ import pytest
 import jtrain
 from benchmarks import layout_baseline
 from jtrain.recipes.layout import metrics
-from jtrain.recipes.layout.grid import Grid
+from jtrain.recipes.layout.data.dataset import Layout
+from jtrain.recipes.layout.data.grid import Grid
 from jtrain.recipes.layout.recipe import LayoutRecipe
-from jtrain.recipes.layout.scenes import Layout
-from jtrain.recipes.layout.sets import SceneSets
 from tests.recipes.layout.support import write_coco
 
 
@@ -43,7 +42,9 @@ def our_name(name):
 def test_scene_graph_scores(original):
     comparisons = []
     for case in original["cases"]:
-        comparison = metrics.compare(*(layout(case[side]["clses"], case[side]["boxes"]) for side in ("pred", "true")))
+        comparison = metrics.Comparison(
+            *(layout(case[side]["clses"], case[side]["boxes"]) for side in ("pred", "true"))
+        )
         comparisons.append(comparison)
         for name, expected in case["scores"].items():
             if case["scores"]["bigram_R"] < 0 and name in ("bigram_P", "bigram_R", "bigram_coord"):
@@ -72,18 +73,18 @@ def test_annotations_become_the_originals_targets(original, tmp_path):
     recipe = LayoutRecipe(jtrain.get_config("layout_text2scene", keys))
     source = recipe.training_data()
     for index, expected in enumerate(x for x in examples if x["clses"]):
-        assert source[index][0].layout.classes.tolist() == expected["clses"]
-        np.testing.assert_allclose(source[index][0].layout.boxes, expected["boxes"], atol=1e-6)
+        assert source.items[index][0].layout.classes.tolist() == expected["clses"]
+        np.testing.assert_allclose(source.items[index][0].layout.boxes, expected["boxes"], atol=1e-6)
         rows = source.example(index, None)["rows"]
         assert rows.tolist() == expected["out_inds"][: len(rows)]
-        painted = [np.argwhere(mask)[:, ::-1] for mask in np.array(recipe.model.grid.paint(jnp.asarray(rows)))]
-        assert [[*x.min(0), *x.max(0)] for x in painted if len(x)] == expected["canvas_rects"]
+        covered = [np.argwhere(mask)[:, ::-1] for mask in np.array(recipe.model.grid.masks(jnp.asarray(rows)))]
+        assert [[*x.min(0), *x.max(0)] for x in covered if len(x)] == expected["canvas_rects"]
 
 
 def test_corrected_scores_do_not_punish_more_matches_wide_boxes_or_scenes_without_pairs():
     def scores(count, true_size, size):
         true, predicted = ([[0.1 + 0.3 * n, 0.5, *x] for n in range(count)] for x in (true_size, size))
-        return metrics.compare(layout([3] * count, predicted), layout([3] * count, true)).scores
+        return metrics.Comparison(layout([3] * count, predicted), layout([3] * count, true)).scores
 
     one, three = (scores(count, (0.1, 0.1), (0.2, 0.2)) for count in (1, 3))
     assert one["scale"] == pytest.approx(math.exp(-1 / 8)) and three["scale"] == pytest.approx(math.exp(-3 / 8))
@@ -93,7 +94,9 @@ def test_corrected_scores_do_not_punish_more_matches_wide_boxes_or_scenes_withou
     assert wide["ratio_corrected"] == pytest.approx(tall["ratio_corrected"])
 
     pair, alone = layout([3, 4], [[0.5, 0.5, 0.3, 0.3], [0.6, 0.5, 0.3, 0.3]]), layout([3], [0.5] * 4)
-    means = metrics.mean_scores([metrics.compare(*x) for x in ((pair, pair), (alone, alone), (layout([], []), alone))])
+    means = metrics.mean_scores(
+        [metrics.Comparison(*x) for x in ((pair, pair), (alone, alone), (layout([], []), alone))]
+    )
     assert [means[f"bigram_{name}"] for name in ("f3", "recall")] == pytest.approx([1 / 3, 1 / 2])
     assert [means[f"bigram_{name}_corrected"] for name in ("f3", "recall")] == pytest.approx([1, 1])
 
@@ -101,8 +104,8 @@ def test_corrected_scores_do_not_punish_more_matches_wide_boxes_or_scenes_withou
 def test_coco_gives_the_originals_scenes_and_baseline(real_data):
     def read(name):
         keys = {"data.train": real_data / "layout" / f"captions_{name}.json.gz", "data.valid_share": 0}
-        sets = SceneSets(jtrain.get_config("layout", keys).data)
-        return sets.training(categories := sets.categories()), categories
+        dataset = LayoutRecipe(jtrain.get_config("layout", keys)).splits.train.dataset
+        return dataset.scenes, dataset.categories
 
     assert len(read("train2017_mini")[0]) == 79
     scenes, categories = read("val2017")

@@ -14,13 +14,13 @@ import torch
 
 import jtrain
 from benchmarks.peers.layout_train import Text2Scene
-from jtrain.core.recipe import Step
-from jtrain.core.terms import Tally
-from jtrain.core.weights import as_variables
+from jtrain.contract.recipe import Step
+from jtrain.contract.terms import MetricAccumulator
 from jtrain.main import main
-from jtrain.recipes.layout.decoding import compose
-from jtrain.recipes.layout.model import first_row
+from jtrain.recipes.layout.models.decoding import decode
+from jtrain.recipes.layout.models.model import start_row
 from jtrain.recipes.layout.recipe import LayoutRecipe
+from jtrain.storage.weights import as_variables
 from tests.parity.weights import state_dict
 from tests.recipes.layout.support import write_bert_description
 from tests.support import flags
@@ -66,8 +66,8 @@ def case(request, tmp_path_factory):
     run = jtrain.load(folder / "run")
     case.recipe, case.variables = LayoutRecipe(run.config), as_variables(run.weights())
     if manifest["text_encoder"] == "gru":
-        read = [case.recipe.reader(" ".join(words[index] for index in row if index > 2)).ids for row in tokens]
-        tokens = np.array([np.pad(ids, (0, tokens.shape[1] - len(ids))) for ids in read])
+        encoded = [case.recipe.tokenizer(" ".join(words[index] for index in row if index > 2)).ids for row in tokens]
+        tokens = np.array([np.pad(ids, (0, tokens.shape[1] - len(ids))) for ids in encoded])
     case.batch = {"tokens": tokens, "length": case.word_lens, "rows": case.out_inds, "mask": np.ones(len(tokens), bool)}
     case.batch["boxes"] = np.zeros(case.out_inds.shape, np.float32)
     case.real = case.out_msks[..., 0] > 0
@@ -79,7 +79,7 @@ def test_teacher_forced_outputs(case):
 
     @jax.jit
     def run(variables):
-        text = model.apply(variables, batch["tokens"], batch["length"], method="read")
+        text = model.apply(variables, batch["tokens"], batch["length"], method="encode")
         return text, *model.apply(variables, batch["tokens"], batch["length"], jnp.asarray(batch["rows"]))
 
     text, what, where = run(case.variables)
@@ -88,17 +88,17 @@ def test_teacher_forced_outputs(case):
     assert_near(np.moveaxis(what.states, -1, 2)[:, :, :4][real], case.rnn_state_head[real])
     assert_near(jax.nn.softmax(what.logits)[real], case.obj_probs[real])
     assert_near(jax.nn.softmax(where.cell_logits)[real], case.coord_probs[real])
-    sizes = np.concatenate([jax.nn.softmax(half) for half in np.split(where.details, 2, -1)], -1)
+    sizes = np.concatenate([jax.nn.softmax(half) for half in np.split(where.cell_outputs, 2, -1)], -1)
     assert_near(sizes.swapaxes(2, 3)[real], case.attri_probs[real])
     assert_near(np.exp(what.log_attention)[real], case.what_attention[real])
     assert_near(np.exp(where.log_attention)[real], case.where_attention[real])
 
 
-def test_strokes_add_up_to_the_canvases(case):
-    previous = jnp.concatenate([first_row(len(case.out_inds)), case.out_inds[:, :-1]], 1)
-    strokes = case.recipe.model.grid.strokes(previous, previous[:, :-1])
+def test_new_pixels_add_up_to_the_canvases(case):
+    previous = jnp.concatenate([start_row(len(case.out_inds)), case.out_inds[:, :-1]], 1)
+    pixels = case.recipe.model.grid.new_pixels(previous, previous[:, :-1])
     kinds = np.eye(case.canvas.shape[2])[previous[..., 0]]
-    canvases = np.einsum("btyx,btc->btcyx", strokes, kinds).cumsum(1)
+    canvases = np.einsum("btyx,btc->btcyx", pixels, kinds).cumsum(1)
     np.testing.assert_array_equal(canvases[case.real], case.canvas[case.real])
 
 
@@ -110,9 +110,9 @@ def test_losses_accuracies_and_gradients(case):
         return sum(term.weight * term.total / term.count for term in terms.values()), terms
 
     gradients, terms = jax.jit(jax.grad(loss, has_aux=True))(case.variables["params"])
-    tally = Tally()
-    tally.add(terms)
-    means = tally.means()
+    accumulator = MetricAccumulator()
+    accumulator.add(terms)
+    means = accumulator.means()
     assert_near(means["loss"], case.loss)
     assert_near(means["prediction_loss"], case.pred_loss)
     assert_near(means["attention_loss"] * case.manifest["attn_loss_weight"], case.attn_loss)
@@ -126,12 +126,12 @@ def test_losses_accuracies_and_gradients(case):
 def test_greedy_decoding(case):
     @jax.jit
     def run(variables):
-        text = case.recipe.model.apply(variables, case.batch["tokens"], case.batch["length"], method="read")
-        return compose(case.recipe.model, variables, text, case.greedy_inds.shape[1])
+        text = case.recipe.model.apply(variables, case.batch["tokens"], case.batch["length"], method="encode")
+        return decode(case.recipe.model, variables, text, case.greedy_inds.shape[1])
 
-    composed = run(case.variables)
-    np.testing.assert_array_equal(composed.rows, case.greedy_inds)
-    assert_near(composed.class_probabilities, case.greedy_obj_probs)
+    decoded = run(case.variables)
+    np.testing.assert_array_equal(decoded.rows, case.greedy_inds)
+    assert_near(decoded.class_probabilities, case.greedy_obj_probs)
 
 
 def test_the_benchmarks_peer_is_the_same_model():

@@ -8,14 +8,15 @@ import pytest
 from PIL import Image
 
 import jtrain
-from jtrain.core.recipe import Step
-from jtrain.core.weights import as_variables
-from jtrain.data.batches import stack
+from jtrain.contract.recipe import Step
+from jtrain.data.pipeline.batches import stack
 from jtrain.main import main
-from jtrain.recipes.layout.decoding import compose
-from jtrain.recipes.layout.layers import TiledConv
+from jtrain.recipes.layout.models.decoding import decode
+from jtrain.recipes.layout.models.layers import TiledConv
 from jtrain.recipes.layout.recipe import LayoutRecipe
-from tests.recipes.layout.support import SCENES, TINY, tiny, write_bert, write_coco
+from jtrain.storage.weights import as_variables
+from jtrain.training.job import Job
+from tests.recipes.layout.support import SCENES, TINY, coco, tiny, write_bert, write_coco
 from tests.support import assert_same_bits, flags, latest_weights, rows
 
 CAPTIONS = [caption for caption, _ in SCENES.values()]
@@ -23,10 +24,11 @@ CAPTIONS = [caption for caption, _ in SCENES.values()]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Holds a run that has learnt four scenes by heart."""
+    """A folder with a run that has memorised four scenes. Its `data.test` is missing, and training must not read it."""
     folder = tmp_path_factory.mktemp("layout")
     file = write_coco(folder)
-    jtrain.train(tiny(data__train=file, data__valid=file, steps=250, optimizer__learning_rate=1e-2), folder / "run")
+    data = {"data.train": file, "data.valid": file, "data.test": folder / "missing.json"}
+    jtrain.train(tiny(steps=250, optimizer__learning_rate=1e-2, **data), folder / "run")
     return folder
 
 
@@ -58,9 +60,9 @@ def test_odd_sentences_work_or_say_why_not(run, tmp_path, messages):
         assert cause in row["error"] and len(row["input"]) < 100
 
 
-def test_an_empty_layout_and_a_cut_one_are_drawn_and_scored(folder, run, tmp_path):
-    recipe, source = LayoutRecipe(run.config), LayoutRecipe(run.config).validation_data()["valid"]
-    recipe.config = jtrain.get_config(run.config, {"predict.output": tmp_path})
+def test_an_empty_layout_and_a_truncated_one_are_drawn_and_scored(folder, run, tmp_path):
+    recipe = LayoutRecipe(jtrain.get_config(run.config, {"predict.output": tmp_path}))
+    source = recipe.validation_data()["valid"]
     blank = {"boxes": np.full((4, 4), 0.5), "confidence": np.ones(4)}
     blank |= dict.fromkeys(("what_attention", "where_attention"), np.ones((4, 8)))
     empty, endless = (blank | {"rows": np.full((4, 4), kind)} for kind in (2, 3))
@@ -69,7 +71,7 @@ def test_an_empty_layout_and_a_cut_one_are_drawn_and_scored(folder, run, tmp_pat
     assert len(list(tmp_path.glob("*.png"))) == 2
     assert recipe.score(source, {0: empty})["unigram_f3"] == 0 and recipe.figures(source, {0: empty})[0].pictures
 
-    recipe.config.predict.output = str(folder / "captions_mine.json" / "not a folder")
+    recipe = LayoutRecipe(jtrain.get_config(run.config, {"predict.output": folder / "captions_mine.json" / "file"}))
     assert next(recipe.predict(CAPTIONS[:1], lambda _: [empty]))["figure"] is None
 
 
@@ -84,7 +86,52 @@ def test_eval_writes_the_originals_scenes_and_the_matches(folder, tmp_path, caps
     assert len(list(tmp_path.glob("top1/00/images/*.jpg"))) == len(list(tmp_path.glob("matches/*.png"))) == 4
 
 
-def test_samples_follow_the_seed_and_the_sentence_not_the_batch(folder):
+def test_results_writes_no_files(run, tmp_path):
+    recipe = LayoutRecipe(jtrain.get_config(run.config, {"metrics.scenes": tmp_path, "metrics.matches": tmp_path}))
+    scored = recipe.validation_data()["valid"], {0: {"rows": np.full((4, 4), 2), "boxes": np.full((4, 4), 0.5)}}
+    assert [row["image_id"] for row in recipe.results(*scored)] == [11]
+    assert not list(tmp_path.iterdir())
+    recipe.write_results(*scored)
+    assert {path.name for path in tmp_path.iterdir()} == {"00", "00_000000000011.png", "eval_info_top1.json"}
+
+
+def test_the_test_split_is_scored_with_its_own_instances_and_without_the_training_data(folder, tmp_path, messages):
+    captions, instances = coco()
+    captions["annotations"] = captions["annotations"][:3]
+    instances["categories"].reverse()
+    instances["annotations"][0]["category_id"] = 30  # The model answers "a dog" with a dog, which is then wrong.
+    keys = {"data.test": write_coco(tmp_path, captions, instances)}
+    keys["data.test_instances"] = (tmp_path / "instances_mine.json").rename(tmp_path / "boxes.json")
+    scores = jtrain.load(folder / "run", overrides=keys).evaluate(split="test")
+    assert scores["count"] == 3 and scores["unigram_f3"] == pytest.approx(2 / 3)
+    assert "3 of the 3 scenes of the test split overlap with the training data" in messages.text
+
+    keys |= dict.fromkeys(("data.train", "data.valid"), tmp_path / "missing.json")
+    assert jtrain.load(folder / "run", overrides=keys).evaluate(split="test")["loss"] == scores["loss"]
+
+
+def test_a_run_does_not_resume_on_changed_data(folder, run, tmp_path):
+    captions, instances = coco()
+    instances["annotations"][0]["bbox"][1] = 0
+    config = jtrain.get_config(run.config, {"data.train": write_coco(tmp_path, captions, instances), "steps": 251})
+    with pytest.raises(jtrain.InputError, match=r"data.* changed"):
+        jtrain.train(config, shutil.copytree(folder / "run", tmp_path / "run"))
+
+
+def test_word_vectors_are_initial_weights_and_init_does_not_depend_on_them(folder, tmp_path):
+    (tmp_path / "vectors.txt").write_text("dog 1 2 3\nsum 4 5 6\n")
+    job = Job(tiny(data__train=folder / "captions_mine.json", model__word_vectors=tmp_path / "vectors.txt"))
+    embedding = job.first_state().params["text"]["words"]["embedding"]
+    np.testing.assert_array_equal(embedding[np.array(job.recipe.tokenizer("dog sum").ids[:2])], [[1, 2, 3], [4, 5, 6]])
+
+    def initial_embedding(recipe):
+        return jax.jit(lambda key: recipe.init(key)["params"]["text"]["words"]["embedding"])(jax.random.key(0))
+
+    saved = LayoutRecipe(job.recipe.config, job.recipe.assets)
+    np.testing.assert_array_equal(initial_embedding(job.recipe), initial_embedding(saved))
+
+
+def test_samples_depend_on_the_seed_and_the_sentence_not_the_batch(folder):
     def sample(seed, sentences):
         keys = {"decode.temperature": 30, "decode.seed": seed, "predict.write": False}
         predictions = jtrain.load(folder / "run", overrides=keys).predict(sentences)
@@ -95,7 +142,7 @@ def test_samples_follow_the_seed_and_the_sentence_not_the_batch(folder):
     assert sample(1, CAPTIONS) != first
 
 
-def test_without_teacher_forcing_the_loss_follows_the_models_own_choices(run):
+def test_without_teacher_forcing_the_loss_uses_the_models_own_choices(run):
     forced, free = (LayoutRecipe(jtrain.get_config(run.config, {"loss.teacher_forcing": x})) for x in (True, False))
     variables = jax.device_put(as_variables(run.weights()))
     batch = stack([forced.training_data().example(index, None) for index in (1, 2)], 2, real=2)
@@ -103,8 +150,8 @@ def test_without_teacher_forcing_the_loss_follows_the_models_own_choices(run):
 
     @jax.jit
     def measure(batch):
-        text = free.model.apply(variables, batch["tokens"], batch["length"], method="read")
-        own = compose(free.model, variables, text, 3).class_probabilities.argmax(-1)
+        text = free.model.apply(variables, batch["tokens"], batch["length"], method="encode")
+        own = decode(free.model, variables, text, 3).class_probabilities.argmax(-1)
         terms = [recipe.loss(variables, batch, Step(True, jax.random.key(0)))[0] for recipe in (forced, free)]
         return (own == batch["rows"][..., 0]).sum(), terms
 

@@ -1,12 +1,14 @@
+import shutil
+
 import jax
 import numpy as np
 import pytest
 import torch
 
 import jtrain
-from jtrain.core.job import Job
-from jtrain.core.steps import train_step
 from jtrain.recipes.mlp.recipe import MlpRecipe
+from jtrain.training.job import Job
+from jtrain.training.steps import train_step
 
 POINTS = np.random.default_rng(0).normal((1500, -3), (400, 0.5), (60, 2)).round(2)
 CLEAN = "mass,depth,kind\n" + "".join(f"{a},{b},{int(a > 1500)}\n" for a, b in POINTS)
@@ -86,6 +88,7 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(tmp_path, form):
         for name, content in (("clean.csv", CLEAN), ("saved.csv", FORMS[form](CLEAN)))
     )
     assert saved.fingerprint() == clean.fingerprint()
+    assert (saved.x.tolist(), saved.y.tolist()) == (clean.x.tolist(), clean.y.tolist())
 
 
 @pytest.mark.parametrize(
@@ -105,3 +108,79 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(tmp_path, form):
 def test_an_unclear_table_is_refused_by_line(tmp_path, content, message):
     with pytest.raises(jtrain.InputError, match=message):
         MlpRecipe(config_for(tmp_path / "table.csv", content)).training_data()
+
+
+def test_bad_rows_can_be_skipped(tmp_path, messages):
+    config = config_for(tmp_path / "table.csv", CLEAN + "heavy,1,0\n1,2,\n", **{"data.skip_bad_rows": True})
+    clean = MlpRecipe(config_for(tmp_path / "clean.csv", CLEAN))
+    assert MlpRecipe(config).training_data().fingerprint() == clean.training_data().fingerprint()
+    assert "Skipped 2 bad rows" in messages.text
+
+
+def test_a_tiny_table_is_scored_on_its_training_rows(tmp_path, messages):
+    recipe = MlpRecipe(config_for(tmp_path / "table.csv", "a,b\n1,x\n2,y\n3,x\n"))
+    assert len(recipe.validation_data()["valid"]) == len(recipe.training_data()) == 3
+    assert "No row is held out" in messages.text
+
+
+def test_overlap_is_reported_unless_rows_repeat_by_nature(tmp_path, messages):
+    Job(config_for(tmp_path / "bits.csv", "a,b,kind\n" + "0,0,x\n0,1,y\n1,0,y\n1,1,x\n" * 10))
+    assert "overlap" not in messages.text
+    (tmp_path / "valid.csv").write_text("kind,depth,mass\n0,-3,7\n0,{1},{0}\n".format(*POINTS[5]))
+    Job(config_for(tmp_path / "table.csv", CLEAN, **{"data.valid": tmp_path / "valid.csv"}))
+    assert "1 of the 2 rows of the valid split overlap" in messages.text and "valid.csv:3" in messages.text
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A run that tells light from heavy. Its test file does not exist, which training must not notice."""
+    folder = tmp_path_factory.mktemp("mlp")
+    content = CLEAN.replace(",0\n", ",light\n").replace(",1\n", ",heavy\n")
+    jtrain.train(config_for(folder / "table.csv", content, **{"data.test": folder / "missing.csv"}), folder / "run")
+    return folder / "run"
+
+
+def test_the_test_split_is_scored(trained, tmp_path):
+    (tmp_path / "test.csv").write_text("mass,depth,kind\n900,-3,light\n2100,-3,heavy\n2200,-3,light\n800,-3,light\n")
+    scores = jtrain.load(trained, overrides={"data.test": tmp_path / "test.csv"}).evaluate(split="test")
+    assert (scores["count"], scores["accuracy"]) == (4, 0.75)
+
+
+@pytest.mark.parametrize("change", [(",heavy\n", ",light\n"), (",-", ",")])
+def test_changed_data_is_refused_on_resume(trained, tmp_path, change):
+    content = (trained.parent / "table.csv").read_text().replace(*change, 1)
+    with pytest.raises(jtrain.InputError, match=r"data.* changed"):
+        jtrain.train(config_for(tmp_path / "table.csv", content), shutil.copytree(trained, tmp_path / "run"))
+
+
+def test_a_warm_start_keeps_its_columns_and_classes_and_adds_new_classes(trained, tmp_path, messages):
+    # The columns are in another order and have other means. One is new, a class is gone, and a new one sorts first.
+    kinds = ["empty", "heavy"] * 30
+    content = "Depth,kind,note,mass\n" + "".join(f"{n - 9},{kind},text,{10 * n}\n" for n, kind in enumerate(kinds))
+    config = config_for(tmp_path / "table.csv", content, steps=0)
+    run = jtrain.train(jtrain.get_config(config, {"init_from": trained}), tmp_path / "run")
+    before, after = (model.predict("2100,-3")[0]["outputs"] for model in (jtrain.load(trained), run))
+    assert list(after) == ["empty", "heavy", "light"]
+    assert {name: after[name] for name in before} == pytest.approx(before, abs=1e-5)
+    assert "class empty" in messages.text and "left out: note" in messages.text
+
+
+def test_a_warm_start_on_other_columns_moves_their_weights_by_name(trained, tmp_path, messages):
+    content = "age,mass,kind\n" + "".join(f"{n % 7},{10 * n},{kind}\n" for n, kind in enumerate(["heavy", "light"] * 9))
+    params = Job(config_for(tmp_path / "table.csv", content, init_from=trained)).first_state().params
+    mass = jtrain.load(trained).weights()["params/Dense_0/kernel"][0]
+    np.testing.assert_array_equal(params["Dense_0"]["kernel"], [np.zeros_like(mass), mass])
+    assert "column age, column depth" in messages.text
+
+
+def test_a_warm_start_moves_the_output_layer_when_the_depth_changes(trained):
+    config = config_for(trained.parent / "table.csv", **{"init_from": trained, "model.hidden": [8, 2, 8]})
+    params, before = Job(config).first_state().params, jtrain.load(trained).weights()["params/Dense_1/kernel"]
+    np.testing.assert_array_equal(params["Dense_3"]["kernel"], before)
+    assert not np.array_equal(params["Dense_1"]["kernel"], before)
+
+
+def test_a_warm_start_with_no_column_in_common_is_refused(trained, tmp_path):
+    config = config_for(tmp_path / "table.csv", CLEAN.replace("mass,depth", "a,b"), init_from=trained)
+    with pytest.raises(jtrain.InputError, match="trained on other columns: mass, depth"):
+        Job(config).first_state()

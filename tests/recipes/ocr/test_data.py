@@ -1,8 +1,10 @@
+import collections
 import itertools
 import json
 import math
 import tarfile
 import unicodedata
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +12,12 @@ import pytest
 from PIL import Image
 
 import jtrain
-from jtrain.recipes.ocr.demo import DemoLines
-from jtrain.recipes.ocr.geometry import Geometry, prediction_width
-from tests.support import LABELS, recipe_for, write_lines
+from jtrain.data.formats.images import encode_png
+from jtrain.recipes.ocr.config import OcrDataConfig
+from jtrain.recipes.ocr.data.demo import DemoLines
+from jtrain.recipes.ocr.data.preprocess import Preprocessor, prediction_width
+from jtrain.training.job import Job
+from tests.support import LABELS, TINY_OCR, recipe_for, write_lines
 
 FORMS = {
     "byte-order mark": lambda text: "\ufeff" + text,
@@ -113,24 +118,41 @@ def test_bad_rows_can_be_skipped_and_are_counted(faulty, messages):
     recipe = recipe_for(faulty[0], valid=faulty[1], vocabulary="ab", skip_bad_rows=True)
     assert recipe.training_data().texts == ["ab", "b"]
     assert recipe.validation_data()["valid"].texts == ["az"]
-    assert "Skipped 8 bad rows" in messages.text
-    assert "lacks 'z' (U+007A), which will count as errors in 1 validation lines" in messages.text
+    assert "Skipped 7 bad rows" in messages.text and "Skipped 1 bad row:" in messages.text
+    assert f"1 labels have unknown characters, the first at {faulty[1]}:2" in messages.text
+    assert "lacks 'z' (U+007A), which will count as errors" in messages.text
 
 
 @pytest.mark.parametrize("written", ["".join(map(chr, range(0xE01, 0xE3B))), "az\u0301\u0300\u0323"])
 def test_a_vocabulary_that_lists_marks_keeps_its_order(written):
-    assert recipe_for(None, vocabulary=written)._given.tokens == written
-    assert recipe_for(None, vocabulary=unicodedata.normalize("NFD", "aàá"))._given.tokens == "aàá"
+    assert recipe_for(None, vocabulary=written, stretch=1).vocabulary.tokens == written
+    assert recipe_for(None, vocabulary=unicodedata.normalize("NFD", "aàá"), stretch=1).vocabulary.tokens == "aàá"
 
 
 def test_empty_labels_and_lines_in_both_sets_get_a_warning(tmp_path, messages):
     train, valid = write_lines(tmp_path, ["a", "", "b"]), write_lines(tmp_path, ["ab", "b"], "valid.txt")
-    recipe_for(train, valid=valid).training_data()
+    Job(jtrain.get_config("ocr", TINY_OCR | {"data.train": train, "data.valid": valid}))
     assert f"1 labels are empty, the first at {train}:2" in messages.text
-    assert (
-        f"1 validation lines are also in the training data, which flatters the scores. The first is {valid}:2"
-        in messages.text
-    )
+    assert "1 of the 2 lines of the valid split overlap with the training data" in messages.text
+    assert f"See {valid}:2." in messages.text
+
+
+def test_distinct_pngs_with_one_crc_are_told_apart(tmp_path, messages):
+    # A PNG holds CRCs of its own, which cancel much of the file's CRC-32, so a thousand are enough for a collision.
+    by_crc = collections.defaultdict(list)
+    for pixels in np.random.default_rng(0).integers(0, 256, (1000, 32, 32), np.uint8):
+        content = encode_png(Image.fromarray(pixels))
+        by_crc[zlib.crc32(content)].append(content)
+    first, second, *_ = max(by_crc.values(), key=len)
+    for name, content in (("first", first), ("second", second)):
+        (tmp_path / f"{name}.png").write_bytes(content)
+        (tmp_path / f"{name}.txt").write_text(f"{name}.png\ta\n")
+    (tmp_path / "both.txt").write_text("first.png\ta\nsecond.png\ta\n")
+
+    assert len(recipe_for(tmp_path / "both.txt", valid_share=0.5).validation_data()["valid"]) == 1
+    keys = {"data.train": tmp_path / "first.txt", "data.valid": tmp_path / "second.txt"}
+    fingerprints = Job(jtrain.get_config("ocr", TINY_OCR | keys)).record().data
+    assert "overlap" not in messages.text and fingerprints["train"] != fingerprints["valid"]
 
 
 def test_paths_may_be_relative_to_a_root(tmp_path):
@@ -138,7 +160,7 @@ def test_paths_may_be_relative_to_a_root(tmp_path):
     assert recipe_for(moved, root=tmp_path / "images").training_data().texts == LABELS
 
 
-def test_lines_set_aside_are_never_trained_on_even_as_copies(tmp_path):
+def test_held_out_lines_are_never_trained_on_even_as_copies(tmp_path):
     file = write_lines(tmp_path, [str(number % 20) for number in range(40)])
     recipe = recipe_for(file, valid_share=0.25)
     training, validation = recipe.training_data().texts, recipe.validation_data()["valid"].texts
@@ -146,7 +168,7 @@ def test_lines_set_aside_are_never_trained_on_even_as_copies(tmp_path):
     assert not set(training) & set(validation)
 
 
-def test_crowded_lines_are_stretched_or_counted(tmp_path, messages):
+def test_lines_too_narrow_for_ctc_are_stretched_or_counted(tmp_path, messages):
     file = write_lines(tmp_path, ["abab" * 3, "abab" * 3, "aabb" * 4])
     for image in (tmp_path / "img").iterdir():
         Image.new("L", (32, 32)).save(image)
@@ -159,10 +181,10 @@ def test_crowded_lines_are_stretched_or_counted(tmp_path, messages):
 
 
 def test_vietocr_sees_vietocrs_widths_and_says_when_it_squeezes(tmp_path, messages):
-    geometry = Geometry.of(jtrain.get_config("ocr_vietocr"))
+    preprocessor = Preprocessor(recipe_for(None, "ocr_vietocr").settings)
     sizes = np.random.default_rng(0).integers(1, (2000, 200), (500, 2))
     expected = [min(max(math.ceil(int(32 * w / h) / 10) * 10, 32), 512) for w, h in sizes.tolist()]
-    assert geometry.widths(sizes).tolist() == expected
+    assert preprocessor.widths(sizes).tolist() == expected
     source = recipe_for(write_lines(tmp_path, ["a", "wide " * 12]), "ocr_vietocr").training_data()
     assert source.example(1, None)["image"].shape == (32, 512, 3)
     assert f"squeezed to 512 px, the first at {tmp_path}/lines.txt:2" in messages.text
@@ -180,8 +202,8 @@ def test_prediction_widths_hold_the_line_and_are_few():
 
 
 def test_the_demo_validates_on_unseen_text_in_known_characters():
-    count = jtrain.get_config("ocr").data.demo_examples
-    training, validation = DemoLines("train", count), DemoLines("valid", count)
+    data = OcrDataConfig()
+    training, validation = DemoLines("train", data), DemoLines("valid", data)
     assert not set(training.texts) & set(validation.texts)
     characters = set("".join(training.texts))
     assert (
@@ -192,7 +214,7 @@ def test_the_demo_validates_on_unseen_text_in_known_characters():
 
 
 def test_no_demo_glyph_is_clipped(monkeypatch):
-    lines, overhangs = DemoLines("valid", 10_000), []
+    lines, overhangs = DemoLines("valid", OcrDataConfig(demo_examples=10_000)), []
 
     def measure(line, ink, corner, mask):
         overhangs.append(max(-min(corner), *(np.add(corner, mask.size) - line.size)))
@@ -222,5 +244,5 @@ def test_real_receipts_load_whole_into_at_most_eight_shapes(real_data, tmp_path,
 def test_real_handwriting_is_stretched_to_fit_ctc(real_data, tmp_path, messages):
     source = recipe_for(unpack(real_data, "vnondb_lines", tmp_path)[0]).training_data()
     needed = np.array([len(text) + sum(a == b for a, b in itertools.pairwise(text)) for text in source.texts])
-    assert (needed > source.geometry.widths(source.lines.sizes) // 4).mean() <= 0.011
+    assert (needed > source.preprocessor.widths(source.dataset.scan.sizes) // 4).mean() <= 0.011
     assert "of 5426 training lines have too few frames for CTC at their own width" in messages.text

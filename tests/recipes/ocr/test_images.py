@@ -6,12 +6,12 @@ from PIL import Image, ImageOps
 from scipy import ndimage
 
 import jtrain
-from jtrain.recipes.ocr import augment, ink
-from jtrain.recipes.ocr.augment import Augmentation
+from jtrain.recipes.ocr.config import AugmentConfig
+from jtrain.recipes.ocr.data import augment, ink
 from tests.support import LABELS, draw_line, recipe_for, write_lines
 
 
-def framed(line, left, top, size):
+def on_canvas(line, left, top, size):
     canvas = Image.new("L", size, 255)
     canvas.paste(line, (left, top))
     return canvas
@@ -19,13 +19,13 @@ def framed(line, left, top, size):
 
 def page(lines=LABELS):
     return Image.fromarray(
-        np.vstack([framed(draw_line(f"{text} and some more words"), 9, 0, (400, 32)) for text in lines])
+        np.vstack([on_canvas(draw_line(f"{text} and some more words"), 9, 0, (400, 32)) for text in lines])
     )
 
 
 def test_trimming_keeps_every_stroke_whatever_the_margins_or_polarity():
     line = draw_line("Việt, gy")
-    tight, loose = ink.trim(line, False), ink.trim(framed(line, 90, 41, (300, 100)), False)
+    tight, loose = ink.trim(line, False), ink.trim(on_canvas(line, 90, 41, (300, 100)), False)
     assert np.array_equal(tight, loose) and loose.height < 32
     assert ink.find_ink(loose).sum() == ink.find_ink(line).sum()
     assert np.array_equal(ImageOps.invert(ink.trim(ImageOps.invert(line), False)), tight)
@@ -43,7 +43,7 @@ def test_straightening_levels_a_sloping_line_and_loses_no_ink():
 
 def test_training_and_prediction_trim_alike(tmp_path):
     file = write_lines(tmp_path, ["ab"])
-    framed(draw_line("ab"), 70, 50, (200, 120)).save(tmp_path / "img/lines0.png")
+    on_canvas(draw_line("ab"), 70, 50, (200, 120)).save(tmp_path / "img/lines0.png")
     assert recipe_for(file).training_data().example(0, None)["width"] == 53
     recipe, seen = recipe_for(file, trim=True), []
     output = {"tokens": np.array([2]), "probabilities": np.ones(1), "lengths": 1, "truncated": False}
@@ -53,10 +53,10 @@ def test_training_and_prediction_trim_alike(tmp_path):
 
 
 CHANGES = {
-    "warp": lambda line, rng: Augmentation(warp=1)(line, range(190, 209), rng),
-    "distort": lambda line, rng: Augmentation(distort=1)(line, range(190, 209), rng),
-    "zoom": lambda line, rng: Augmentation(colour=0.1, zoom=4 / 3)(line, range(190, 209), rng),
-    "perspective": augment._change_perspective,
+    "warp": lambda line, rng: augment.augment(line, AugmentConfig(warp=1), range(190, 209), rng),
+    "distort": lambda line, rng: augment.augment(line, AugmentConfig(distort=1), range(190, 209), rng),
+    "zoom": lambda line, rng: augment.augment(line, AugmentConfig(colour=0.1, zoom=4 / 3), range(190, 209), rng),
+    "perspective": augment._perspective,
 }
 
 
@@ -77,7 +77,10 @@ def test_augmentation_never_cuts_off_ink(change):
 def test_zoom_enlarges_a_line_that_has_room():
     line = Image.new("RGB", (200, 32), "white")
     line.paste(draw_line("ab").resize((40, 16)), (80, 8))
-    zoomed = [Augmentation(zoom=4 / 3)(line, range(200, 201), np.random.default_rng(seed)) for seed in range(20)]
+    zoomed = [
+        augment.augment(line, AugmentConfig(zoom=4 / 3), range(200, 201), np.random.default_rng(seed))
+        for seed in range(20)
+    ]
     amounts = [(255 - np.asarray(image, float)).sum() / (255 - np.asarray(line, float)).sum() for image in zoomed]
     assert min(amounts) < 0.8 and max(amounts) > 1.4
 
@@ -85,7 +88,10 @@ def test_zoom_enlarges_a_line_that_has_room():
 @pytest.mark.parametrize("mode", ["L", "RGB"])
 def test_vietocrs_augmentations_come_at_its_rates(mode):
     line = draw_line("Việt Nam 12").convert(mode)
-    changed = [Augmentation(vietocr=True)(line, range(0), np.random.default_rng(seed)) for seed in range(1000)]
+    changed = [
+        augment.augment(line, AugmentConfig(vietocr=True), range(0), np.random.default_rng(seed))
+        for seed in range(1000)
+    ]
     assert all((image.size, image.mode) == (line.size, mode) for image in changed)
     assert np.mean([np.median(image) < 128 for image in changed]) == pytest.approx(0.2, abs=0.04)
     assert np.mean([image == line for image in changed]) == pytest.approx(0.8**4 * 0.5**2, abs=0.03)

@@ -13,10 +13,10 @@ import yaml
 from PIL import Image
 
 import jtrain
-from jtrain.core.steps import eval_step
-from jtrain.core.weights import as_variables
+from jtrain.evaluation.evaluator import eval_step
 from jtrain.main import main
 from jtrain.recipes.ocr.recipe import OcrRecipe
+from jtrain.storage.weights import as_variables
 from tests.parity.weights import state_dict
 from tests.support import flags
 
@@ -72,7 +72,7 @@ def assert_near(actual, expected):
 def test_outputs_loss_and_gradient_norm(run, case, padding):
     recipe, variables = OcrRecipe(run.config), as_variables(run.weights())
     (rows, length), width, frames = case["tgt_output"].shape, case["image"].shape[2], case["features"].shape[1]
-    # The padding is loud, so that any leak shows.
+    # The padding is bright, so that any leak from it changes the outputs.
     batch = {
         "image": np.pad(case["image"], ((0, padding), (0, 0), (0, 27 * padding), (0, 0)), constant_values=200),
         "width": np.full(rows + padding, width),

@@ -12,9 +12,10 @@ import onnxruntime
 import pytest
 
 import jtrain
-from jtrain.core.weights import as_variables, init_key
-from jtrain.recipes.ocr import programs
+from jtrain.contract.checks import init_key
+from jtrain.recipes.ocr.compat import jax_export
 from jtrain.recipes.ocr.recipe import OcrRecipe
+from jtrain.storage.weights import as_variables
 from tests.support import TINY_SEQ2SEQ, draw_line
 
 MANUAL = (Path(__file__).parents[3] / "docs/ocr-export.md").read_text("utf-8")
@@ -49,7 +50,7 @@ def test_onnx_gives_the_models_probabilities(export, widths):
     probabilities, counts = session.run(None, {"images": images, "widths": widths})
     recipe = OcrRecipe(run.config, {"vocabulary": json.loads((export / "vocabulary.json").read_bytes())})
     variables = as_variables(run.weights())
-    frames = jax.jit(lambda: recipe.model.apply(variables, images, widths, training=False, method="encode"))()
+    frames = jax.jit(lambda: recipe.model.apply(variables, images, widths, training=False, method="encoder"))()
     assert counts.tolist() == frames.mask.sum(1).tolist()
     np.testing.assert_allclose(probabilities[frames.mask], jax.nn.softmax(frames.ctc_logits)[frames.mask], atol=2e-5)
 
@@ -69,7 +70,7 @@ def test_every_network_and_decoder_becomes_a_program_of_any_size(config, keys):
         lambda path, x: rng.normal(1 if path[-1].key in ("scale", "variance") else 0, 0.15, x.shape).astype(np.float32),
         jax.eval_shape(recipe.init, init_key(0)),
     )
-    program = jax.export.deserialize(programs._serialise(recipe.model, variables, recipe.config))
+    program = jax.export.deserialize(jax_export.export_jax(recipe.model, variables, recipe.settings))
     images, widths = noise([51, 33, 40], program.in_avals[0].shape[-1])
     expected = jax.jit(recipe.infer)(variables, {"image": images, "width": widths, "mask": widths > 0})
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), program.call(images, widths), expected)

@@ -6,19 +6,21 @@ import weakref
 
 import jax
 import jiwer
+import lmdb
 import numpy as np
 import pytest
 from PIL import Image
 
 import jtrain
-from jtrain.core.job import Job
-from jtrain.core.steps import train_step
-from jtrain.core.weights import as_variables, by_path
-from jtrain.nn import ctc
-from jtrain.recipes.ocr.figures import draw_results
-from jtrain.recipes.ocr.metrics import find_confusions, score_lines
-from jtrain.recipes.ocr.reading import Reading
+from jtrain.commands.pack import pack
+from jtrain.nn.decoding import ctc
+from jtrain.recipes.ocr.evaluate import score_lines
+from jtrain.recipes.ocr.figures import draw_results, find_confusions
+from jtrain.recipes.ocr.losses import decoder_inputs
 from jtrain.recipes.ocr.recipe import OcrRecipe
+from jtrain.storage.weights import as_variables, by_path
+from jtrain.training.job import Job
+from jtrain.training.steps import train_step
 from tests.support import LABELS, TINY_OCR, assert_close, draw_line, recipe_for, rows, write_lines
 
 DECODINGS = [{}, {"decode.method": "attention"}, {"decode.beam": 3}, {"decode.method": "joint", "decode.beam": 3}]
@@ -46,7 +48,7 @@ def test_per_char_is_vietocrs(label, prediction, per_char):
 
 
 @pytest.mark.parametrize("decoding", DECODINGS)
-def test_each_decoder_reads_what_was_learnt_whatever_its_batch_mates(ocr_run, decoding):
+def test_each_decoder_reads_what_was_learnt_whatever_its_batch_holds(ocr_run, decoding):
     run = jtrain.load(ocr_run[0], checkpoint="latest", overrides=decoding)
     lines = [draw_line(text) for text in [*LABELS, "unseen 345", "a far longer line than any other"]]
     together = run.predict(lines)
@@ -139,6 +141,35 @@ def test_a_warm_start_keeps_each_characters_rows_under_another_vocabulary(ocr_ru
     assert jtrain.load(tmp_path, overrides=DECODINGS[1]).predict(draw_line("Việt 12"))[0]["text"] == "Việt 12"
 
 
+def test_training_never_reads_the_test_data(ocr_run, tmp_path):
+    keys = {"data.train": ocr_run[1], "data.test": tmp_path / "missing.txt", "steps": 0}
+    run = jtrain.train(jtrain.get_config("ocr", TINY_OCR | keys), tmp_path / "run")
+    with pytest.raises(jtrain.InputError, match=r"missing\.txt"):
+        run.evaluate(split="test")
+
+
+@pytest.mark.parametrize("form", ["annotations", "pairs", "lmdb", "pack"])
+def test_the_test_split_is_scored_in_every_format(ocr_run, tmp_path, form, messages):
+    path = write_lines(tmp_path, ["cab", "tea", "bee"])
+    path.write_text(path.read_text().replace("bee", "bea"))
+    labelled = [row.split("\t") for row in path.read_text().splitlines()]
+    if form == "pairs":
+        for name, label in labelled:
+            (tmp_path / name).with_suffix(".gt.txt").write_text(label)
+        path = tmp_path / "img"
+    elif form == "lmdb":
+        with lmdb.open(str(path := tmp_path / "lmdb")) as environment, environment.begin(write=True) as transaction:
+            for index, (name, label) in enumerate(labelled):
+                transaction.put(b"image-%09d" % index, (tmp_path / name).read_bytes())
+                transaction.put(b"label-%09d" % index, label.encode())
+    elif form == "pack":
+        pack(jtrain.get_config("ocr", {"data.train": ocr_run[1], "data.test": path}), tmp_path / "pack")
+        path = f"tfds:{tmp_path}/pack:test"
+    scores = jtrain.load(ocr_run[0], checkpoint="latest", overrides={"data.test": path}).evaluate(split="test")
+    assert (scores["count"], scores["exact"], scores["cer"]) == (3, 2 / 3, 1 / 9)
+    assert "3 of the 3 lines of the test split overlap with the training data" in messages.text
+
+
 def test_data_may_move_but_not_change_under_a_run(ocr_run, tmp_path, messages):
     folder, file = shutil.copytree(ocr_run[0], tmp_path / "run"), write_lines(tmp_path / "moved")
     config = jtrain.get_config(jtrain.load(folder).config, {"data.train": file, "data.valid": file})
@@ -184,12 +215,12 @@ def test_the_guided_decoder_learns_and_joint_decoding_scores_by_both(ocr_run, tm
     decoded = jax.jit(recipe.infer)(variables, batch)
 
     def teacher_forced(model, tokens):
-        frames = model.encode(batch["image"], batch["width"], training=False)
+        frames = model.encoder(batch["image"], batch["width"], training=False)
         emissions = ctc.Emissions.of(frames.ctc_logits, frames.mask, 0)
         prefixes = ctc.align(frames.ctc_logits, frames.mask, tokens, tokens > 3, 0).prefixes
         previous = np.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=1)
-        logits = model.follow(frames, previous, emissions.next_frames(prefixes), training=False)
-        return jax.nn.softmax(0.7 * jax.nn.log_softmax(logits) + 0.3 * emissions.next_tokens(prefixes, 2))
+        logits = model.teacher_force(frames, previous, emissions.expected_next_frames(prefixes), training=False)
+        return jax.nn.softmax(0.7 * jax.nn.log_softmax(logits) + 0.3 * emissions.next_token_scores(prefixes, 2))
 
     tokens = np.asarray(decoded["tokens"])
     expected = jax.jit(lambda: recipe.model.apply(variables, tokens, method=teacher_forced))()
@@ -198,10 +229,10 @@ def test_the_guided_decoder_learns_and_joint_decoding_scores_by_both(ocr_run, tm
     assert decoded["probabilities"][chosen].min() < 0.9
 
 
-def test_input_noise_hides_characters_only_and_only_in_training():
-    recipe = OcrRecipe(jtrain.get_config("ocr_vietocr_seq2seq"))
+def test_input_noise_masks_characters_only_and_only_in_training():
+    noise = jtrain.get_config("ocr_vietocr_seq2seq").loss.input_noise
     targets = np.tile([7, 8, 9, 10, 2, 0], (5000, 1))
-    clean, noisy = (np.asarray(recipe._decoder_inputs(targets, jtrain.Step(on, jax.random.key(0)))) for on in (0, 1))
+    clean, noisy = (np.asarray(decoder_inputs(targets, jtrain.Step(on, jax.random.key(0)), noise)) for on in (0, 1))
     assert (clean == [1, 7, 8, 9, 10, 2]).all() and (noisy[noisy != clean] == 3).all()
     assert (noisy != clean).mean(0) == pytest.approx([0, 0.05, 0.05, 0.05, 0.05, 0], abs=0.01)
 
@@ -213,16 +244,17 @@ def test_confusions_are_the_edits_commonest_first():
 
 def test_the_report_names_confusions_and_only_confident_disagreements_as_wrong_labels(ocr_run):
     source = recipe_for(ocr_run[1]).training_data()
-    readings = {
-        2: Reading("cob", 0.9, [1, 0.7, 1], False),
-        4: Reading("bee", 1, [1] * 3, False),
-        7: Reading("teo", 1, [1] * 3, False),
-    }
+
+    def output(text, probabilities):
+        tokens = np.array(source.vocabulary.encode(text))
+        return {"tokens": tokens, "probabilities": np.array(probabilities), "lengths": len(text), "truncated": False}
+
+    outputs = {2: output("cib", [1, 0.7, 1]), 4: output("bee", [1.0] * 3), 7: output("tei", [1.0] * 3)}
     galleries = {
-        gallery.title: [picture.captions for picture in gallery.pictures] for gallery in draw_results(source, readings)
+        gallery.title: [picture.captions for picture in gallery.pictures] for gallery in draw_results(source, outputs)
     }
     assert [(row["Label has"], row["Read as"], row["Times"]) for row in galleries["Commonest confusions"]] == [
-        ("a", "o", "2")
+        ("a", "i", "2")
     ]
     assert [row["Image"] for row in galleries["Labels that are probably wrong"]] == ["lines7.png"]
 

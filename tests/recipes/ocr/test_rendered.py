@@ -6,10 +6,10 @@ import pytest
 from fontTools.ttLib import TTFont
 
 import jtrain
-from jtrain.core.job import Job
-from jtrain.recipes.ocr import fonts
-from jtrain.recipes.ocr.ink import find_ink
-from jtrain.recipes.ocr.rendered import cut_into_lines
+from jtrain.recipes.ocr.data import fonts
+from jtrain.recipes.ocr.data.ink import find_ink
+from jtrain.recipes.ocr.data.rendered import cut_into_lines
+from jtrain.training.job import Job
 from tests.support import LABELS, TINY_OCR, recipe_for, write_lines
 
 SANS, MONO = fonts.built_in_path("DejaVuSans"), fonts.built_in_path("DejaVuSansMono")
@@ -27,7 +27,7 @@ def test_a_character_is_drawn_only_in_a_font_that_has_it(corpus, messages):
     source = recipe_for(
         None, fonts=[SANS, MONO], corpus=corpus, rendered_lines=60, valid=write_lines(corpus.parent)
     ).training_data()
-    used = {(text, style.font.path) for text, style in zip(source.texts, source.lines._styles, strict=True)}
+    used = {(text, style.font.path) for text, style in zip(source.texts, source.dataset._styles, strict=True)}
     able = {
         (text, path)
         for text in ("plain", "biểu mẫu", "漢字 too")
@@ -58,9 +58,9 @@ def test_rendered_lines_are_whole_and_validation_text_is_unseen(corpus, trim):
     words = corpus.read_text("utf-8").split()
     assert all(len(text) <= 20 and text in " ".join(words) for text in training.texts)
     for row in range(0, 200, 5):
-        line = training.lines.image(row)
+        line = training.dataset.image(row)
         ink = find_ink(line)
-        assert line.size == tuple(training.lines.sizes[row])
+        assert line.size == tuple(training.dataset.scan.sizes[row])
         assert ink.any() and not (ink[[0, -1]].all(1).any() or ink[:, [0, -1]].any())
 
 
@@ -94,8 +94,8 @@ def test_fonts_may_move_and_are_named_as_the_data(corpus, tmp_path, monkeypatch)
         shutil.copy(font, tmp_path / folder / "font.TTF")
         keys = {"data.fonts": folder, "data.corpus": "corpus.txt", "data.rendered_lines": 20}
         jobs.append(Job(jtrain.get_config("ocr", TINY_OCR | keys)))
-    assert jobs[0].fingerprints() == jobs[1].fingerprints() != jobs[2].fingerprints()
-    assert f"({tmp_path}/a, {corpus})" in jobs[0].facts()["Data"]
+    assert jobs[0].record().data == jobs[1].record().data != jobs[2].record().data
+    assert f"({tmp_path}/a, {corpus})" in jobs[0].summary()["Data"]
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def pairs(tmp_path, clean):
     folder = tmp_path / "pairs"
     (folder / "page 2").mkdir(parents=True)
     for index, text in enumerate(TEXTS):
-        stem = folder / ("page 2" * (index > 5)) / f"{index:02}.v1"
+        stem = folder / ("page 2" if index > 5 else "") / f"{index:02}.v1"
         shutil.copy(tmp_path / f"img/lines{index}.png", f"{stem}{['.png', '.bin.png', '.nrm.PNG'][index % 3]}")
         forms = text, f"\ufeff{text}\r\n", unicodedata.normalize("NFD", text) + "\n\n"
         stem.with_name(stem.name + ".gt.txt").write_bytes(forms[(index + 2) % 3].encode())

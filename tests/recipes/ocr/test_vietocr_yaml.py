@@ -2,8 +2,8 @@ import lmdb
 import pytest
 
 import jtrain
-from jtrain.core.config import flatten
 from jtrain.recipes.ocr.recipe import OcrRecipe
+from jtrain.schema.keys import flatten
 from tests.support import LABELS, write_lines
 
 WHOLE = """\
@@ -70,7 +70,7 @@ def test_every_setting_arrives(read, tmp_path, messages):
     assert not messages.text
 
 
-def test_a_model_file_alone_is_laid_over_the_base(read, messages):
+def test_a_model_file_alone_overrides_the_base(read, messages):
     assert not changes(
         read("seq_modeling: seq2seq\noptimizer: {max_lr: 0.001}\npretrain: https://example.invalid/w.pth"),
         "ocr_vietocr_seq2seq",

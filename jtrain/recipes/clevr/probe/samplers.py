@@ -1,6 +1,8 @@
-"""Three ways to find states of high likelihood. Each is a pure step of many chains, which know nothing of scenes."""
+"""A prior over scenes, and three ways to find scenes of high likelihood: Metropolis, rejection and best of N.
 
-import functools
+Each is a pure step of many chains.
+"""
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,53 +12,104 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, PRNGKeyArray
 
-State = Any
+from jtrain.recipes.clevr.data.synthetic.scenes import EXTENT, Properties, Scenes, are_valid
+
+_POSITION_STEP, _ROTATION_STEP, _RESAMPLE_RATE = 0.3, 0.05, 0.2
+_TRIALS, _MAX_ROUNDS = 128, 1000
+
+
+class ScenePrior(NamedTuple):
+    """The uniform distribution over valid scenes of `objects` objects."""
+
+    properties: Properties
+    objects: int
+
+    def is_valid(self, scene: Scenes) -> Bool[Array, "*scenes"]:
+        return jnp.asarray(are_valid(scene, self.properties))
+
+    def sample(self, key: PRNGKeyArray) -> Scenes:
+        """Sample whole scenes until one is valid. If there is no room for the objects, the result is invalid."""
+
+        def attempt(state: tuple[Array, Scenes]) -> tuple[Array, Scenes]:
+            trials = self._unconstrained(jax.random.fold_in(key, state[0]), _TRIALS)
+            first_valid = self.is_valid(trials).argmax()
+            return state[0] + 1, jax.tree.map(lambda x: x[first_valid], trials)
+
+        first = attempt((jnp.int32(0), self._unconstrained(key)))
+        return lax.while_loop(lambda state: (state[0] < _MAX_ROUNDS) & ~self.is_valid(state[1]), attempt, first)[1]
+
+    def propose(self, key: PRNGKeyArray, scene: Scenes) -> Scenes:
+        """Move one object, and resample some of its attributes. Positions and rotations wrap around."""
+        which, fresh, resample, position, rotation = jax.random.split(key, 5)
+        is_moved = jnp.arange(self.objects) == jax.random.randint(which, (), 0, self.objects)
+        names, other = self.properties.attributes, self._unconstrained(fresh)
+        changes = jax.random.bernoulli(resample, _RESAMPLE_RATE, (len(names), 1)) & is_moved
+
+        def shifted(x: Float[Array, "objects ..."], key: PRNGKeyArray, step: float, low: float, high: float) -> Array:
+            moved = (x + step * jax.random.normal(key, x.shape) - low) % (high - low) + low
+            return jax.vmap(jnp.where)(is_moved, moved, x)
+
+        return scene._replace(
+            **{x: jnp.where(changes[row], getattr(other, x), getattr(scene, x)) for row, x in enumerate(names)},
+            position=shifted(jnp.asarray(scene.position), position, _POSITION_STEP, -EXTENT, EXTENT),
+            rotation=shifted(jnp.asarray(scene.rotation), rotation, _ROTATION_STEP, 0, 1),
+        )
+
+    def _unconstrained(self, key: PRNGKeyArray, *batch: int) -> Scenes:
+        attributes = self.properties.attributes
+        x, y, rotation, *uniforms = jax.random.uniform(key, (3 + len(attributes), *batch, self.objects))
+        drawn = {name: jnp.int32(uniforms[row] * len(attributes[name])) for row, name in enumerate(attributes)}
+        position = EXTENT * (2 * jnp.stack([x, y], -1) - 1)
+        return Scenes(jnp.ones(x.shape, bool), **drawn, position=position, rotation=rotation)
 
 
 class Problem(NamedTuple):
-    """The prior must be uniform over the valid states, and the proposal symmetric, so that neither has a density."""
+    """What to sample from. The prior is uniform and its proposals are symmetric, so neither needs a density."""
 
-    draw: Callable[[PRNGKeyArray], State]
-    propose: Callable[[PRNGKeyArray, State], State]
-    is_valid: Callable[[State], Bool[Array, ""]]
-    judge: Callable[[State, Bool[Array, " chains"]], tuple[Float[Array, " chains"], Any]]
-    """For all chains' states, and which are valid: the log-likelihood, at most 0, and whatever else should be kept."""
+    prior: ScenePrior
+    evaluate: Callable[[Scenes, Bool[Array, " chains"]], tuple[Float[Array, " chains"], Any]]
+    """Takes all chains' scenes and which are valid. Returns the log-likelihood, at most 0, and `Sample.extras`."""
 
 
 class Sample(NamedTuple):
-    state: State
+    """Each chain's state, at one step or at many."""
+
+    state: Scenes
     log_likelihood: Float[Array, "*steps chains"]
-    notes: Any
+    extras: Any
     accepted: Bool[Array, "*steps chains"]
 
 
-def begin(problem: Problem, key: PRNGKeyArray, chains: int) -> Sample:
-    return _judged(problem, jax.vmap(problem.draw)(jax.random.split(key, chains)))
+def initialize(problem: Problem, key: PRNGKeyArray, chains: int) -> Sample:
+    """Start each chain from a scene that is drawn from the prior."""
+    return _evaluated(problem, jax.vmap(problem.prior.sample)(jax.random.split(key, chains)))
 
 
 def step(problem: Problem, method: str, current: Sample, key: PRNGKeyArray) -> Sample:
-    """A chain that accepts nothing stays where it is. Drawing again instead would favour states near the invalid."""
-    chains, (move_key, chance_key) = len(current.accepted), jax.random.split(key)
+    """Advance every chain by one proposal.
+
+    A chain that rejects it stays where it is. Proposing again instead would favour states near invalid ones.
+    """
+    chains, (move_key, accept_key) = len(current.accepted), jax.random.split(key)
     if method == "metropolis":
-        new = _judged(problem, jax.vmap(problem.propose)(jax.random.split(move_key, chains), current.state))
+        new = _evaluated(problem, jax.vmap(problem.prior.propose)(jax.random.split(move_key, chains), current.state))
     else:
-        new = begin(problem, move_key, chains)
-    luck = jnp.log(jax.random.uniform(chance_key, (chains,)))
-    bar = {"metropolis": current.log_likelihood + luck, "rejection": luck, "best": current.log_likelihood}[method]
-    accepted = new.log_likelihood > bar
+        new = initialize(problem, move_key, chains)
+    log_uniform = jnp.log(jax.random.uniform(accept_key, (chains,)))
+    old = current.log_likelihood
+    accepted = new.log_likelihood > {"metropolis": old + log_uniform, "rejection": log_uniform, "best": old}[method]
     chosen = jax.tree.map(lambda a, b: jax.vmap(jnp.where)(accepted, a, b), new, current)
     return chosen._replace(accepted=accepted)
 
 
 def run(problem: Problem, method: str, first: Sample, keys: PRNGKeyArray) -> Sample:
     """Return the sample after each step."""
-    advance = functools.partial(step, problem, method)
-    return lax.scan(lambda current, key: (advance(current, key),) * 2, first, keys)[1]
+    return lax.scan(lambda current, key: (step(problem, method, current, key),) * 2, first, keys)[1]
 
 
 def kept(method: str, accepted: Bool[np.ndarray, "steps chains"]) -> Bool[np.ndarray, "steps chains"]:
-    """Return which samples count: a chain's second half, repeats included; those accepted; or each chain's last."""
-    steps = np.arange(len(accepted))[:, None] + np.zeros_like(accepted, int)
+    """Mark the samples that count: each chain's second half, the accepted ones, or each chain's last, by method."""
+    steps = np.indices(accepted.shape)[0]
     return {"metropolis": steps >= len(steps) // 2, "rejection": accepted, "best": steps == len(steps) - 1}[method]
 
 
@@ -70,7 +123,7 @@ def r_hat(values: Float[np.ndarray, "steps chains"]) -> float:
     return float(np.sqrt((half - 1) / half + between / within))
 
 
-def _judged(problem: Problem, states: State) -> Sample:
-    is_valid = jax.vmap(problem.is_valid)(states)
-    log_likelihood, notes = problem.judge(states, is_valid)
-    return Sample(states, jnp.where(is_valid, log_likelihood, -jnp.inf), notes, is_valid)
+def _evaluated(problem: Problem, states: Scenes) -> Sample:
+    is_valid = jax.vmap(problem.prior.is_valid)(states)
+    log_likelihood, extras = problem.evaluate(states, is_valid)
+    return Sample(states, jnp.where(is_valid, log_likelihood, -jnp.inf), extras, is_valid)

@@ -1,0 +1,1 @@
+"""The commands `compare`, `import`, `pack`, `preview` and `show`. `jtrain.main` parses their arguments."""

@@ -1,0 +1,82 @@
+"""`jtrain compare`: a table of several runs' best scores and of the keys in which they differ, and a chart."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+
+from jtrain.config.loading import resolve_config
+from jtrain.errors import InputError, nearest
+from jtrain.reporting.console import format_number, is_detail
+from jtrain.reporting.logs import Row, read_rows
+from jtrain.reporting.report import style_curves
+from jtrain.storage.run_folder import RunFolder
+
+_LONGEST_CELL = 40
+
+
+class RunSummary(NamedTuple):
+    """One run's config and logged rows."""
+
+    name: str
+    keys: Mapping[str, Any]
+    rows: list[Row]
+    best: Row
+    """The evaluation of the best checkpoint, if there has been any."""
+
+
+def read_run(name: str) -> RunSummary:
+    """Read the config and the metrics of the run in the folder `name`."""
+    record = (folder := RunFolder(name)).read_record()
+    if not (rows := read_rows(folder)):
+        raise InputError(f"{name} has no metrics. Name a run that has been trained, not an export.")
+    config = resolve_config(record.config)
+    criterion = config.criterion("checkpoint", config.create_recipe(record.assets))
+    evaluations = {row["step"]: row for row in rows if row["split"] == "valid"}
+    return RunSummary(name, config.values, rows, evaluations[criterion.rank(evaluations)[0]] if evaluations else {})
+
+
+def tabulate(runs: Sequence[RunSummary]) -> str:
+    """Return Markdown with a column for each run. A key is listed if the runs that have it disagree."""
+    metrics = dict.fromkeys(name for run in runs for name in run.best if name != "split" and not is_detail(name))
+    lines = [["", *(run.name for run in runs)], ["last step", *(format_number(run.rows[-1]["step"]) for run in runs)]]
+    for name in metrics:
+        cells = [format_number(run.best[name]) if name in run.best else "" for run in runs]
+        lines.append(["best step" if name == "step" else name, *cells])
+    for key in dict.fromkeys(key for run in runs for key in run.keys):
+        if len({repr(run.keys[key]) for run in runs if key in run.keys}) > 1:
+            lines.append([key, *(_shorten(str(run.keys.get(key, ""))) for run in runs)])
+    lines = [[" ".join(cell.split()).replace("|", "\\|") for cell in line] for line in lines]
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def draw_chart(runs: Sequence[RunSummary], metric: str | None) -> bytes:
+    """Return a PNG of the training loss and one validation metric: by default, the first run's checkpoint metric."""
+    known = dict.fromkeys(name for run in runs for name in run.best if name not in ("step", "split"))
+    if metric and metric not in known:
+        raise InputError(
+            f"No run has the validation metric {metric}. The nearest is {nearest(metric, known or ['loss'])}."
+        )
+    figure = Figure(figsize=(9, 3.4 + 0.25 * len(runs)), layout="constrained")
+    metric = metric or runs[0].keys["checkpoint.metric"]
+    panels = ("train", "loss", "Training loss"), ("valid", metric, f"Validation {metric}")
+    for axes, (split, column, title) in zip(figure.subplots(1, 2), panels, strict=True):
+        curves = [[row for row in run.rows if row["split"] == split and row.get(column) is not None] for run in runs]
+        for curve in curves:
+            marker = "o" if split == "valid" or len(curve) == 1 else None
+            axes.plot([row["step"] for row in curve], [row[column] for row in curve], marker=marker, markersize=4)
+        style_curves(axes, [row[column] for curve in curves for row in curve])
+        axes.set_title(title, fontsize=10, parse_math=False)
+    legend = figure.legend(axes.lines, [run.name for run in runs], loc="outside lower left", frameon=False)
+    for label in legend.get_texts():
+        label.set_parse_math(False)
+    figure.savefig(content := io.BytesIO(), format="png", dpi=110)
+    return content.getvalue()
+
+
+def _shorten(text: str) -> str:
+    """Shorten a cell from the left, since paths usually differ at their ends."""
+    return text if len(text) <= _LONGEST_CELL else "…" + text[1 - _LONGEST_CELL :]

@@ -1,0 +1,19 @@
+"""`jtrain import`: converting the PyTorch original's weights to an export."""
+
+from collections.abc import Sequence
+
+from jtrain.config.loading import ConfigLike, resolve_config
+from jtrain.evaluation.run import write_export
+from jtrain.storage.run_folder import PathLike, RunFolder, RunRecord
+from jtrain.storage.torch_import import read_pytorch
+from jtrain.training.warm_start import convert_whole_model
+
+
+def import_weights(config: ConfigLike, files: Sequence[str], workdir: PathLike) -> None:
+    """Write a folder that `load` and `init_from` take. Where several files have a tensor, the last one's is used."""
+    resolved, originals = resolve_config(config), [*map(read_pytorch, files)]
+    keys, assets = resolved.recipe_class.translate_checkpoints([original.notes for original in originals])
+    recipe = (resolved := resolve_config(resolved, keys)).create_recipe(None, assets)
+    tensors = {name: tensor for original in originals for name, tensor in original.tensors.items()}
+    converted = convert_whole_model(recipe, tensors, " with ".join(files))
+    write_export(RunFolder(workdir), RunRecord(resolved.for_saving(), recipe.assets), converted)

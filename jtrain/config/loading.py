@@ -1,0 +1,145 @@
+"""Loading a config: finding it, completing it with defaults, applying overrides and checking every value."""
+
+import ast
+import contextlib
+import os
+import runpy
+import traceback
+import types
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from ml_collections import ConfigDict
+
+from jtrain.config.files import find_config, find_run, shipped_configs
+from jtrain.config.recipe_keys import recipe_keys
+from jtrain.config.resolved import ResolvedConfig
+from jtrain.config.yaml_files import translate_yaml
+from jtrain.contract.registry import find_recipe
+from jtrain.data.formats import hub, records
+from jtrain.errors import InputError, nearest
+from jtrain.schema.keys import Role, flatten
+from jtrain.schema.types import as_json, base_types, check_value
+from jtrain.storage.run_folder import RunFolder
+
+ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
+
+BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+
+def default_config(recipe: str) -> ConfigDict:
+    """Return a config with every key at its default, for a config file to change.
+
+    Args:
+        recipe: A built-in recipe's name, such as "ocr", or the import path of your own, as "package.module:Class".
+
+    Example:
+        def get_config():
+            config = jtrain.default_config("ocr")
+            config.steps = 5000
+            return config
+    """
+    keys = recipe_keys(recipe_class := find_recipe(recipe))
+    defaults = {name: as_json(key.default) for name, key in keys.items()}
+    return ResolvedConfig(recipe_class, keys, defaults | {"recipe": recipe}).to_config_dict()
+
+
+def get_config(config: ConfigLike, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """Return a complete config, with each value checked against its key's type and range.
+
+    Args:
+        config: A shipped config's name, the path of a .py or .yml file, a run folder or its config.json, or a config
+            as a `ConfigDict` or a nested dict.
+        overrides: Changes by dotted key. A value given as text is parsed as on the command line.
+
+    Raises:
+        InputError: A key does not exist, or a value is not allowed.
+
+    Example:
+        config = jtrain.get_config("ocr", {"data.train": "lines.txt", "steps": 2000})
+    """
+    return resolve_config(config, overrides).to_config_dict()
+
+
+def resolve_config(config: ConfigLike | ResolvedConfig, overrides: Mapping[str, Any] | None = None) -> ResolvedConfig:
+    """Do the work of `get_config`, and return the form that the core uses."""
+    if isinstance(config, ResolvedConfig) and not overrides:
+        return config
+    overrides = dict(overrides or {})
+    if isinstance(config, str | os.PathLike):
+        config = _read_config(os.fspath(config), overrides)
+    given = dict(config.values) if isinstance(config, ResolvedConfig) else flatten(config)
+    if not isinstance(recipe := overrides.get("recipe", given.get("recipe")), str):
+        raise InputError("The config names no recipe. Begin it with jtrain.default_config(RECIPE).")
+    keys = recipe_keys(recipe_class := find_recipe(recipe))
+    for name in given | overrides:
+        if name not in keys:
+            raise InputError(f"The config has no key {name}. The nearest is {_nearest_key(name, keys)}.")
+    overrides = {name: _parse(value, base_types(keys[name].hint)) for name, value in overrides.items()}
+    if overrides.get("steps") is not None or overrides.get("epochs") is not None:
+        overrides = {"steps": None, "epochs": None} | overrides
+    given |= overrides
+    values = {}
+    for name, key in keys.items():
+        value, is_path = as_json(given.get(name, key.default)), Role.PATH in key.role
+        if is_path and base_types(key.hint) == {tuple} and not isinstance(value, list):
+            value = [] if value in (None, "") else [value]
+        value = check_value(name, value, key.hint)
+        is_local_start = name == "init_from" and not (recipe_class.starts_from_backbones and hub.is_repo_id(value))
+        values[name] = _absolute(value) if is_path or is_local_start or name in recipe_class.start_keys else value
+    return ResolvedConfig(recipe_class, keys, values)
+
+
+def _read_config(name: str, overrides: Mapping[str, Any]) -> ConfigDict | Mapping[str, Any]:
+    if run := find_run(name):
+        return RunFolder(run).read_record().config
+    if name.lower().endswith((".yml", ".yaml")):
+        return translate_yaml(name, overrides)
+    if (file := find_config(name)) is None:
+        raise InputError(
+            f"There is no config {name}. The nearest is {nearest(Path(name).stem, shipped_configs())}. "
+            "Give a .py or .yml file's path, a run folder, or a name from `jtrain list`."
+        )
+    try:
+        make = runpy.run_path(os.fspath(file)).get("get_config")
+        config = make() if callable(make) else None
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+        raise InputError(f"{file}{f':{lines[-1]}' if lines else ''}: {type(error).__name__}: {error}") from error
+    if not isinstance(config, ConfigDict | Mapping):
+        raise InputError(f"{file} must be a Python file with a get_config() that returns the config.")
+    return config
+
+
+def _parse(value: Any, allowed: set[Any]) -> Any:
+    """Read a value from the command line as one of the `allowed` types. What does not parse is refused later."""
+    if not isinstance(value, str):
+        return value
+    if types.NoneType in allowed and value in ("None", ""):
+        return None
+    if bool in allowed:
+        return BOOLEANS.get(value.lower(), value)
+    if str not in allowed:
+        with contextlib.suppress(ValueError, SyntaxError):
+            return ast.literal_eval(value)
+    return value
+
+
+def _nearest_key(name: str, known: Iterable[str]) -> str:
+    # Prefer keys with the same last part. Otherwise `learning_rate` might not find `optimizer.learning_rate`.
+    same_ending = [key for key in known if key.rpartition(".")[2] == name.rpartition(".")[2]]
+    return nearest(name, same_ending or known)
+
+
+def _absolute(path: Any) -> Any:
+    """Make a path, or a list of paths, mean the same from any working directory."""
+    if isinstance(path, list):
+        return [_absolute(item) for item in path]
+    if not isinstance(path, str) or "://" in path:
+        return path
+    if path.startswith(records.PREFIX):
+        name, split = records.parse_address(path)
+        is_folder = os.path.isdir(os.path.expanduser(name))
+        return f"{records.PREFIX}{_absolute(name)}:{split}" if is_folder else path
+    return os.path.abspath(os.path.expanduser(path))

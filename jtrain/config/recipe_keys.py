@@ -1,0 +1,44 @@
+"""The keys of one recipe: those that its schema declares, and those that its class attributes add or change."""
+
+import dataclasses
+from typing import Any
+
+from jtrain.contract.dataset_recipe import DatasetRecipe
+from jtrain.contract.recipe import Recipe
+from jtrain.schema.core import CheckpointConfig, Config, EarlyStoppingConfig, HostsConfig
+from jtrain.schema.keys import DATA_PATH, FIXED, IN_EVAL, TRAINING_PATH, Key, Role, declared_keys, flatten
+from jtrain.schema.types import as_json, base_types
+
+# A key in `Recipe.defaults` cannot state its role, so the section that it is in decides.
+_SECTION_ROLES = {
+    **dict.fromkeys(("data", "decode", "predict", "metrics"), IN_EVAL),
+    "hosts": HostsConfig.role,
+    "checkpoint": CheckpointConfig.role,
+    "early_stopping": EarlyStoppingConfig.role,
+}
+_HINTS: dict[type, Any] = {bool: bool, int: int, float: float, str: str, list: tuple[Any, ...]}
+
+
+def recipe_keys(recipe: type[Recipe]) -> dict[str, Key]:
+    """Return all keys of a config for this recipe, by dotted name."""
+    keys = dict(declared_keys(recipe.schema if issubclass(recipe, DatasetRecipe) else Config))
+    defaults = flatten(recipe.defaults)
+    # A user's recipe may have a `data.test` of its own, which need not be a path.
+    if any(f"{name}.".startswith("data.test.") for name in defaults):
+        del keys["data.test"]
+    for name, default in defaults.items():
+        undeclared = Key(Any, None, _SECTION_ROLES.get(name.partition(".")[0], Role(0)))
+        keys[name] = _with_default(keys.get(name, undeclared), as_json(default))
+    roles = {FIXED: recipe.fixed_keys, TRAINING_PATH: recipe.path_keys, DATA_PATH: recipe.validation_path_keys}
+    for role, names in roles.items():
+        keys |= {name: dataclasses.replace(keys[name], role=keys[name].role | role) for name in names if name in keys}
+    return keys
+
+
+def _with_default(key: Key, default: Any) -> Key:
+    """Give a key a new default. It keeps its declared type and range, unless the default is of another type."""
+    is_optional, declared = isinstance(default, type), base_types(key.hint)
+    kind = default if is_optional else type(default)
+    is_same = kind in declared or (kind is list and tuple in declared) or (kind is int and float in declared)
+    hint = key.hint if is_same else _HINTS.get(kind, Any)
+    return dataclasses.replace(key, hint=hint | None if is_optional else hint, default=None if is_optional else default)

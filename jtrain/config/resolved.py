@@ -1,0 +1,70 @@
+"""A config that has been checked against its recipe's keys. The core passes this around."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from jtrain.contract.dataset_recipe import DatasetRecipe
+from jtrain.contract.recipe import Assets, Recipe
+from jtrain.schema.core import Config
+from jtrain.schema.keys import Key, Role, build_section
+from jtrain.storage.ranking import Criterion
+from jtrain.storage.run_folder import HOLDOUT_VERSION
+
+
+@dataclasses.dataclass(frozen=True)
+class ResolvedConfig:
+    """A recipe's class, its keys, and a value for each key, under dotted names."""
+
+    recipe_class: type[Recipe]
+    keys: Mapping[str, Key]
+    values: Mapping[str, Any]
+
+    @functools.cached_property
+    def settings(self) -> Config:
+        """The core's keys, typed."""
+        return build_section(Config, self.values)
+
+    @property
+    def training_paths(self) -> list[str]:
+        """The paths of all training data that the config names. The list is empty for a run on demo data."""
+        values = self.with_role(Role.TRAINING_DATA).values()
+        return [path for value in values if value for path in (value if isinstance(value, list) else [value])]
+
+    @property
+    def warm_starts(self) -> dict[str, str]:
+        """The keys that name something to start from, with their values. Later ones take precedence."""
+        return {name: self.values[name] for name in ("init_from", *self.recipe_class.start_keys) if self.values[name]}
+
+    def criterion(self, section: str, recipe: Recipe) -> Criterion:
+        """Return the metric that `checkpoint`, `plateau` or `early_stopping` names, with its direction."""
+        return Criterion.of(section, self.settings.watched_metrics[section], recipe.metrics)
+
+    def with_role(self, role: Role) -> dict[str, Any]:
+        """Return the values of the keys that have this role, by name."""
+        return {name: value for name, value in self.values.items() if role in self.keys[name].role}
+
+    def to_config_dict(self) -> ConfigDict:
+        """Return the form that users see. It takes any type of value, since `get_config` checks them again."""
+        return ConfigDict(
+            traverse_util.unflatten_dict(copy.deepcopy(dict(self.values)), sep="."), type_safe=False
+        ).lock()
+
+    def for_saving(self) -> dict[str, Any]:
+        """Return the nested values that config.json holds."""
+        left_out = self.with_role(Role.NOT_SAVED)
+        return traverse_util.unflatten_dict({x: self.values[x] for x in self.values if x not in left_out}, sep=".")
+
+    def create_recipe(
+        self, assets: Assets | None = None, inherited: Assets | None = None, holdout_version: int = HOLDOUT_VERSION
+    ) -> Recipe:
+        """Instantiate the recipe. `assets` are a saved run's, and `inherited` are those of a warm start."""
+        recipe = self.recipe_class(self.to_config_dict(), assets, inherited)
+        if isinstance(recipe, DatasetRecipe):
+            recipe.holdout_version = holdout_version
+        return recipe

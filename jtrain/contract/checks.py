@@ -1,0 +1,121 @@
+"""Checks on what a recipe returns. A mistake is reported by the method's name, with what it should return."""
+
+import contextlib
+import linecache
+import traceback
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jtrain.contract.recipe import Batch, Recipe, Step, Variables
+from jtrain.contract.terms import Term, Terms
+from jtrain.data.source import Source
+from jtrain.errors import InputError, TrainingError
+
+
+@contextlib.contextmanager
+def reporting_user_errors(recipe: type[Recipe]) -> Iterator[None]:
+    """Turn an error that has passed through a user's own package into a message that lists only those lines."""
+    package = recipe.__module__.partition(".")[0]
+    try:
+        yield
+    except (InputError, TrainingError):
+        raise
+    except Exception as error:
+        lines = [
+            f"  {frame.f_code.co_filename}:{line}, in {frame.f_code.co_qualname}\n"
+            f"    {linecache.getline(frame.f_code.co_filename, line).strip()}\n"
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_globals.get("__name__", "").partition(".")[0] == package
+        ]
+        if package == "jtrain" or not lines:
+            raise
+        raise InputError(f"{recipe.__name__} has failed at\n{''.join(lines)}{type(error).__name__}: {error}") from error
+
+
+def check_sources(recipe: Recipe, training: Any, validation: Any) -> None:
+    """Check what `training_data` and `validation_data` have returned."""
+    if not isinstance(training, Source):
+        _refuse(recipe, "training_data", f"must return a jtrain.Source, not {type(training).__name__}")
+    if not (isinstance(validation, Mapping) and all(isinstance(source, Source) for source in validation.values())):
+        _refuse(recipe, "validation_data", 'must return a jtrain.Source for each name, as in {"valid": source}')
+
+
+def checked_test_source(recipe: Recipe, copy: Recipe) -> Source:
+    """Return the first validation set of a `copy` of the recipe whose `data.valid` names the test data.
+
+    A recipe that ignores `data.valid` would have its validation data scored as test data, so that is refused.
+    """
+    source, usual = next(iter(copy.validation_data().values()), None), None
+    if copy.config.data.valid != recipe.config.data.valid:
+        with contextlib.suppress(InputError, OSError):  # The validation data may be gone.
+            usual = next(iter(recipe.validation_data().values()), None)
+    if source is None or (usual and _summary(usual) == _summary(source)):
+        _refuse(recipe, "validation_data", "gives no other data for data.test. It must read the path in data.valid")
+    return source
+
+
+def _summary(source: Source) -> list[Any]:
+    return [source.fingerprint(), *(np.asarray(x).tobytes() for x in source.example(0, None).values())]
+
+
+def init_key(seed: Any) -> PRNGKeyArray:
+    """Return the random key that `recipe.init` gets for this seed."""
+    # XLA's own generator compiles several times faster than a Threefry call for each parameter.
+    return jax.random.key(seed, impl="rbg")
+
+
+def variable_shapes(recipe: Recipe) -> Variables:
+    """Return the shapes of the variables that `recipe.init` makes, without computing them."""
+    _ = recipe.assets  # Fitting them may run JAX programs, which must not be traced along with `init`.
+    shapes: Any = jax.eval_shape(recipe.init, init_key(0))
+    if "params" not in (shapes if isinstance(shapes, Mapping) else ()):
+        _refuse(recipe, "init", "must return all that the model's own init does, with `params` at the top")
+    return shapes
+
+
+def checked_loss(recipe: Recipe, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
+    """Call `recipe.loss`, and check what it returns."""
+    result: Any = recipe.loss(variables, batch, step)
+    if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(part, Mapping) for part in result)):
+        _refuse(recipe, "loss", 'must return its terms and the changed collections, as in {"loss": term}, {}')
+    terms, changed = result
+    for name, term in terms.items():
+        if not isinstance(term, Term) or jnp.ndim(term.total) or jnp.ndim(term.count):
+            _refuse(recipe, "loss", f"must give {name!r} as one sum and one count. Use jtrain.Term.of(values, mask)")
+    if step.training and not any(term.weight for term in terms.values()):
+        _refuse(recipe, "loss", "returns no term with a weight, so there is nothing to train on")
+    for name, collection in changed.items():
+        before, after = (jax.tree.map(jnp.shape, tree) for tree in (variables.get(name, {}), collection))
+        if name == "params" or before != after:
+            _refuse(recipe, "loss", f"may change only collections other than params, in init's shapes; not {name!r}")
+    return terms, changed
+
+
+def checked_infer(recipe: Recipe, variables: Variables, batch: Batch) -> dict[str, jax.Array]:
+    """Call `recipe.infer`, and check what it returns."""
+    outputs = recipe.infer(variables, batch)
+    if not isinstance(outputs, Mapping):
+        _refuse(recipe, "infer", 'must return arrays by name, as in {"logits": logits}')
+    for name, array in outputs.items():
+        if (shape := list(getattr(array, "shape", ())))[:1] != [rows := len(batch["mask"])]:
+            _refuse(recipe, "infer", f"gives {name!r} the shape {shape}, but needs a row for each of {rows} examples")
+    return outputs
+
+
+def check_metric(recipe: Recipe, section: str, metric: str, metrics: Mapping[str, float]) -> None:
+    """Check that an evaluation has computed the metric that a section of the config names."""
+    if metric not in metrics:
+        found = ", ".join(name for name in metrics if ":" not in name)
+        raise InputError(
+            f"{section}.metric is {metric!r}, but {type(recipe).__name__}'s loss and score give only {found}. "
+            "Name one of those, or have the recipe compute it. The run is saved."
+        )
+
+
+def _refuse(recipe: Recipe, method: str, fault: str) -> NoReturn:
+    raise InputError(f"{type(recipe).__name__}.{method} {fault}.")

@@ -1,0 +1,270 @@
+"""The contract between the core and a model family."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int, PRNGKeyArray
+from ml_collections import ConfigDict
+
+from jtrain.contract.terms import Terms
+from jtrain.data.formats.records import Record
+from jtrain.data.source import Example, Source
+from jtrain.errors import InputError
+from jtrain.reporting.pictures import Gallery, Picture
+from jtrain.storage.run_folder import RunFolder
+from jtrain.storage.weights import Variables, Weights
+
+Batch = dict[str, Array]
+"""Stacked examples. The core adds `mask`, which is false on padded rows.
+
+In training and evaluation it also adds `index`, which is each example's position in its `Source`.
+"""
+
+Assets = dict[str, Any]
+"""What prediction needs besides weights, such as a vocabulary: JSON values by name."""
+
+Outputs = Mapping[int, Example]
+"""What `Recipe.infer` returned for each example of a source, by the example's index."""
+
+Row = dict[str, Any]
+"""One line of JSON output."""
+
+Infer = Callable[[Sequence[Example]], list[Example]]
+"""Runs `Recipe.infer` on examples of any shapes, and returns the outputs of each, in order."""
+
+Directions = Mapping[str, Literal["min", "max"]]
+"""Whether lower or higher is better, for each metric."""
+
+TUNED = "tuned"
+"""The collection that holds the results of `Recipe.tune`."""
+
+SourceT = TypeVar("SourceT", bound=Source)
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """What `Recipe.loss` is told about the step that calls it."""
+
+    training: bool
+    """False in evaluation, where dropout and the updates of BatchNorm should be off."""
+    key: PRNGKeyArray
+    """The random key, which depends on the seed and the step alone."""
+    number: Int[Array, ""] | int = 0
+    """How many steps came before this one. It is 0 in evaluation."""
+    progress: Float[Array, ""] | float = 1.0
+    """The share of the learning-rate schedule that is done after this update."""
+
+
+class Rounds(NamedTuple):
+    """Training in rounds of `steps` updates, as self-training needs.
+
+    Before each round, the core runs `Recipe.refresh` over the training data. With `reset_optimizer`, each round also
+    starts with a fresh optimiser state and schedule.
+    """
+
+    steps: int
+    reset_optimizer: bool = False
+
+
+class Part(NamedTuple):
+    """A top-level module of the model that can be warm-started from a run of its own, and the assets that it needs.
+
+    Example:
+        start_keys = {"start.decoder": jtrain.Part("decoder", ["vocabulary"])}
+    """
+
+    module: str
+    assets: Sequence[str]
+
+
+class Recipe(abc.ABC, Generic[SourceT]):
+    """A model family: its data, model, loss and predictor. The core has the loop, optimiser, checkpoints and logs.
+
+    A subclass defines the seven abstract methods, which come first. All other hooks are optional. docs/own-recipe.md
+    has a whole example.
+
+    `init`, `loss`, `infer` and `refresh` are compiled, so they must be pure. The other methods run on the host. The
+    core may call hooks in any order, and may leave any out: `predict` reads no data, and `eval` no training data.
+
+    Attributes:
+        config: The whole config, as an `ml_collections.ConfigDict`.
+        dtype: The dtype that `config.precision` names, to pass to the layers.
+        assets: What `fit_assets` returned when the run began.
+        model: What `build_model` returned.
+        folder: The run or export that a trained model came from. `predict` may write files there.
+    """
+
+    # Required.
+
+    @abc.abstractmethod
+    def training_data(self) -> SourceT:
+        """Return the examples to train on."""
+
+    @abc.abstractmethod
+    def validation_data(self) -> Mapping[str, SourceT]:
+        """Return the validation sets by name. A metric that an earlier set has too is logged as `NAME/metric`."""
+
+    @abc.abstractmethod
+    def build_model(self) -> nn.Module:
+        """Return the Flax model. Other methods use it as `self.model`."""
+
+    @abc.abstractmethod
+    def init(self, key: PRNGKeyArray) -> Variables:
+        """Return the model's initial variables, from the config and the assets alone."""
+
+    @abc.abstractmethod
+    def loss(self, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
+        """Return named `Term`s that ignore padded rows, and the changed collections, such as `batch_stats`."""
+
+    @abc.abstractmethod
+    def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
+        """Return the model's outputs by name, with one row for each example. It must not read the labels."""
+
+    @abc.abstractmethod
+    def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[Row]:
+        """Yield a JSON row for each of a user's inputs, in order. One that cannot be read gets a row with `error`."""
+
+    # Optional: config keys and assets.
+
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """The recipe's own keys, nested, and its defaults for the core's. A type, such as `int`, marks an optional key."""
+
+    fixed_keys: ClassVar[Sequence[str]] = ()
+    """Data and decoding keys that the parameters depend on. `eval` and `predict` refuse to change them."""
+
+    path_keys: ClassVar[Sequence[str]] = ()
+    """Further keys that name training data, as a path or a list. Like `data.train`, they may change on resume."""
+
+    validation_path_keys: ClassVar[Sequence[str]] = ()
+    """Further keys that name validation data. Like `data.valid`, they may change on resume."""
+
+    def fit_assets(self, inherited: Assets) -> Assets:
+        """Compute a vocabulary or statistics for a new run. `inherited` has those of the run that it starts from."""
+        return {}
+
+    # Optional: evaluation.
+
+    metrics: ClassVar[Directions] = {}
+    """The validation metrics besides `loss` that may rank checkpoints, each with "min" or "max"."""
+
+    def score(self, source: SourceT, outputs: Outputs) -> dict[str, float]:
+        """Compute the metrics that are not plain sums, such as an error rate over the whole set.
+
+        A metric named `metric:PART` is recorded, but left out of the console and the report's curves.
+        """
+        return {}
+
+    def results(self, source: SourceT, outputs: Outputs) -> Iterable[Row]:
+        """Yield a JSON row for each scored example, for `jtrain eval` to write."""
+        return ()
+
+    def tune(self, source: SourceT, outputs: Outputs) -> Example:
+        """Fit values such as thresholds to the first validation set. Training calls this at each evaluation.
+
+        They are saved with the weights in the collection `tuned`, which `init` must have, and from then on are
+        added to each example's outputs. They must not affect the loss.
+        """
+        return {}
+
+    # Optional: pictures and hints.
+
+    def figures(self, source: SourceT, outputs: Outputs) -> list[Gallery]:
+        """Draw validation results for the report."""
+        return []
+
+    def picture(self, example: Example) -> Picture:
+        """Draw a training example as the model sees it, for `jtrain preview`."""
+        raise InputError(f"The recipe {self.config.recipe} has no preview.")
+
+    def sample_input(self, folder: RunFolder) -> str | list[str]:
+        """Return arguments for the `jtrain predict` command that a finished run suggests. It may write to `folder`."""
+        return "INPUT"
+
+    # Optional: warm starts and freezing.
+
+    starts_from_backbones: ClassVar[bool] = False
+    """Whether `init_from` may be a Hugging Face name, or a weight file that fills only part of the model."""
+
+    start_keys: ClassVar[Mapping[str, Part]] = {}
+    """Keys that name a run for one part to start from. They override `init_from`, and later ones override earlier."""
+
+    def pretrained(self) -> str | None:
+        """Return a weight file or a Hugging Face name to start from, when the config names no warm start."""
+        return None
+
+    def adapt_weights(self, weights: Weights, assets: Assets, fresh: Weights) -> Weights:
+        """Convert weights that were trained with other `assets`, as by moving each token's row to its new id.
+
+        `fresh` has this run's initial weights, to fill any gaps.
+        """
+        return weights
+
+    def frozen(self, paths: Collection[str]) -> Collection[str]:
+        """Return those of the parameters' paths, below `params/`, that must not be trained."""
+        return ()
+
+    # Optional: training in rounds.
+
+    def rounds(self) -> Rounds | None:
+        """Return `Rounds` to train in rounds, or None to train as usual."""
+        return None
+
+    def refresh(self, variables: Variables, batch: Batch) -> Variables:
+        """Return the collections that one batch changes before a round, such as a table of pseudo-labels."""
+        return {}
+
+    # Optional: other programs' files.
+
+    @classmethod
+    def translate_config(cls, file: str, content: Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigDict | None:
+        """Turn a YAML config of the original program into ours, or return None if the file is not one.
+
+        `overrides` are the user's changes on top of it, which the core applies afterwards.
+        """
+        return None
+
+    @classmethod
+    def translate_checkpoints(cls, notes: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], Assets]:
+        """Return the config keys and assets for `jtrain import`, given what each file holds besides its tensors."""
+        return {}, {}
+
+    def import_weights(self, tensors: Weights) -> Weights:
+        """Rename and reshape the tensors of a PyTorch state dict to this model's."""
+        raise InputError(f"The recipe {self.config.recipe} has no PyTorch original to import from.")
+
+    def programs(self, weights: Weights) -> Iterable[tuple[str, bytes]]:
+        """Yield the names and contents of files that run the model without jtrain, for `jtrain export`."""
+        return ()
+
+    def records(self) -> dict[str, Iterable[Record]]:
+        """Return the records of each split, by its name, for `jtrain pack`."""
+        raise InputError(f"The recipe {self.config.recipe} cannot pack its data.")
+
+    # Supplied by the core.
+
+    folder: RunFolder | None = None
+
+    def __init__(self, config: ConfigDict, assets: Assets | None = None, inherited: Assets | None = None) -> None:
+        """Create the recipe for a config.
+
+        `assets` are those of a saved run. Without them, `fit_assets` makes new ones when they are first needed, and is
+        given `inherited`, the assets of a warm start.
+        """
+        self.config = config
+        self.dtype = jnp.dtype(config.precision)
+        self._assets = assets
+        self._inherited = inherited or {}
+
+    @functools.cached_property
+    def assets(self) -> Assets:
+        return self.fit_assets(self._inherited) if self._assets is None else self._assets
+
+    @functools.cached_property
+    def model(self) -> nn.Module:
+        return self.build_model()

@@ -1,0 +1,29 @@
+"""Finding a recipe by the name that a config gives. Built-in recipes are imported only when they are asked for."""
+
+import importlib
+import pkgutil
+
+from jtrain.contract.recipe import Recipe
+from jtrain.errors import InputError, import_named, nearest
+
+_BUILT_IN = "jtrain.recipes"
+
+
+def built_in_recipes() -> list[str]:
+    """Return the names of the packages in `jtrain.recipes`, without importing them."""
+    return [module.name for module in pkgutil.iter_modules(importlib.import_module(_BUILT_IN).__path__)]
+
+
+def find_recipe(name: str) -> type[Recipe]:
+    """Return a built-in recipe by its name, or a user's own by `package.module:Class`."""
+    built_in = built_in_recipes()
+    if name in built_in:
+        return importlib.import_module(f"{_BUILT_IN}.{name}.recipe").RECIPE
+    if "." not in name and ":" not in name:
+        raise InputError(f"There is no recipe {name!r}. The nearest is {nearest(name, built_in)!r}.")
+    found = import_named("recipe", name)
+    if not (isinstance(found, type) and issubclass(found, Recipe)):
+        raise InputError(f"{name} is not a subclass of jtrain.Recipe.")
+    if missing := sorted(found.__abstractmethods__):
+        raise InputError(f"{name} lacks {', '.join(missing)}, which every recipe must define.")
+    return found

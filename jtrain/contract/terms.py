@@ -1,0 +1,66 @@
+"""Losses and metrics as sums with their counts, divided only once."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import flax.struct
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float
+
+
+@flax.struct.dataclass
+class Term:
+    """A sum and the number of things summed. The loss is the sum of `weight * total / count` over all terms.
+
+    The core adds up totals and counts over devices and micro-batches, and divides once. So padding and the device
+    count do not change the result. A term of weight 0 is a metric: it is logged and not trained on.
+
+    Example:
+        terms = {
+            "loss": jtrain.Term.of(losses, batch["mask"]),
+            "accuracy": jtrain.Term.of(is_right, batch["mask"], weight=0),
+        }
+    """
+
+    total: Float[Array, ""]
+    count: Float[Array, ""] | float
+    weight: float = flax.struct.field(pytree_node=False, default=1.0)
+    summed: bool = flax.struct.field(pytree_node=False, default=False)
+    """Train on the total instead of the mean. The mean is still what is logged."""
+
+    @classmethod
+    def of(
+        cls, values: Float[Array, "*shape"], mask: Bool[Array, "*shape"], weight: float = 1.0, summed: bool = False
+    ) -> "Term":
+        """Sum and count the `values` where `mask` is true. The two must have the same shape."""
+        if jnp.shape(values) != jnp.shape(mask):
+            # Broadcasting would give a wrong total or a wrong count, and no error.
+            raise ValueError(f"Term.of got values of {list(jnp.shape(values))} and a mask of {list(jnp.shape(mask))}.")
+        return cls(jnp.where(mask, values, 0).sum(dtype=jnp.float32), mask.sum(dtype=jnp.float32), weight, summed)
+
+
+Terms = dict[str, Term]
+
+
+class MetricAccumulator:
+    """Adds up the terms of many steps on the host, in double precision."""
+
+    def __init__(self, sums: Mapping[str, Any] | None = None) -> None:
+        self.sums = dict(sums or {})
+
+    def add(self, terms: Terms) -> None:
+        for name, term in terms.items():
+            total, count, _ = self.sums.get(name, (0.0, 0.0, 0.0))
+            self.sums[name] = (total + float(term.total), count + float(term.count), term.weight)
+
+    def means(self, with_loss_parts: bool = True) -> dict[str, float]:
+        """Return `loss` and each term's mean, which is NaN for a term that counted nothing."""
+        parts = [weight * total / count for total, count, weight in self.sums.values() if weight and count]
+        means = {
+            name: total / count if count else math.nan
+            for name, (total, count, weight) in self.sums.items()
+            if name != "loss" and (with_loss_parts or not weight)
+        }
+        return {"loss": math.fsum(parts) if self.sums and all(map(math.isfinite, parts)) else math.nan} | means

@@ -1,1 +1,0 @@
-"""The functional core: recipe contract, state, steps, optimisers, the loop, checkpoints and devices."""

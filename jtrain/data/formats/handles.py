@@ -1,0 +1,27 @@
+"""Open files in data sets, which must be picklable for worker processes."""
+
+from typing import Any, ClassVar
+
+import h5py
+
+from jtrain.errors import InputError
+
+
+class ReopensInWorkers:
+    """A mixin for a class that keeps an open file in a `functools.cached_property`.
+
+    Set `handle` to the property's name. The property is left out of the pickle, so each worker opens the file again.
+    """
+
+    handle: ClassVar[str]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != self.handle}
+
+
+def open_hdf5(file: str) -> h5py.File:
+    """Open an HDF5 file for reading, or raise `InputError`."""
+    try:
+        return h5py.File(file, "r")
+    except OSError as error:
+        raise InputError(f"{file} cannot be read as HDF5: {error}") from None

@@ -1,0 +1,102 @@
+"""Reading image files into the pixels that an image viewer would show."""
+
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from jtrain.data.formats.folders import find_files
+from jtrain.errors import BadInputError, name_extra
+
+MAX_PIXELS = 64_000_000
+SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".jp2"),
+    *(".pbm", ".pgm", ".ppm", ".pnm", ".dcm", ".dicom"),
+)
+_FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "JPEG2000", "PPM")
+
+
+def read_file(path: str | os.PathLike[str]) -> bytes:
+    """Return a file's bytes, or raise `BadInputError`."""
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise BadInputError(f"cannot be read ({error.strerror})") from None
+
+
+def decode(content: bytes) -> Image.Image:
+    """Decode an image file's bytes into an upright 8-bit image, grey or RGB. Raise `BadInputError` if that fails."""
+    too_large = BadInputError(f"has more than {MAX_PIXELS:,} pixels, the most that jtrain reads; scale it down")
+    try:
+        if content[128:132] == b"DICM":
+            return _decode_dicom(content, too_large)
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise too_large
+        image.load()
+        return to_display_image(image)
+    except UnidentifiedImageError:
+        raise BadInputError(f"is not an image in a known format ({', '.join(_FORMATS)}, DICOM)") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise too_large from None
+    except (BadInputError, MemoryError):
+        raise
+    except Exception as error:  # Pillow's parsers raise many kinds of error, especially for EXIF data.
+        raise BadInputError(f"is damaged ({error})") from None
+
+
+def _decode_dicom(content: bytes, too_large: BadInputError) -> Image.Image:
+    try:
+        from jtrain.data.formats import dicom
+    except ImportError:
+        raise BadInputError(f"is DICOM, which needs {name_extra('dicom')}") from None
+    dataset = dicom.read(content)
+    if "PixelData" not in dataset or int(dataset.get("NumberOfFrames") or 1) != 1:
+        raise BadInputError("is DICOM, but does not hold exactly one image")
+    if dataset.Rows * dataset.Columns > MAX_PIXELS:
+        raise too_large
+    try:
+        return Image.fromarray(dicom.to_uint8(dataset))
+    except RuntimeError as error:
+        raise BadInputError(f"is DICOM that pydicom cannot decompress ({' '.join(str(error).split())})") from None
+
+
+def to_display_image(image: Image.Image) -> Image.Image:
+    """Apply the EXIF rotation, scale 16-bit and float pixels to 8 bits, and put transparent areas on white."""
+    zero_is_white = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow's own conversion clips these at 255, which turns a 16-bit scan white.
+        pixels = np.asarray(image)
+        white = _white_level(pixels)
+        grey = np.rint(np.clip(pixels / white, 0, 1) * 255).astype(np.uint8)
+        grey = 255 - grey if zero_is_white else grey  # Pillow inverts such a TIFF only if it has 8 bits or fewer.
+        return Image.fromarray(np.where(pixels == image.info.get("transparency"), np.uint8(255), grey))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode in ("L", "RGB") else image.convert("RGB")
+
+
+def _white_level(pixels: np.ndarray) -> int:
+    """Guess which pixel value means white.
+
+    Scanners and X-ray detectors store 10 to 15 bits in a 16-bit file, which would look almost black on the full scale.
+    """
+    if pixels.dtype.kind == "f" and pixels.max() <= 255:
+        return 1 if pixels.max() <= 1 else 255
+    was_widened_from_8_bits = not (pixels % 257).any()
+    return 2 ** (16 if was_widened_from_8_bits else min(max(int(pixels.max()).bit_length(), 8), 16)) - 1
+
+
+def encode_png(image: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return buffer.getvalue()
+
+
+def find_images(folder: str) -> Iterator[str]:
+    """Yield the paths of the image files under `folder`, in name order."""
+    return find_files(folder, SUFFIXES)

@@ -1,0 +1,116 @@
+"""Reading CSV and TSV files from spreadsheets and scripts: `find_header` first, then `read_body`."""
+
+import csv
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from jtrain.data.bad_rows import BadRow
+from jtrain.data.formats import text
+from jtrain.errors import InputError
+
+PATH_NAMES = ("path", "image", "img", "file", "filename", "filepath", "imagepath", "imgpath", "imagename")
+"""Common names for a column of image paths."""
+
+_DELIMITERS = "\t,;"
+_MAX_HEADER_ROW = 10
+_MAX_HEADER_LENGTH = 100_000
+
+
+class Row(NamedTuple):
+    """One row of a table."""
+
+    number: int
+    """The line on which the row starts, counting from 1."""
+    cells: list[str]
+
+
+class Header(NamedTuple):
+    """A table's header row and delimiter."""
+
+    number: int
+    """The header's line, counting from 1, or 0 for a file that has no header."""
+    delimiter: str
+    names: list[str]
+    """The column names, normalised by `column_name`."""
+    written: Sequence[str] = ()
+    """The column names as the file spells them."""
+
+
+def column_name(written: str) -> str:
+    """Normalise a column's name, so that `File Name`, `file_name` and `filename` are equal."""
+    return re.sub(r"[\s_\-\ufeff]", "", text.normalise(written)).casefold()
+
+
+def find_header(lines: Sequence[str], is_header: Callable[[list[str]], bool]) -> Header | None:
+    """Return the first row whose names satisfy `is_header` with some delimiter, or None. Titles are skipped."""
+    non_blank = ((number, line) for number, line in enumerate(lines, 1) if line.strip(_DELIMITERS + " "))
+    for number, line in itertools.islice(non_blank, _MAX_HEADER_ROW):
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line[:_MAX_HEADER_LENGTH]], delimiter=delimiter, skipinitialspace=True))
+            written = [" ".join(text.normalise(cell).split()) for cell in cells]
+            if is_header(names := [*map(column_name, written)]):
+                return Header(number, delimiter, names, written)
+        if "\t" in line.strip():
+            return None  # A line with tabs is data, not a title, so the file has no header.
+    return None
+
+
+def read_body(
+    file: str, lines: Sequence[str], header: Header, quoted: bool | None, problems: list[BadRow]
+) -> Iterator[Row]:
+    """Yield the rows below the header that have the right number of columns, and append the others to `problems`."""
+    read = functools.partial(read_rows, file, lines, header.delimiter, header.number, quoted)
+    columns = max(index for index, name in enumerate(header.names, 1) if name)
+    # An unquoted comma shows only as an extra cell. So if the rows differ in length, even blank extra cells are errors.
+    is_ragged = header.delimiter != "\t" and len({len(row.cells) for row in read()}) > 1
+    for row in read():
+        count = len(row.cells)
+        may_be_header = header.number and column_name(row.cells[0]) == header.names[0]
+        if may_be_header and [*map(column_name, row.cells)] == header.names:
+            continue  # Concatenated files repeat the header.
+        if count < columns and header.number:
+            cause = f"{header.delimiter.join(row.cells)[:80]!r} has {count} of the header's {columns} columns"
+        elif count < columns:
+            cause = f"no tab after the {header.names[0]} in {row.cells[0][:80]!r}"
+        elif any(row.cells[columns:]) or (is_ragged and count > len(header.names)):
+            cause = f"more than {columns} columns; wrap a cell that holds {header.delimiter!r} in quotes"
+            if header.delimiter == "\t" and not quoted:
+                cause += ", and pass --config.data.quoted=True"
+        else:
+            yield row
+            continue
+        problems.append(BadRow(file, row.number, cause))
+
+
+def read_rows(file: str, lines: Sequence[str], delimiter: str, after: int, quoted: bool | None) -> Iterator[Row]:
+    """Yield the non-blank rows below line `after`, with their cells stripped.
+
+    Scripts often write TSV with no quoting at all. So for TSV, `quoted` says whether quotes wrap cells (True) or are
+    part of the text (False). With None, that is detected from the file.
+    """
+    # Concatenating files leaves their byte-order marks at the start of some rows.
+    body = (line.removeprefix("\ufeff") for line in itertools.islice(lines, after, None))
+    if delimiter == "\t" and not quoted:
+        quoted = quoted is None and text.uses_spreadsheet_quotes(file, lines)
+        for number, line in enumerate(body, after + 1):
+            cells = [text.unquote(cell.strip()).strip() if quoted else cell.strip() for cell in line.split("\t")]
+            if any(cells):
+                yield Row(number, cells)
+        return
+    reader = csv.reader(
+        (line.rstrip(" ") + "\n" for line in body), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    number = after + 1
+    try:
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                yield Row(number, cells)
+            number = after + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{file}:{number}: this row is not valid CSV ({error}). "
+            "If a cell contains quotes, double each one and wrap the cell in quotes."
+        ) from None

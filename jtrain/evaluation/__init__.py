@@ -1,0 +1,1 @@
+"""Using a trained model: loading it, scoring it and predicting with it."""

@@ -1,0 +1,116 @@
+"""Running a recipe's pure functions over data, in padded batches, and giving back the results of each example."""
+
+import collections
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jtrain.contract.checks import checked_infer, checked_loss
+from jtrain.contract.recipe import TUNED, Batch, Outputs, Recipe, Row, Step, Variables
+from jtrain.contract.terms import MetricAccumulator, Terms
+from jtrain.data.pipeline.batches import BatchReader, prefetch, stack
+from jtrain.data.pipeline.plan import plan_prediction, plan_single_pass
+from jtrain.data.source import Example, Source
+from jtrain.reporting.pictures import Gallery
+from jtrain.runtime.devices import Devices
+
+
+def eval_step(variables: Variables, batch: Batch, *, recipe: Recipe) -> tuple[Terms, dict[str, Array]]:
+    """Return a batch's terms and the model's outputs. It takes variables, not a state, so that exports can use it."""
+    terms, _ = checked_loss(recipe, variables, batch, Step(training=False, key=jax.random.key(0)))
+    return terms, checked_infer(recipe, variables, batch)
+
+
+class Evaluation(NamedTuple):
+    """What one pass over some sets has found."""
+
+    metrics: dict[str, float]
+    sets: dict[str, tuple[Source, Outputs]]
+    """Each set, with the outputs that it was scored on."""
+    results: list[Row]
+    galleries: list[Gallery]
+    tuned: Example
+    """The values of the collection `tuned` that were used."""
+
+
+class Evaluator:
+    """Holds the compiled programs that score a recipe's model and predict with it."""
+
+    def __init__(self, recipe: Recipe, devices: Devices, batch_size: int) -> None:
+        self.recipe, self.devices, self.batch_size = recipe, devices, batch_size
+        self._eval_step = devices.jit(functools.partial(eval_step, recipe=recipe))
+        self._infer = devices.jit(functools.partial(checked_infer, recipe))
+        self._read_tuned = devices.jit(lambda variables: variables[TUNED])
+
+    def evaluate(
+        self,
+        variables: Variables,
+        sources: Mapping[str, Source],
+        limit: int | None = None,
+        tune: bool = False,
+        draw: bool = False,
+        itemise: bool = False,
+    ) -> Evaluation:
+        """Score each example of each source once, or `limit` of them. Every host gets the same result.
+
+        With `tune`, the recipe first fits its tuned values to the first source. `draw` asks for its galleries, and
+        `itemise` for its row about each example. One set's hooks all run before the next set's.
+        """
+        result = Evaluation({}, {}, [], [], self._tuned(variables))
+        for name, source in sources.items():
+            sums, outputs = self._pass_over(variables, source, limit)
+            if tune and not result.sets:
+                result.tuned.update(self.recipe.tune(source, outputs))
+            outputs = {index: output | result.tuned for index, output in outputs.items()}
+            metrics = sums.means(with_loss_parts=False) | self.recipe.score(source, outputs) | {"count": len(outputs)}
+            for metric, value in metrics.items():
+                result.metrics[f"{name}/{metric}" if metric in result.metrics else metric] = np.asarray(value).item()
+            for row in self.recipe.results(source, outputs) if itemise else ():
+                result.results.append({"set": name} | row if len(sources) > 1 else row)
+            for gallery in self.recipe.figures(source, outputs) if draw else ():
+                title = f"{name}/{gallery.title}" if result.sets else gallery.title
+                result.galleries.append(Gallery(title, gallery.pictures))
+            result.sets[name] = source, outputs
+        return result
+
+    def infer(self, variables: Variables, examples: Sequence[Example]) -> list[Example]:
+        """Return the model's outputs for each example. Examples with the same fields and shapes share batches."""
+        kinds: dict[frozenset, int] = collections.defaultdict(lambda: len(kinds))
+        buckets = [kinds[frozenset((name, np.shape(x)) for name, x in example.items())] for example in examples]
+        outputs: dict[int, Example] = {}
+        in_flight = []
+        for indices, rows in plan_prediction(np.array(buckets, int), self.batch_size):
+            share = self.devices.share(rows)
+            own = [examples[index] for index in indices[share.start : share.stop]]
+            batch = stack(own or [examples[indices[0]]], len(share), real=len(own))
+            in_flight.append((self._infer(variables, self.devices.put(batch)), indices))
+            # The host reads the previous batch's outputs, so that the device always has work queued.
+            if len(in_flight) > 1:
+                outputs |= _by_index(*in_flight.pop(0))
+        for last in in_flight:
+            outputs |= _by_index(*last)
+        tuned = self._tuned(variables)
+        return [outputs[index] | tuned for index in range(len(examples))]
+
+    def _tuned(self, variables: Variables) -> Example:
+        return jax.device_get(self._read_tuned(variables)) if TUNED in variables else {}
+
+    def _pass_over(self, variables: Variables, source: Source, limit: int | None) -> tuple[MetricAccumulator, Outputs]:
+        plan, sums = plan_single_pass(source.buckets(), self.batch_size, limit), MetricAccumulator()
+        outputs: dict[int, Example] = {}
+        with prefetch(BatchReader(source, plan, self.devices.share(self.batch_size)), range(len(plan))) as batches:
+            for indices, batch in zip(plan, batches, strict=True):
+                terms, batch_outputs = self._eval_step(variables, self.devices.put(batch))
+                sums.add(jax.device_get(terms))
+                outputs |= _by_index(batch_outputs, indices)
+        return sums, dict(sorted(outputs.items()))
+
+
+def _by_index(outputs: Mapping[str, Any], indices: np.ndarray) -> dict[int, Example]:
+    """Split a batch's outputs into its real rows, which come before the padding."""
+    outputs = jax.device_get(outputs)
+    return {int(index): {name: x[row] for name, x in outputs.items()} for row, index in enumerate(indices)}

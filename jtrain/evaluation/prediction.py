@@ -1,0 +1,45 @@
+"""The loop that every built-in recipe's `predict` uses."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from jtrain.contract.recipe import Infer, Row
+from jtrain.data.source import Example
+from jtrain.errors import BadInputError
+
+Item = TypeVar("Item")
+
+
+class Request(NamedTuple):
+    """One input, ready for the model."""
+
+    example: Example
+    describe: Callable[[Example], Row]
+    """Turns the model's outputs for this example into the fields of its row."""
+
+
+def predict_in_order(
+    inputs: Iterable[tuple[Any, Item]], prepare: Callable[[Row, Item], Request], infer: Infer, chunk_size: int = 256
+) -> Iterator[Row]:
+    """Yield a row for each input, in order, holding only `chunk_size` prepared inputs at a time.
+
+    Args:
+        inputs: Pairs of a name, which becomes the row's `input`, and the item itself.
+        prepare: Takes the row so far, to which it may add fields, and the item. If it raises `BadInputError`, the row
+            gets an `error` and the other inputs go on.
+        infer: Runs the model.
+        chunk_size: Larger chunks fill batches of one shape better, and take more memory.
+    """
+
+    def attempt(name: Any, item: Item) -> tuple[Row, Request | None]:
+        row = {"input": name}
+        try:
+            return row, prepare(row, item)
+        except BadInputError as error:
+            return row | {"error": str(error)}, None
+
+    attempts = itertools.starmap(attempt, inputs)
+    while chunk := list(itertools.islice(attempts, chunk_size)):
+        outputs = iter(infer([request.example for _, request in chunk if request]))
+        yield from (row | request.describe(next(outputs)) if request else row for row, request in chunk)

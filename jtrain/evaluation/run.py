@@ -1,0 +1,207 @@
+"""`Run`, a trained model, and `load`, which opens one from a run folder or an export."""
+
+import dataclasses
+import functools
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Literal
+
+import jax
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+
+from jtrain.config.loading import resolve_config
+from jtrain.config.resolved import ResolvedConfig
+from jtrain.contract import checks
+from jtrain.contract.dataset_recipe import DatasetRecipe
+from jtrain.contract.recipe import Row
+from jtrain.data.source import Source
+from jtrain.data.splits import matches_fingerprint
+from jtrain.errors import InputError, TrainingError
+from jtrain.evaluation.evaluator import Evaluator
+from jtrain.logging_guard import keep_root_logger
+from jtrain.runtime import hosts
+from jtrain.runtime.devices import Devices
+from jtrain.schema.keys import Role, build_section, flatten
+from jtrain.storage import checkpoints, weights
+from jtrain.storage.run_folder import PathLike, RunFolder, RunRecord, json_line, write_atomically
+from jtrain.storage.weights import Variables, Weights
+
+logger = logging.getLogger(__name__)
+
+
+class Run:
+    """A trained model with its config and assets. `jtrain.train` and `jtrain.load` return one.
+
+    Attributes:
+        config: The run's config, with any overrides.
+        step: The checkpoint's step, or None for exported or imported weights.
+
+    Example:
+        run = jtrain.load("runs/ocr")
+        print(run.predict("line.png")[0]["text"], run.evaluate()["cer"])
+    """
+
+    def __init__(
+        self,
+        config: ResolvedConfig,
+        record: RunRecord,
+        evaluator: Evaluator,
+        variables: Variables,
+        step: int | None,
+        validation: Mapping[str, Source] | None = None,
+    ) -> None:
+        """`train` passes the `validation` sets that it has already read. Without them, `evaluate` reads them."""
+        self._config, self._record, self._evaluator, self._variables = config, record, evaluator, variables
+        self._recipe, self._validation = evaluator.recipe, validation
+        self.config: ConfigDict = self._recipe.config
+        self.step = step
+
+    def predict(self, inputs: Any) -> list[Row]:
+        """Return the rows that `jtrain predict` prints, for one input or an iterable of them.
+
+        The recipe's page says what an input may be. One that cannot be read gets a row with `error`.
+        """
+        is_many = isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes | np.ndarray | Mapping)
+        return list(self.stream(inputs if is_many and not isinstance(inputs, os.PathLike) else [inputs]))
+
+    def stream(self, inputs: Iterable[Any]) -> Iterator[Row]:
+        """Yield the rows of `predict` as they are ready, without holding all inputs in memory."""
+        self._follow_config()
+        with checks.reporting_user_errors(type(self._recipe)):
+            yield from self._recipe.predict(inputs, functools.partial(self._evaluator.infer, self._variables))
+
+    def evaluate(
+        self, predictions: PathLike | None = None, *, split: Literal["valid", "test"] = "valid"
+    ) -> dict[str, float]:
+        """Score every example of a split, and return the metrics.
+
+        Args:
+            predictions: A file to write each example's result to, as JSON Lines.
+            split: "valid" for the validation data, or "test" for `data.test`.
+        """
+        if split not in ("valid", "test"):
+            raise InputError(f"split is {split!r}, but must be valid or test.")
+        self._follow_config()
+        with keep_root_logger(), checks.reporting_user_errors(type(self._recipe)):
+            evaluator, sources = self._test_sets() if split == "test" else (self._evaluator, self._validation_sets())
+            evaluation = evaluator.evaluate(self._variables, sources, itemise=predictions is not None)
+            if isinstance(self._recipe, DatasetRecipe):
+                for scored in evaluation.sets.values():
+                    hosts.on_first(functools.partial(self._recipe.write_results, *scored))
+            if predictions is not None and evaluation.results:
+                hosts.on_first(lambda: _write_results(predictions, evaluation.results))
+        return evaluation.metrics
+
+    def weights(self) -> Weights:
+        """Return the variables as NumPy arrays, under the paths that an export uses, such as `params/output/kernel`."""
+        replicated = self._evaluator.devices.jit(lambda variables: variables)(self._variables)
+        return jax.device_get(weights.by_path(replicated))
+
+    def export(self, folder: PathLike) -> None:
+        """Write a folder with all that `jtrain.load` needs, and any programs that run the model without jtrain."""
+        self._follow_config()
+        target, tensors = RunFolder(folder), self.weights()
+        write_export(target, dataclasses.replace(self._record, config=self._config.for_saving(), data={}), tensors)
+        for name, content in self._recipe.programs(tensors):
+            logger.info("Wrote %s.", target.write(name, content))
+
+    def _follow_config(self) -> None:
+        """Take up what the user has assigned to `config`, as in `run.config.predict.question = "..."`."""
+        if flatten(self.config) != self._config.values:
+            self._config = resolve_config(self.config)
+            self._evaluator.batch_size = self._config.settings.batch_size
+            if isinstance(self._recipe, DatasetRecipe):
+                self._recipe.settings = build_section(self._recipe.schema, self._config.values)
+
+    def _validation_sets(self) -> Mapping[str, Source]:
+        if not (sources := self._validation or self._recipe.validation_data()):
+            raise InputError("This run has no validation data. Name some with --config.data.valid.")
+        stored = {} if self._validation else self._record.data
+        for name in sources.keys() & stored.keys():
+            if not matches_fingerprint(sources[name], stored[name], self._record.format_version):
+                logger.warning("The %s data has changed since training. It may now hold training examples.", name)
+        return sources
+
+    def _test_sets(self) -> tuple[Evaluator, Mapping[str, Source]]:
+        recipe, data = self._recipe, self._config.settings.data
+        if not data.test:
+            raise InputError("This run has no test data. Name some with --config.data.test.")
+        if isinstance(recipe, DatasetRecipe):
+            source = recipe.test_data()
+            recipe.splits.warn_if_seen(source.split)
+            return self._evaluator, {"test": source}
+        # A user's recipe has no hook for test data, so a copy of it is given `data.test` as its `data.valid`.
+        copy = resolve_config(self._config, {"data.valid": data.test}).create_recipe(recipe.assets)
+        source = checks.checked_test_source(recipe, copy)
+        saved = flatten(self._record.config)
+        for name in recipe.validation_path_keys:
+            if self._config.values[name] and self._config.values[name] == saved.get(name):
+                logger.warning("%s still names validation data. If the test set needs its own, override it.", name)
+        return Evaluator(copy, self._evaluator.devices, self._evaluator.batch_size), {"test": source}
+
+
+@keep_root_logger()
+def load(
+    folder: PathLike,
+    *,
+    checkpoint: Literal["best", "latest"] = "best",
+    overrides: Mapping[str, Any] | None = None,
+) -> Run:
+    """Open a trained model. Neither this nor predicting changes any process-wide setting.
+
+    Args:
+        folder: A run folder, an export, or what `jtrain import` wrote.
+        checkpoint: Which of a run's checkpoints to use.
+        overrides: Changes to the config, by dotted key. The tables in docs/keys/ say which keys may change.
+
+    Example:
+        run = jtrain.load("runs/ocr", overrides={"decode.beam": 5})
+        rows = run.predict(["first.png", "second.png"])
+    """
+    if checkpoint not in ("best", "latest"):
+        raise InputError(f"checkpoint is {checkpoint!r}, but must be best or latest.")
+    record = (source := RunFolder(folder)).read_record()
+    config = resolve_config(saved := resolve_config(record.config), overrides)
+    for name in overrides or {}:
+        if config.values[name] != saved.values.get(name) and not config.keys[name].in_eval:
+            raise InputError(f"{name} was fixed when the model was trained, and cannot be changed now.")
+    if any(path != saved.values[x] for x, path in config.with_role(Role.PATH).items() if not x.startswith("data.test")):
+        record = dataclasses.replace(record, data={})  # The user has named other data, so a change is no surprise.
+    hosts.connect(config.settings.hosts)
+    recipe = config.create_recipe(record.assets, holdout_version=record.holdout_version)
+    recipe.folder = source
+    devices, shapes, step = Devices(config.settings), checks.variable_shapes(recipe), None
+    if source.weights_file.exists():
+        tensors = weights.read_safetensors(source.weights_file)
+        weights.check_fit(tensors, weights.by_path(shapes), source.weights_file, "Export or import it again.")
+        variables = devices.place(weights.as_variables(tensors))
+    else:
+        criterion = config.criterion("checkpoint", recipe) if checkpoint == "best" else None
+        variables, step = checkpoints.read_weights(source, devices.templates(shapes), criterion)
+    return Run(config, record, Evaluator(recipe, devices, config.settings.batch_size), variables, step)
+
+
+def write_export(folder: RunFolder, record: RunRecord, tensors: Weights) -> None:
+    """Write weights and their record as a folder that `load` opens. It never replaces another model."""
+    content = weights.to_safetensors(tensors)
+    is_repeat = folder.weights_file.exists() and folder.weights_file.read_bytes() == content
+    if not is_repeat and (folder.weights_file.exists() or folder.config_file.exists()):
+        raise InputError(f"{folder} already holds another model. Name a new folder, or delete that one.")
+    write_atomically(folder.weights_file, content)
+    folder.write_record(record)
+    logger.info("Wrote %d tensors to %s.", len(tensors), folder)
+
+
+def _write_results(file: PathLike, rows: Iterable[Row]) -> None:
+    """Write the rows, or warn if that fails. The metrics are still useful where the folder is read-only."""
+    content = "".join(json_line(row) + "\n" for row in rows).encode(errors="backslashreplace")
+    try:
+        write_atomically(epath.Path(os.path.expanduser(file)), content)
+    except TrainingError as error:
+        cause = getattr(error.__cause__, "strerror", error.__cause__)
+        logger.warning("Cannot write %s (%s). Name another file with --predictions.", file, cause)
+    else:
+        logger.info("Wrote each example's result to %s.", file)

@@ -1,0 +1,78 @@
+"""Max pooling with gradients that are much faster on a CPU than `lax.reduce_window`'s.
+
+Where values tie, the first gets the gradient, as in PyTorch. The forward pass saves its index. The gradient of
+`jnp.max` looks for `x == maximum` instead, which is unsafe: XLA may compute `x` twice with different rounding, and then
+nothing is equal and the gradient is NaN.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from jtrain.nn.cpu_kernels.conv2d import Inputs, window_slices
+
+Windows = Float[Array, "b rows kh columns kw c"]
+Pooled = Float[Array, "b rows columns c"]
+Argmax = Int[Array, "b rows columns c"]
+"""The row-major index of the maximum within each window."""
+_StemResiduals = tuple[Argmax, Float[Array, "h w 0"]]
+"""The empty array carries the input's height and width to the backward pass, as static values."""
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def max_pool(windows: Windows, kh: int, kw: int) -> Pooled:
+    """Return the maximum of each window, for images already reshaped into windows `kh` high and `kw` wide."""
+    return windows.max((2, 4))
+
+
+def _max_pool_fwd(windows: Windows, kh: int, kw: int) -> tuple[Pooled, Argmax]:
+    return _max_and_argmax([windows[:, :, i, :, j] for i in range(kh) for j in range(kw)])
+
+
+def _max_pool_bwd(kh: int, kw: int, argmax: Argmax, cotangent: Pooled) -> tuple[Windows]:
+    indices, expand = np.arange(kh * kw, dtype=argmax.dtype), np.s_[:, :, None, :, None]
+    return (jnp.where(argmax[expand] == indices.reshape(kh, 1, kw, 1), cotangent[expand], 0),)
+
+
+max_pool.defvjp(_max_pool_fwd, _max_pool_bwd)
+
+
+@jax.custom_vjp
+def stem_pool(x: Inputs) -> Pooled:
+    """Max pool over 3x3 windows at stride 2, as a ResNet's stem does. It pads with 0, so `x` must not be negative."""
+    return functools.reduce(jnp.maximum, window_slices(x, (3, 3), 2))
+
+
+def _stem_pool_fwd(x: Inputs) -> tuple[Pooled, _StemResiduals]:
+    y, argmax = _max_and_argmax(window_slices(x, (3, 3), 2))
+    return y, (argmax, jnp.zeros((*x.shape[1:3], 0)))
+
+
+def _stem_pool_bwd(residuals: _StemResiduals, cotangent: Pooled) -> tuple[Inputs]:
+    (batch, rows, columns, channels), (height, width, _) = cotangent.shape, residuals[1].shape
+    argmax, cotangent = (jnp.pad(a, ((0, 0), (0, 1), (0, 1), (0, 0))) for a in (residuals[0], cotangent))
+    # Input rows 2r and 2r + 1 are at offsets 1 and 2 of window r. Row 2r + 1 is also at offset 0 of window r + 1.
+    # Row 2r is not in that window, so it gets -9, which matches no index. Columns work the same way.
+    offsets, gradient = np.array([[1, 2], [-9, 0]], np.int8), jnp.zeros((), cotangent.dtype)
+    for i, j in itertools.product((0, 1), repeat=2):
+        window = np.s_[:, i : i + rows, None, j : j + columns, None]
+        indices = 3 * offsets[i, :, None, None, None] + offsets[j, :, None]
+        gradient += jnp.where(argmax[window] == indices, cotangent[window], 0)
+    return (gradient.reshape(batch, 2 * rows, 2 * columns, channels)[:, :height, :width],)
+
+
+stem_pool.defvjp(_stem_pool_fwd, _stem_pool_bwd)
+
+
+def _max_and_argmax(arrays: Sequence[Pooled]) -> tuple[Pooled, Argmax]:
+    """Return the elementwise maximum of `arrays`, and the index of the first array that reaches it."""
+    maximum, argmax = arrays[0], jnp.zeros(arrays[0].shape, np.min_scalar_type(-len(arrays)))
+    for index, array in enumerate(arrays[1:], 1):
+        maximum, argmax = jnp.maximum(maximum, array), jnp.where(array > maximum, index, argmax)
+    return maximum, argmax

@@ -1,0 +1,1 @@
+"""Turning a model's scores into token sequences: `autoregressive` search and sampling, and `ctc`."""

@@ -1,0 +1,179 @@
+"""Greedy search, beam search and sampling for any autoregressive decoder, given as a `NextScores` function.
+
+Each runs under `jit`. A search is one `while_loop` that stops as soon as every row has finished.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
+
+Tokens = Int[Array, " rows"]
+Limits = Int[Array, " b"]
+"""The most tokens that each row may have."""
+
+Cache = Any
+"""A pytree of arrays with one row for each hypothesis."""
+
+NextScores = Callable[[Tokens, Int[Array, ""], Cache], tuple[Float[Array, "rows v"], Cache]]
+"""One decoder step: from the previous tokens, their position and the cache, to the next scores and the new cache.
+
+Scores are log-probabilities, or a weighted mean of several models' log-probabilities. The probabilities that a search
+reports are the softmax of the scores.
+"""
+
+
+class Decoded(NamedTuple):
+    """Decoded tokens and their probabilities, both 0 past a row's length.
+
+    A length includes the end token. `truncated` marks the rows that reached their limit without one.
+    """
+
+    tokens: Int[Array, "b t"]
+    probabilities: Float[Array, "b t"]
+    lengths: Int[Array, " b"]
+    truncated: Bool[Array, " b"]
+
+
+class Sampled(NamedTuple):
+    """Like `Decoded`, but with the log-probability of each whole sequence."""
+
+    tokens: Int[Array, "b t"]
+    log_probability: Float[Array, " b"]
+    lengths: Int[Array, " b"]
+    truncated: Bool[Array, " b"]
+
+
+class _SearchState(NamedTuple):
+    """What a search carries from one step to the next."""
+
+    position: Int[Array, ""]
+    previous: Tokens
+    running: Bool[Array, " rows"]
+    result: Decoded
+    cache: Cache
+
+
+def shift_right(targets: Int[Array, "b t"], start_id: int) -> Int[Array, "b t"]:
+    """Return a decoder's inputs for teacher forcing: the start token, then all targets but the last."""
+    return jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=start_id)
+
+
+def tile_beams(tree: Any, width: int) -> Any:
+    """Repeat each row of every array `width` times, which is the layout that `beam_search` expects."""
+    return jax.tree.map(lambda x: jnp.repeat(x, width, axis=0), tree)
+
+
+def search(
+    next_scores: NextScores, cache: Cache, limits: Limits, max_length: int, start_id: int, end_id: int, width: int
+) -> Decoded:
+    """Run `beam_search`, or at a width of 1 run `greedy`, which is faster because it never reorders the cache."""
+    arguments = next_scores, cache, limits, max_length, start_id, end_id
+    return greedy(*arguments) if width == 1 else beam_search(*arguments, width)
+
+
+def greedy(
+    next_scores: NextScores, cache: Cache, limits: Limits, max_length: int, start_id: int, end_id: int
+) -> Decoded:
+    """Take the most likely token at each step.
+
+    Row `i` stops at `end_id`, or after `min(limits[i], max_length)` tokens. Give padded rows a limit of 0.
+    """
+
+    def step(state: _SearchState) -> _SearchState:
+        scores, cache = next_scores(state.previous, state.position, state.cache)
+        probabilities = jax.nn.softmax(scores)
+        tokens = probabilities.argmax(-1)
+        return _append_tokens(state._replace(cache=cache), tokens, probabilities.max(-1), limits, end_id)
+
+    initial = _initial_state(cache, limits, max_length, start_id)
+    return lax.while_loop(lambda state: state.running.any(), step, initial).result
+
+
+def beam_search(
+    next_scores: NextScores,
+    cache: Cache,
+    limits: Limits,
+    max_length: int,
+    start_id: int,
+    end_id: int,
+    width: int,
+    keep_all: bool = False,
+) -> Decoded:
+    """Return each example's highest-scoring sequence, keeping `width` hypotheses. There is no length penalty.
+
+    `next_scores` and `cache` work on `b * width` rows, with an example's hypotheses in adjacent rows (see
+    `tile_beams`). With `keep_all`, every hypothesis is run to its end and returned in that layout, best first.
+    """
+    batch = limits.shape[0]
+    limits = jnp.repeat(limits, width)
+    best_rows = jnp.arange(batch) * width
+
+    def step(carry: tuple[_SearchState, Float[Array, " rows"]]) -> tuple[_SearchState, Float[Array, " rows"]]:
+        state, scores = carry
+        token_scores, cache = next_scores(state.previous, state.position, state.cache)
+        vocab_size = token_scores.shape[-1]
+        # A finished hypothesis can only be followed by token 0, at no cost, so it stays in the beam with its score.
+        finished_scores = jnp.where(jnp.arange(vocab_size) == 0, 0, -jnp.inf)
+        token_scores = jnp.where(state.running[:, None], token_scores, finished_scores)
+        scores, choices = lax.top_k((scores[:, None] + token_scores).reshape(batch, -1), width)
+        parents, tokens = (best_rows[:, None] + choices // vocab_size).ravel(), (choices % vocab_size).ravel()
+        running, result, cache = jax.tree.map(lambda x: x[parents], (state.running, state.result, cache))
+        state = state._replace(running=running, result=result, cache=cache)
+        probabilities = jax.nn.softmax(token_scores)[parents, tokens]
+        return _append_tokens(state, tokens, probabilities, limits, end_id), scores.ravel()
+
+    # Each example starts with one live hypothesis. Otherwise the beam would fill with copies.
+    initial_scores = jnp.full(batch * width, -jnp.inf).at[best_rows].set(0)
+    carry = _initial_state(cache, limits, max_length, start_id), initial_scores
+    # Scores only decrease, so a best hypothesis that has finished cannot be overtaken.
+    kept = slice(None) if keep_all else best_rows
+    state, _ = lax.while_loop(lambda carry: carry[0].running[kept].any(), step, carry)
+    return jax.tree.map(lambda x: x[kept], state.result)
+
+
+def sample(
+    next_scores: NextScores, cache: Cache, key: PRNGKeyArray, rows: int, length: int, start_id: int, end_id: int
+) -> Sampled:
+    """Sample one sequence for each row.
+
+    This always scans all `length` steps, because a `while_loop` has no gradient and REINFORCE needs that of the
+    log-probability.
+    """
+
+    def step(carry: tuple[Array, Array, Cache], position: Int[Array, ""]) -> tuple[tuple, tuple[Array, ...]]:
+        previous, running, cache = carry
+        scores, cache = next_scores(previous, position, cache)
+        tokens = jax.random.categorical(jax.random.fold_in(key, position), lax.stop_gradient(scores))
+        log_probabilities = jnp.take_along_axis(jax.nn.log_softmax(scores), tokens[:, None], 1)[:, 0]
+        emitted = jnp.where(running, tokens, 0), jnp.where(running, log_probabilities, 0), running
+        return (tokens, running & (tokens != end_id), cache), emitted
+
+    initial = jnp.full(rows, start_id, jnp.int32), jnp.ones(rows, bool), cache
+    (_, truncated, _), (tokens, log_probabilities, running) = lax.scan(step, initial, jnp.arange(length))
+    return Sampled(tokens.T, log_probabilities.sum(0), running.sum(0), truncated)
+
+
+def _initial_state(cache: Cache, limits: Limits, max_length: int, start_id: int) -> _SearchState:
+    rows = limits.shape[0]
+    zeros = jnp.zeros((rows, max_length), jnp.int32)
+    result = Decoded(zeros, zeros.astype(jnp.float32), jnp.zeros(rows, jnp.int32), jnp.ones(rows, bool))
+    return _SearchState(jnp.int32(0), jnp.full(rows, start_id, jnp.int32), limits > 0, result, cache)
+
+
+def _append_tokens(
+    state: _SearchState, tokens: Tokens, probabilities: Float[Array, " rows"], limits: Limits, end_id: int
+) -> _SearchState:
+    position, running, result = state.position, state.running, state.result
+    ended = running & (tokens == end_id)
+    result = Decoded(
+        result.tokens.at[:, position].set(jnp.where(running, tokens, 0)),
+        result.probabilities.at[:, position].set(jnp.where(running, probabilities, 0)),
+        result.lengths + running,
+        result.truncated & ~ended,
+    )
+    has_room = position + 1 < jnp.minimum(limits, result.tokens.shape[1])
+    return _SearchState(position + 1, tokens, running & ~ended & has_room, result, state.cache)

@@ -1,0 +1,166 @@
+"""Connectionist temporal classification (CTC; Graves et al., 2006).
+
+`align` computes the loss and `best_path` decodes greedily. `Emissions` scores prefixes, for decoding jointly with an
+attention decoder.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+from jtrain.nn.decoding.autoregressive import Decoded
+
+# Used in place of -inf, whose differences would be NaN.
+_LOG_ZERO = -1e5
+
+Logits = Float[Array, "b s v"]
+FrameMask = Bool[Array, "b s"]
+
+
+class Prefixes(NamedTuple):
+    """CTC's forward variables for `k` prefixes of each example's text.
+
+    Entry `i` along the last axis is the log-probability that the first `i` frames emit exactly that prefix. Paths that
+    end in a blank and paths that end in a token are counted separately.
+    """
+
+    ending_in_blank: Float[Array, "b k s+1"]
+    ending_in_token: Float[Array, "b k s+1"]
+    last_token: Int[Array, "b k"]
+    """For an empty prefix, this is the blank."""
+
+
+class Emissions(NamedTuple):
+    """Each frame's distribution over tokens, with methods that score prefixes.
+
+    A padded frame emits a blank with probability 1, so it changes no text's probability.
+    """
+
+    log_probabilities: Float[Array, "b s v"]
+    frame_mask: FrameMask
+    blank_id: int
+
+    @classmethod
+    def of(cls, logits: Logits, frame_mask: FrameMask, blank_id: int) -> "Emissions":
+        """Create the emissions from a CTC head's logits."""
+        padding = jnp.where(jnp.arange(logits.shape[-1]) == blank_id, 0, _LOG_ZERO)
+        log_probabilities = jax.nn.log_softmax(logits.astype(jnp.float32))
+        return cls(jnp.where(frame_mask[..., None], log_probabilities, padding), frame_mask, blank_id)
+
+    def empty_prefixes(self, count: int) -> Prefixes:
+        """Return `count` copies of the empty prefix for each example, to start a search from."""
+        blanks = jnp.pad(self.log_probabilities[..., self.blank_id].cumsum(1), ((0, 0), (1, 0)))
+        blanks = jnp.repeat(blanks[:, None], count, axis=1)
+        return Prefixes(blanks, jnp.full_like(blanks, _LOG_ZERO), jnp.full(blanks.shape[:2], self.blank_id))
+
+    def extend(self, prefixes: Prefixes, tokens: Int[Array, "b k"]) -> Prefixes:
+        """Append one token to each prefix."""
+        # A repeated token needs a blank in between.
+        after_token = jnp.where((tokens == prefixes.last_token)[..., None], _LOG_ZERO, prefixes.ending_in_token)
+        incoming = jnp.logaddexp(prefixes.ending_in_blank, after_token)
+        ending_in_token = _forward_recursion(incoming, self._token_log_probabilities(tokens))
+        ending_in_blank = _forward_recursion(ending_in_token, self.log_probabilities[:, None, :, self.blank_id])
+        return Prefixes(ending_in_blank, ending_in_token, tokens)
+
+    def next_token_scores(self, prefixes: Prefixes, end_id: int) -> Float[Array, "b k v"]:
+        """Return the log-probability that each token comes next, summed over all alignments (Watanabe et al., 2017)."""
+        total = jnp.logaddexp(prefixes.ending_in_blank, prefixes.ending_in_token)
+        maximum = total.max(-1, keepdims=True)
+        summed = jnp.exp(total[..., :-1] - maximum) @ jnp.exp(self.log_probabilities)
+        scores = jnp.log(jnp.maximum(summed, jnp.finfo(jnp.float32).tiny)) + maximum
+        repeats = prefixes.ending_in_blank[..., :-1] + self._token_log_probabilities(prefixes.last_token)
+        repeat_score = jax.nn.logsumexp(repeats, axis=-1)
+        ids = jnp.arange(scores.shape[-1])
+        scores = jnp.where(ids == prefixes.last_token[..., None], repeat_score[..., None], scores)
+        scores = jnp.where(ids == self.blank_id, -1e30, scores)
+        return jax.nn.log_softmax(jnp.where(ids == end_id, total[..., -1:], scores))
+
+    def expected_next_frames(self, prefixes: Prefixes) -> Float[Array, "b k"]:
+        """Return the expected frame at which the next token starts, assuming that there is a next token."""
+        blank = self.log_probabilities[:, None, :, self.blank_id]
+        not_blank = -jnp.expm1(blank)
+        new_token = not_blank - jnp.exp(self._token_log_probabilities(prefixes.last_token))
+        # The two differences are clipped at 1e-5, which is above their rounding error.
+        after_blank = prefixes.ending_in_blank[..., :-1] + jnp.log(jnp.maximum(not_blank, 1e-5))
+        after_token = prefixes.ending_in_token[..., :-1] + jnp.log(jnp.maximum(new_token, 1e-5))
+        weights = jax.nn.softmax(jnp.where(self.frame_mask[:, None], jnp.logaddexp(after_blank, after_token), -1e30))
+        return (weights * jnp.arange(weights.shape[-1])).sum(-1)
+
+    def _token_log_probabilities(self, tokens: Int[Array, "b k"]) -> Float[Array, "b k s"]:
+        return jnp.take_along_axis(self.log_probabilities.swapaxes(1, 2), tokens[..., None], axis=1)
+
+
+def _forward_recursion(incoming: Float[Array, "b k s+1"], emissions: Float[Array, "b #k s"]) -> Float[Array, "b k s+1"]:
+    """Compute x[s + 1] = (x[s] + incoming[s]) * emissions[s] from x[0] = 0. All arrays hold logarithms."""
+
+    def step(x: Float[Array, "b k"], frame: tuple[Array, Array]) -> tuple[Float[Array, "b k"], Float[Array, "b k"]]:
+        x = jnp.logaddexp(x, frame[0]) + frame[1]
+        return x, x
+
+    frames = jnp.moveaxis(incoming[..., :-1], -1, 0), jnp.moveaxis(emissions, -1, 0)
+    _, values = lax.scan(step, jnp.full(incoming.shape[:2], _LOG_ZERO, incoming.dtype), frames)
+    return _prepend_frame_zero(values, _LOG_ZERO)
+
+
+def _prepend_frame_zero(values: Float[Array, "s b k"], first: Float[Array, " k"] | float) -> Float[Array, "b k s+1"]:
+    return jnp.moveaxis(jnp.concatenate([jnp.broadcast_to(first, values[:1].shape), values]), 0, -1)
+
+
+class Alignment(NamedTuple):
+    """The result of `align`: each example's CTC loss, and the forward variables that went into it."""
+
+    losses: Float[Array, " b"]
+    """0 for a label that does not fit. Optax gives such a label about 1e5, which would dominate the batch's loss."""
+    fits: Bool[Array, " b"]
+    """Whether there are enough frames for the label, counting a blank between repeated tokens."""
+    prefixes: Prefixes
+    """For each position of the label, the prefix before it. These have no gradient."""
+
+
+def align(
+    logits: Logits, frame_mask: FrameMask, labels: Int[Array, "b t"], label_mask: Bool[Array, "b t"], blank_id: int
+) -> Alignment:
+    """Run CTC's forward algorithm on a batch of labels, which gives their losses."""
+    repeats = (labels[:, 1:] == labels[:, :-1]) & label_mask[:, 1:]
+    fits = label_mask.sum(1) + repeats.sum(1) <= frame_mask.sum(1)
+    frame_padding, label_padding = (~frame_mask).astype(jnp.float32), (~label_mask).astype(jnp.float32)
+    losses, ending_in_blank, ending_in_token = optax.ctc_loss_with_forward_probs(
+        logits.astype(jnp.float32), frame_padding, labels, label_padding, blank_id=blank_id, log_epsilon=_LOG_ZERO
+    )
+    ending_in_token = jnp.pad(ending_in_token[..., :-1], ((0, 0), (0, 0), (1, 0)), constant_values=_LOG_ZERO)
+    prefixes = Prefixes(
+        _prepend_frame_zero(ending_in_blank[..., :-1], jnp.where(jnp.arange(labels.shape[1]) == 0, 0.0, _LOG_ZERO)),
+        _prepend_frame_zero(ending_in_token, _LOG_ZERO),
+        jnp.pad(labels[:, :-1], ((0, 0), (1, 0)), constant_values=blank_id),
+    )
+    return Alignment(jnp.where(fits, losses, 0), fits, lax.stop_gradient(prefixes))
+
+
+def best_path(logits: Logits, frame_mask: FrameMask, max_length: int, blank_id: int, end_id: int) -> Decoded:
+    """Decode greedily: take each frame's most likely token, merge repeats and drop blanks.
+
+    A token's probability is its highest over the frames that it spans. An end token is appended to match the
+    autoregressive decoders. Its probability is that of the least confident frame.
+    """
+    batch, frames, _ = logits.shape
+    probabilities = jax.nn.softmax(logits.astype(jnp.float32))
+    best, confidence = probabilities.argmax(-1), probabilities.max(-1)
+    not_blank = frame_mask & (best != blank_id)
+    starts = not_blank & (best != jnp.pad(best[:, :-1], ((0, 0), (1, 0)), constant_values=blank_id))
+    counts = starts.sum(1)
+    size = jax.core.min_dim(max_length, frames + 1)
+    rows = jnp.arange(batch)
+    slots = rows[:, None], jnp.where(not_blank, starts.cumsum(1) - 1, size)
+
+    def collapse(values: Float[Array, "b s"], last: Float[Array, " b"] | int) -> Float[Array, "b size"]:
+        merged = jnp.zeros((batch, size), values.dtype).at[slots].max(values, mode="drop")
+        return merged.at[rows, counts].set(last, mode="drop")
+
+    min_confidence = jnp.where(frame_mask, confidence, 1).min(1)
+    return Decoded(
+        collapse(best, end_id), collapse(confidence, min_confidence), jnp.minimum(counts + 1, size), counts >= size
+    )

@@ -1,0 +1,110 @@
+"""ImageNet backbones: ResNet and DenseNet-121, without their classifiers.
+
+The layers have torchvision's names, dots included, so that its weights and lists of layer names can be used here.
+"""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Bool, Float
+
+from jtrain.nn.cpu_kernels.max_pool import stem_pool
+from jtrain.nn.layers.conv import Conv
+from jtrain.nn.layers.norm import BatchNorm, Moments
+from jtrain.nn.layers.pooling import pool
+from jtrain.nn.layers.remat import remat_if
+
+RESNET_BLOCKS = {
+    "resnet10": (1, 1, 1, 1),
+    "resnet18": (2, 2, 2, 2),
+    "resnet50": (3, 4, 6, 3),
+    "resnet101": (3, 4, 23, 3),
+}
+_BOTTLENECK_RESNETS = ("resnet50", "resnet101")
+_DENSENET_121_LAYERS = (6, 12, 24, 16)
+
+Maps = Float[Array, "b h w c"]
+
+
+class Backbone(nn.Module):
+    """The base class of networks that turn normalised images into feature maps of 1/32 their height and width.
+
+    Call one as `backbone(images, mask, training=...)`. `mask` is False for the examples that only pad the batch.
+    """
+
+    width: int = 64
+    """The stem's channel count. All other layers scale with it."""
+    dtype: DTypeLike = jnp.float32
+    remat: bool = False
+
+    @nn.nowrap
+    def conv(self, x: Maps, name: str, features: int, size: int, stride: int = 1) -> Maps:
+        return Conv(features, (size, size), use_bias=False, dtype=self.dtype, stride=stride, name=name)(x)
+
+    @nn.nowrap
+    def norm(self, x: Maps, name: str, mask: Bool[Array, " b"], training: bool, moments: Moments | None = None) -> Maps:
+        return BatchNorm(name=name)(x, mask[:, None, None], training=training, moments=moments)
+
+
+class Resnet(Backbone):
+    """A residual network (He et al., 2016). `kind` is a key of `RESNET_BLOCKS`."""
+
+    kind: str = "resnet18"
+    stages: int = 4
+    """How many of the four stages to run. Each stage left out doubles the height and width of the output."""
+
+    @nn.compact
+    def __call__(self, x: Maps, mask: Bool[Array, " b"], *, training: bool) -> Maps:
+        def block(net: Resnet, x: Maps, name: str, width: int, stride: int) -> Maps:
+            layers = [(width, 3, stride), (width, 3, 1)]
+            if net.kind in _BOTTLENECK_RESNETS:
+                layers = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
+            branch = x
+            for number, layer in enumerate(layers, 1):
+                branch = net.conv(nn.relu(branch) if number > 1 else branch, f"{name}.conv{number}", *layer)
+                branch = net.norm(branch, f"{name}.bn{number}", mask, training)
+            if stride > 1 or branch.shape[-1] != x.shape[-1]:
+                x = net.conv(x, f"{name}.downsample.0", branch.shape[-1], 1, stride)
+                x = net.norm(x, f"{name}.downsample.1", mask, training)
+            return nn.relu(x + branch)
+
+        x = stem_pool(nn.relu(self.norm(self.conv(x, "conv1", self.width, 7, 2), "bn1", mask, training)))
+        apply = remat_if(self.remat, block, static=(2, 3, 4))
+        for stage, blocks in enumerate(RESNET_BLOCKS[self.kind][: self.stages]):
+            for index in range(blocks):
+                x = apply(self, x, f"layer{stage + 1}.{index}", self.width << stage, 2 if stage and not index else 1)
+        return x
+
+
+class Densenet121(Backbone):
+    """A densely connected network of 121 layers (Huang et al., 2017)."""
+
+    @nn.compact
+    def __call__(self, x: Maps, mask: Bool[Array, " b"], *, training: bool) -> Maps:
+        def norm_relu(net: Densenet121, x: Maps, name: str, moments: Moments | None = None) -> Maps:
+            return nn.relu(net.norm(x, name, mask, training, moments))
+
+        def layer(net: Densenet121, x: Maps, moments: Moments, name: str) -> Maps:
+            x = net.conv(norm_relu(net, x, f"{name}.norm1", moments), f"{name}.conv1", 2 * net.width, 1)
+            return net.conv(norm_relu(net, x, f"{name}.norm2"), f"{name}.conv2", net.width // 2, 3)
+
+        pixel_mask, apply = mask[:, None, None], remat_if(self.remat, layer, static=(3,))
+        x = stem_pool(norm_relu(self, self.conv(x, "features.conv0", self.width, 7, 2), "features.norm0"))
+        for block, layers in enumerate(_DENSENET_121_LAYERS, 1):
+            # Every later layer of a block normalises the same channels, so their moments are computed once.
+            moments = Moments.compute(x, pixel_mask)
+            for number in range(1, layers + 1):
+                new = apply(self, x, moments, f"features.denseblock{block}.denselayer{number}")
+                x, moments = jnp.concatenate([x, new], axis=-1), moments.concat(Moments.compute(new, pixel_mask))
+            if block < len(_DENSENET_121_LAYERS):
+                # The original pools after the 1x1 convolution. Both are linear, so pooling first gives the same
+                # result for a quarter of the work.
+                x = pool(norm_relu(self, x, f"features.transition{block}.norm", moments), (2, 2), "mean")
+                x = self.conv(x, f"features.transition{block}.conv", x.shape[-1] // 2, 1)
+        return norm_relu(self, x, "features.norm5", moments)
+
+
+def build_backbone(name: str, width: int, dtype: DTypeLike, remat: bool) -> Backbone:
+    """Return the backbone called `name`, which is a key of `RESNET_BLOCKS` or `densenet121`."""
+    return Densenet121(width, dtype, remat) if name == "densenet121" else Resnet(width, dtype, remat, name)

@@ -1,0 +1,41 @@
+"""The 2-D convolution layer, and `convolve` and `patches` for models that hold their own kernels."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float
+
+from jtrain.nn.cpu_kernels.conv2d import convolve, patches, pointwise_conv, subsample, xla_convolve
+
+__all__ = ["Conv", "convolve", "patches"]
+
+
+class Conv(nn.Module):
+    """A 2-D convolution with a kernel of odd size and He initialisation.
+
+    Each side is padded with `size // 2` zeros, as is usual in PyTorch. At a stride above 1, XLA's "SAME" padding
+    gives a different result.
+    """
+
+    features: int
+    size: tuple[int, int] = (3, 3)
+    use_bias: bool = True
+    dtype: DTypeLike = jnp.float32
+    stride: int = 1
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b h w in"]) -> Float[Array, "b rows columns out"]:
+        he_normal = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+        kernel = self.param("kernel", he_normal, (*self.size, x.shape[-1], self.features)).astype(self.dtype)
+        x = x.astype(self.dtype)
+        # The CPU kernels choose a method from the sizes, which an exported program does not know.
+        is_exported = any(map(jax.export.is_symbolic_dim, x.shape))
+        if self.size == (1, 1):
+            y = (jnp.matmul if is_exported else pointwise_conv)(subsample(x, self.stride), kernel[0, 0])
+        else:
+            y = (xla_convolve if is_exported else convolve)(x, kernel, self.stride)
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
+        return y

@@ -1,0 +1,245 @@
+"""Transformer encoder and decoder stacks, with a key-value cache for decoding."""
+
+import dataclasses
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+from jaxtyping import Bool, Float, Int
+
+from jtrain.nn.layers.dropout import Dropout
+from jtrain.nn.layers.norm import EPSILON
+from jtrain.nn.layers.remat import remat_if
+
+Hidden = Float[Array, "b t d"]
+Centres = Float[Array, "#b t"] | None
+"""Optionally, the source position that each query should attend around."""
+
+
+@dataclasses.dataclass(frozen=True)
+class TransformerSpec:
+    """The hyperparameters that all layers of a stack share. `norm_first` selects pre-norm instead of post-norm."""
+
+    features: int
+    heads: int
+    feedforward: int
+    dropout: float
+    norm_first: bool = False
+    dtype: DTypeLike = jnp.float32
+    remat: bool = False
+    epsilon: float = EPSILON
+
+    def dense(self, features: int, name: str | None = None) -> nn.Dense:
+        return nn.Dense(features, dtype=self.dtype, kernel_init=nn.initializers.xavier_uniform(), name=name)
+
+    def layer_norm(self, name: str | None = None) -> nn.LayerNorm:
+        return nn.LayerNorm(epsilon=self.epsilon, dtype=self.dtype, name=name)
+
+
+class KeysValues(NamedTuple):
+    """A sequence's attention keys and values, split into heads."""
+
+    keys: Float[Array, "b heads s depth"]
+    values: Float[Array, "b heads s depth"]
+
+
+def position_encoding(positions: Int[Array, "*shape"], features: int) -> Float[Array, "*shape features"]:
+    """Return the sinusoidal encoding of Vaswani et al. (2017): sines in the even channels, cosines in the odd."""
+    angles = positions[..., None] * (10000.0 ** (-np.arange(0, features, 2) / features)).astype(np.float32)
+    return jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1).reshape(*positions.shape, features)
+
+
+def add_position_encoding(x: Hidden, positions: Int[Array, " t"]) -> Hidden:
+    """Scale embeddings by the square root of their size, and add the sinusoidal position encoding."""
+    features = x.shape[-1]
+    return x * features**0.5 + position_encoding(positions, features).astype(x.dtype)
+
+
+class Attention(nn.Module):
+    """Multi-head attention. `project` computes the keys and values separately, so that a decoder can cache them."""
+
+    spec: TransformerSpec
+
+    def setup(self) -> None:
+        self.query, self.key, self.value, self.output = (self.spec.dense(self.spec.features) for _ in range(4))
+        self.dropout = Dropout(self.spec.dropout)
+
+    def project(self, source: Float[Array, "b s d"]) -> KeysValues:
+        return KeysValues(self._split_heads(self.key(source)), self._split_heads(self.value(source)))
+
+    def __call__(
+        self, x: Hidden, source: KeysValues, mask: Bool[Array, "#b #t s"], centres: Centres = None, *, training: bool
+    ) -> Hidden:
+        """Attend from `x` to the positions of `source` where `mask` is True.
+
+        `centres` gives each query a source position to favour. Scores are then lowered in proportion to the distance
+        from it, as in ALiBi. The slope is 1 in the first head, and halves with each further head.
+        """
+        queries = self._split_heads(self.query(x))
+        scores = jnp.einsum("bhtd,bhsd->bhts", queries * queries.shape[-1] ** -0.5, source.keys)
+        if centres is not None:
+            distances = jnp.abs(jnp.arange(scores.shape[-1]) - centres[:, None, :, None])
+            scores -= distances * 0.5 ** jnp.arange(self.spec.heads)[:, None, None]
+        # With -inf, a fully masked row (a padded example) would give NaN.
+        weights = jax.nn.softmax(jnp.where(mask[:, None], scores.astype(jnp.float32), -1e30)).astype(x.dtype)
+        self.sow("intermediates", "weights", weights)
+        context = jnp.einsum("bhts,bhsd->bhtd", self.dropout(weights, training=training), source.values)
+        return self.output(context.swapaxes(1, 2).reshape(x.shape))
+
+    def _split_heads(self, x: Float[Array, "b s d"]) -> Float[Array, "b heads s depth"]:
+        return x.reshape(*x.shape[:2], self.spec.heads, -1).swapaxes(1, 2)
+
+
+class Residual(nn.Module):
+    """The layer norm, dropout and skip connection around a sublayer: `add_and_norm(x, sublayer(pre_norm(x)))`.
+
+    Only one of the two methods normalises, depending on `spec.norm_first`.
+    """
+
+    spec: TransformerSpec
+
+    def setup(self) -> None:
+        self.norm = self.spec.layer_norm()
+        self.dropout = Dropout(self.spec.dropout)
+
+    def pre_norm(self, x: Hidden) -> Hidden:
+        return self.norm(x) if self.spec.norm_first else x
+
+    def add_and_norm(self, x: Hidden, branch: Hidden, training: bool) -> Hidden:
+        x = x + self.dropout(branch, training=training)
+        return x if self.spec.norm_first else self.norm(x)
+
+
+class FeedForward(nn.Module):
+    """The position-wise feed-forward sublayer, with its residual connection."""
+
+    spec: TransformerSpec
+
+    @nn.compact
+    def __call__(self, x: Hidden, *, training: bool) -> Hidden:
+        residual = Residual(self.spec, name="residual")
+        hidden = nn.relu(self.spec.dense(self.spec.feedforward, "expand")(residual.pre_norm(x)))
+        hidden = Dropout(self.spec.dropout)(hidden, training=training)
+        return residual.add_and_norm(x, self.spec.dense(self.spec.features, "contract")(hidden), training)
+
+
+class EncoderLayer(nn.Module):
+    """Self-attention, then the feed-forward sublayer."""
+
+    spec: TransformerSpec
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b s d"], mask: Bool[Array, "b s"], *, training: bool) -> Float[Array, "b s d"]:
+        attention, residual = Attention(self.spec, name="self_attention"), Residual(self.spec, name="self_residual")
+        inner = residual.pre_norm(x)
+        attended = attention(inner, attention.project(inner), mask[:, None], training=training)
+        x = residual.add_and_norm(x, attended, training)
+        return FeedForward(self.spec, name="feedforward")(x, training=training)
+
+
+class Encoder(nn.Module):
+    """A stack of `depth` encoder layers and a final layer norm."""
+
+    spec: TransformerSpec
+    depth: int
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "b s d"], mask: Bool[Array, "b s"], *, training: bool) -> Float[Array, "b s d"]:
+        apply = remat_if(self.spec.remat and training, lambda layer, x: layer(x, mask, training=training))
+        for index in range(self.depth):
+            x = apply(EncoderLayer(self.spec, name=f"layers_{index}"), x)
+        return self.spec.layer_norm("norm")(x)
+
+
+class Memory(NamedTuple):
+    """The encoder's output as keys and values for each decoder layer, and its mask."""
+
+    layers: tuple[KeysValues, ...]
+    mask: Bool[Array, "b s"]
+
+
+class DecoderLayer(nn.Module):
+    """Causal self-attention, attention over the encoder's output, then the feed-forward sublayer."""
+
+    spec: TransformerSpec
+
+    def setup(self) -> None:
+        self.self_attention, self.cross_attention = Attention(self.spec), Attention(self.spec)
+        self.self_residual, self.cross_residual = Residual(self.spec), Residual(self.spec)
+        self.feedforward = FeedForward(self.spec)
+
+    def __call__(
+        self,
+        x: Hidden,
+        positions: Int[Array, " t"],
+        source: KeysValues,
+        source_mask: Bool[Array, "b s"],
+        cache: KeysValues | None,
+        centres: Centres,
+        *,
+        training: bool,
+    ) -> tuple[Hidden, KeysValues]:
+        inner = self.self_residual.pre_norm(x)
+        keys_values = self.self_attention.project(inner)
+        if cache is not None:
+            keys_values = jax.tree.map(
+                lambda old, new: lax.dynamic_update_slice_in_dim(old, new, positions[0], 2), cache, keys_values
+            )
+        causal = jnp.arange(keys_values.keys.shape[2]) <= positions[None, :, None]
+        self_centres = None if centres is None else positions[None].astype(jnp.float32)
+        attended = self.self_attention(inner, keys_values, causal, self_centres, training=training)
+        x = self.self_residual.add_and_norm(x, attended, training)
+        inner = self.cross_residual.pre_norm(x)
+        attended = self.cross_attention(inner, source, source_mask[:, None], centres, training=training)
+        return self.feedforward(self.cross_residual.add_and_norm(x, attended, training), training=training), keys_values
+
+
+class Decoder(nn.Module):
+    """A stack of `depth` decoder layers.
+
+    For teacher forcing, call it once on all positions. To decode step by step, start from `empty_cache` and pass each
+    call the cache that the previous one returned.
+    """
+
+    spec: TransformerSpec
+    depth: int
+    final_norm: bool = True
+
+    def setup(self) -> None:
+        self.layers = [DecoderLayer(self.spec) for _ in range(self.depth)]
+        self.norm = self.spec.layer_norm()
+
+    def project_memory(self, encoded: Float[Array, "b s d"], mask: Bool[Array, "b s"]) -> Memory:
+        """Compute every layer's keys and values from the encoder's output. They are the same at every step."""
+        return Memory(tuple(layer.cross_attention.project(encoded) for layer in self.layers), mask)
+
+    def empty_cache(self, rows: int, length: int) -> tuple[KeysValues, ...]:
+        """Return a key-value cache with room for `length` positions."""
+        zeros = jnp.zeros((rows, self.spec.heads, length, self.spec.features // self.spec.heads), self.spec.dtype)
+        return (KeysValues(zeros, zeros),) * self.depth
+
+    def __call__(
+        self,
+        x: Hidden,
+        positions: Int[Array, " t"],
+        memory: Memory,
+        cache: tuple[KeysValues, ...] | None = None,
+        centres: Centres = None,
+        *,
+        training: bool,
+    ) -> tuple[Hidden, tuple[KeysValues, ...]]:
+        """Decode consecutive `positions`, reading earlier ones from `cache`. Return the output and the updated cache.
+
+        With `centres`, cross-attention favours the memory near each position's centre, and self-attention favours the
+        most recent positions.
+        """
+        apply = remat_if(self.spec.remat and training, lambda layer, *inputs: layer(*inputs, training=training))
+        new_cache = []
+        for index, (layer, source) in enumerate(zip(self.layers, memory.layers, strict=True)):
+            x, keys_values = apply(layer, x, positions, source, memory.mask, cache[index] if cache else None, centres)
+            new_cache.append(keys_values)
+        return self.norm(x) if self.final_norm else x, tuple(new_cache)

@@ -1,0 +1,56 @@
+"""A VGG-style stack of convolutions, for images padded on the right."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Bool, Float, Int
+
+from jtrain.nn.layers.conv import Conv
+from jtrain.nn.layers.norm import BatchNorm
+from jtrain.nn.layers.pooling import pool
+from jtrain.nn.layers.remat import remat_if
+
+
+class Vgg(nn.Module):
+    """Stages of (3x3 convolution, BatchNorm, ReLU) layers, each followed by pooling.
+
+    `channels`, `depths` and `pools` have one entry for each stage. Columns past an image's width are zeroed before
+    every convolution, so padding does not change the result.
+    """
+
+    channels: Sequence[int]
+    depths: Sequence[int]
+    pools: Sequence[Sequence[int]]
+    pooling: Literal["mean", "max"]
+    use_bias: bool = True
+    dtype: DTypeLike = jnp.float32
+    remat: bool = False
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "b h w in"], widths: Int[Array, " b"], *, training: bool
+    ) -> tuple[Float[Array, "b pooled_h pooled_w out"], Int[Array, " b"]]:
+        """Return the feature maps, and each image's unpadded width in them."""
+
+        def layer(
+            _: Vgg, x: Float[Array, "b h w in"], mask: Bool[Array, "b 1 w"], channels: int, name: str
+        ) -> Float[Array, "b h w out"]:
+            x = jnp.where(mask[..., None], x, 0)
+            x = Conv(channels, use_bias=self.use_bias, dtype=self.dtype, name=f"conv_{name}")(x)
+            return nn.relu(BatchNorm(name=f"norm_{name}")(x, mask, training=training))
+
+        for stage, (channels, depth, window) in enumerate(zip(self.channels, self.depths, self.pools, strict=True)):
+            mask = length_mask(widths, x.shape[2])[:, None]
+            for index in range(depth):
+                x = remat_if(self.remat, layer, static=(3, 4))(self, x, mask, channels, f"{stage}_{index}")
+            x, widths = pool(x, window, self.pooling), widths // window[1]
+        return x, widths
+
+
+def length_mask(lengths: Int[Array, " b"], size: int) -> Bool[Array, "b size"]:
+    """Return a mask that is True at the first `lengths[i]` positions of row `i`."""
+    return jnp.arange(size) < lengths[:, None]

@@ -1,0 +1,1 @@
+"""Compatibility with AudioCaption, the PyTorch original."""

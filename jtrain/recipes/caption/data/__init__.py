@@ -1,0 +1,1 @@
+"""Caption files and audio, from the user's files to padded examples."""

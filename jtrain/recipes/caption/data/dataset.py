@@ -1,0 +1,97 @@
+"""`ClipDataset`: the clips of a caption file, each matched with its audio and checked once."""
+
+import json
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, UInt32
+
+from jtrain.data import cache
+from jtrain.data.dataset import Dataset, Digests, GroupKeys, Rows, digests
+from jtrain.errors import BadInputError, InputError
+from jtrain.recipes.caption.data.audio import Audio
+from jtrain.recipes.caption.data.captions import Captions, Clip, Words
+from jtrain.recipes.caption.data.frontend import Frames, FrontEnd
+
+
+class AudioScan(NamedTuple):
+    """What is known of each clip without reading it again. The rows of clips that cannot be used are zeros."""
+
+    lengths: Int[np.ndarray, " n"]
+    """In frames."""
+    digests: Digests
+    crc32s: UInt32[np.ndarray, " n"]
+    """What identified a clip in format version 1. Only the fingerprints of such runs use them."""
+    is_silent: Bool[np.ndarray, " n"]
+    sums: Float[np.ndarray, "n 2 mels"]
+    """Each mel band's sum and sum of squares."""
+
+
+class ClipDataset(Dataset):
+    """One row for each clip that has audio. Making one reads the audio that is new or changed since the last time.
+
+    Args:
+        name: The split, as in `data.NAME`.
+        origin: The caption file.
+        front_end: Computes the features.
+        captions: The clips and bad rows of that file.
+        find: Returns a clip's audio, or raises `BadInputError`.
+    """
+
+    noun = "clips"
+    min_held_out = 2  # CIDEr is undefined on one clip.
+
+    def __init__(
+        self, name: str, origin: str, front_end: FrontEnd, captions: Captions, find: Callable[[Clip], Audio]
+    ) -> None:
+        self.origin, self._front_end, (listed, bad_rows) = origin, front_end, captions
+        self.clips, self.audio, missing = [], [], []
+        for clip in listed:
+            try:
+                self.audio.append(find(clip))
+                self.clips.append(clip)
+            except BadInputError as error:
+                missing.append(clip.bad_row(f"{clip.name} {error}"))
+        if missing and not self.clips:
+            key = "audio" if name == "train" else f"{name}_audio"
+            raise InputError(f"{missing[0]}. No clip of that file was found. Say where they are in data.{key}.")
+        dtypes = np.int32, np.uint64, np.uint32, bool, (float, (2, front_end.mels))
+        self.scan = AudioScan(*(np.zeros(len(self), dtype) for dtype in dtypes))
+        stamps = digests(audio.stamp() for audio in self.audio)
+        errors = cache.scan(f"audio {name} {origin} {front_end}", origin, self.scan, self._measure, stamps)
+        unreadable = [self.clips[row].bad_row(f"{self.audio[row]} {cause}", row) for row, cause in errors.items()]
+        self.bad_rows = bad_rows + missing + unreadable
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    def frames(self, row: int) -> Frames:
+        """Return the log-mel features of a good row."""
+        try:
+            return self.audio[row].cached_frames(self._front_end)
+        except BadInputError as error:
+            raise InputError(f"{self.audio[row]} {error}. It was intact when checked.") from None
+
+    def captions(self, rows: Rows) -> list[list[Words]]:
+        """Return the reference captions of each of these clips."""
+        return [self.clips[row].captions for row in rows]
+
+    def place(self, row: int) -> str:
+        return self.clips[row].name
+
+    def input_digests(self, rows: Rows) -> Digests:
+        return self.scan.digests[rows]
+
+    def label_digest(self, rows: Rows) -> int:
+        return cache.digest(json.dumps(self.captions(rows)))
+
+    def group_keys(self, rows: Rows) -> GroupKeys:
+        """Hold clips out by name, so that the choice is the same for audio files and for precomputed features."""
+        return np.array([zlib.crc32(self.clips[row].name.encode(errors="replace")) for row in rows])
+
+    def _measure(self, row: int) -> tuple:
+        frames = self.audio[row].cached_frames(self._front_end)
+        content, sums = self.audio[row].content(frames), (frames.sum(0, float), np.square(frames, dtype=float).sum(0))
+        return len(frames), cache.digest(content), zlib.crc32(content), np.ptp(frames) < 1e-3, sums

@@ -1,0 +1,78 @@
+"""Running the decoder: teacher forcing, scheduled sampling, greedy or beam search, and sampling."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
+
+from jtrain.contract.recipe import Batch
+from jtrain.data.vocabulary import END, START
+from jtrain.nn.decoding.autoregressive import (
+    Cache,
+    Decoded,
+    NextScores,
+    Sampled,
+    sample,
+    search,
+    shift_right,
+    tile_beams,
+)
+from jtrain.recipes.caption.models.encoders import EncoderOutput
+from jtrain.recipes.caption.models.model import Captioner, LogitsAndAttention
+from jtrain.storage.weights import Variables
+
+
+class BoundModel(NamedTuple):
+    """A `Captioner` with its variables. It is in training mode if it has a dropout `key`."""
+
+    model: Captioner
+    variables: Variables
+    key: PRNGKeyArray | None = None
+
+    def encode(self, batch: Batch) -> tuple[EncoderOutput, Variables]:
+        """Return the encoder's output and the updated BatchNorm statistics."""
+        return self._apply("encode", 0, batch, mutable=["batch_stats"])
+
+    def teacher_force(self, encoded: EncoderOutput, targets: Int[Array, "b t"]) -> LogitsAndAttention:
+        """Return each target's logits given the true words before it, and the attention weights if there are any."""
+        return self._apply("teacher_force", 1, encoded, shift_right(targets, START), mutable=["intermediates"])[0]
+
+    def scheduled_sampling(
+        self, encoded: EncoderOutput, targets: Int[Array, "b t"], is_forced: Bool[Array, " t"]
+    ) -> Float[Array, "b t v"]:
+        """Return log-probabilities, feeding the model's own prediction where not `is_forced` (Bengio et al., 2015)."""
+        next_scores, cache = self._step_function(encoded, targets.shape[1])
+
+        def advance(carry: tuple[Array, Cache], position: tuple[Array, ...]) -> tuple[tuple, Array]:
+            (predicted, cache), (index, true, forced) = carry, position
+            scores, cache = next_scores(jnp.where(forced, true, predicted), index, cache)
+            return (scores.argmax(-1), cache), scores
+
+        previous = shift_right(targets, START).T
+        _, scores = lax.scan(advance, (previous[0], cache), (jnp.arange(len(previous)), previous, is_forced))
+        return scores.swapaxes(0, 1)
+
+    def search(self, encoded: EncoderOutput, mask: Bool[Array, " b"], length: int, beam: int = 1) -> Decoded:
+        """Find the most likely captions of up to `length` tokens. Rows where `mask` is false are not decoded."""
+        next_scores, cache = self._step_function(tile_beams(encoded, beam), length)
+        return search(next_scores, cache, jnp.where(mask, length, 0), length, START, END, beam)
+
+    def sample(self, encoded: EncoderOutput, key: PRNGKeyArray, length: int, temperature: float) -> Sampled:
+        """Draw one caption for each clip, with a log-probability that can be differentiated."""
+        next_scores, cache = self._step_function(encoded, length, temperature)
+        return sample(next_scores, cache, key, len(encoded.mask), length, START, END)
+
+    def _step_function(self, encoded: EncoderOutput, length: int, temperature: float = 1) -> tuple[NextScores, Cache]:
+        context, cache = self.model.bind(self.variables).decoder.init_state(encoded, length)
+
+        def next_scores(previous: Array, position: Array, cache: Cache) -> tuple[Array, Cache]:
+            logits, cache = self._apply("step", position + 2, context, cache, previous, position)
+            return jax.nn.log_softmax(logits / temperature), cache
+
+        return next_scores, cache
+
+    def _apply(self, method: str, stream: Int[Array, ""] | int, *arguments: Any, **options: Any) -> Any:
+        rngs = {} if self.key is None else {"dropout": jax.random.fold_in(self.key, stream)}
+        return self.model.apply(self.variables, *arguments, method=method, training=bool(rngs), rngs=rngs, **options)

@@ -1,0 +1,94 @@
+"""Captioning a user's clips, and writing DCASE submission files."""
+
+import csv
+import io
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from etils import epath
+
+from jtrain.contract.recipe import Infer, Row
+from jtrain.data.pipeline.buckets import round_up_coarsely
+from jtrain.data.source import Example
+from jtrain.data.vocabulary import Vocabulary
+from jtrain.errors import InputError
+from jtrain.evaluation.prediction import Request, predict_in_order
+from jtrain.recipes.caption.config import CaptionConfig
+from jtrain.recipes.caption.data.audio import Audio, AudioFile
+from jtrain.recipes.caption.data.audio_index import LIST_SUFFIXES, list_audio
+from jtrain.recipes.caption.data.captions import RESERVED_WORDS, detokenize
+from jtrain.recipes.caption.data.frontend import FrontEnd
+from jtrain.recipes.caption.data.preprocess import Preprocessor
+from jtrain.storage.run_folder import write_atomically
+
+logger = logging.getLogger(__name__)
+
+_MIN_FRAMES = 64
+
+
+def predict_clips(
+    inputs: Iterable[Any],
+    infer: Infer,
+    settings: CaptionConfig,
+    front_end: FrontEnd,
+    preprocess: Preprocessor,
+    vocabulary: Vocabulary,
+) -> Iterator[Row]:
+    """Yield a row for each clip. An input is an audio file, a folder or list of clips, or an array of samples."""
+
+    def prepare(row: Row, clip: Audio | np.ndarray) -> Request:
+        frames = clip.frames(front_end) if isinstance(clip, Audio) else front_end.log_mel(clip)
+        size = round_up_coarsely(len(frames), max(_MIN_FRAMES, preprocess.stride))
+        return Request(preprocess(frames, size), lambda output: describe(output, vocabulary, settings.data.language))
+
+    rows = predict_in_order(_list_clips(inputs, settings.data.root), prepare, infer)
+    return _write_submission(rows, settings.predict.submission) if settings.predict.submission else rows
+
+
+def output_words(output: Example, vocabulary: Vocabulary) -> list[str]:
+    """Return the words that the model generated, without the end token."""
+    count = int(output["lengths"]) - (not output["truncated"])
+    return vocabulary.to_tokens(output["tokens"][:count].tolist(), RESERVED_WORDS)
+
+
+def describe(output: Example, vocabulary: Vocabulary, language: str) -> Row:
+    """Return the fields of a clip's row. `confidence` is the mean probability of the generated tokens."""
+    return {
+        "caption": detokenize(output_words(output, vocabulary), language),
+        "confidence": float(output["probabilities"][: output["lengths"]].mean()),
+        "truncated": bool(output["truncated"]),
+    }
+
+
+def _list_clips(inputs: Iterable[Any], root: str | None) -> Iterator[tuple[str | int, Audio | np.ndarray]]:
+    """Yield each clip with its name. An array is named by its position."""
+    for position, item in enumerate(inputs):
+        if isinstance(item, np.ndarray) and item.ndim == 1 and item.dtype.kind == "f":
+            yield position, item
+        elif not isinstance(item, str | os.PathLike):
+            raise InputError("An input must be a path, or a 1-D array of floating-point samples at audio.rate.")
+        elif os.path.isdir(path := os.fspath(item)) or path.lower().endswith(LIST_SUFFIXES):
+            # A folder or list without clips is tried as an audio file, so that it gets a row with an error.
+            for name, audio in [*list_audio(path, root)] or [(path, AudioFile(path))]:
+                yield audio.path if isinstance(audio, AudioFile) else name, audio
+        else:
+            yield path, AudioFile(path)
+
+
+def _write_submission(rows: Iterable[Row], file: str) -> Iterator[Row]:
+    """Yield the rows unchanged, and then write their captions in the format that DCASE's scorer reads."""
+    captions: dict[str, str] = {}
+    for row in rows:
+        if "caption" in row:
+            if (name := os.path.basename(str(row["input"]))) in captions:
+                raise InputError(f"Two inputs are named {name}, which a submission could not tell apart.")
+            captions[name] = row["caption"]
+        yield row
+    if captions:
+        table = [("file_name", "caption_predicted"), *captions.items()]
+        csv.writer(content := io.StringIO(), lineterminator="\n").writerows(table)
+        write_atomically(epath.Path(os.path.expanduser(file)), content.getvalue().encode(errors="surrogateescape"))
+        logger.info("Wrote %d captions to %s.", len(captions), file)

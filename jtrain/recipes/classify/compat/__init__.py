@@ -1,0 +1,1 @@
+"""Compatibility with PyTorch: its weight files and its layer names."""

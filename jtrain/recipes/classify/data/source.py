@@ -1,0 +1,58 @@
+"""Turns a split of labelled images into examples."""
+
+import hashlib
+import logging
+
+import numpy as np
+
+from jtrain.data.source import Example
+from jtrain.data.splits import Split, SplitSource
+from jtrain.recipes.classify.config import ClassifyConfig
+from jtrain.recipes.classify.data.dataset import LabelledImages, find_name, task_key
+from jtrain.recipes.classify.data.preprocess import preprocess
+
+logger = logging.getLogger(__name__)
+
+
+class ImageSource(SplitSource[LabelledImages]):
+    """Examples with an `image`, its `labels` and a `weight`.
+
+    With raters, training draws one vote at random each time. Evaluation takes the mean of the votes as the label and
+    their number as the weight, which gives the same loss as scoring each vote.
+
+    Creating a source warns of tasks that lack positives or negatives. The validation and test sources have
+    `averaged_tasks`, the positions of the tasks that the mean metrics average over.
+    """
+
+    def __init__(self, split: Split[LabelledImages], config: ClassifyConfig) -> None:
+        super().__init__(split)
+        self.config, names, totals = config, self.dataset.tasks.names, self.dataset.counts(self.rows).sum(0)
+        if lacking := ", ".join(np.compress(~totals.all(1), names)):
+            logger.warning("These lack positives or negatives in %s (-1 is uncertain): %s.", split.name, lacking)
+        if split.name == "train":
+            logger.info("Positives in training: %s.", ", ".join(map("{} {:,}".format, names, totals[:, 1])))
+            if len(set(map(task_key, names))) < len(names):
+                logger.warning("Some of these classes differ only in case or spacing. They are kept apart.")
+        elif split.name != "dense":
+            self.averaged_tasks = _averaged_tasks(config, names)
+
+    def example(self, index: int, rng: np.random.Generator | None) -> Example:
+        row = self.rows[index]
+        labels, weight = self.dataset.labels[row].astype(np.float32), 1
+        if self.dataset.votes is not None:
+            positive, total = self.dataset.votes[row, 1], self.dataset.votes[row].sum()
+            labels[0], weight = (rng.integers(total) < positive, 1) if rng else (positive / total, total)
+        image = preprocess(self.dataset.image(row), self.config, rng)
+        return {"image": image, "labels": labels, "weight": np.array(weight, np.float32)}
+
+    def fingerprint_v1(self) -> str:
+        content = self.dataset.scan.crc32s[self.rows].astype("<u4").tobytes() + self.dataset.label_bytes(self.rows)
+        return f"{len(self)} images with checksum {hashlib.sha256(content).hexdigest()[:12]}"
+
+
+def _averaged_tasks(config: ClassifyConfig, names: list[str]) -> list[int]:
+    """Find `metrics.tasks` among the model's tasks. Those that `data.tasks` leaves out are dropped."""
+    kept = [name for name in config.metrics.tasks if not config.data.tasks or task_key(name) in map(task_key, names)]
+    if len(kept) < len(config.metrics.tasks):
+        logger.warning("metrics.tasks is not within data.tasks, so the means are over %s.", ", ".join(kept) or "all")
+    return [find_name(name, names, "For metrics.tasks, the model", "tasks") for name in kept or names]

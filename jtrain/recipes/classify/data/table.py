@@ -1,0 +1,163 @@
+"""Images listed in a CSV file, with a column for each finding, a column of classes, or a column of votes."""
+
+import collections
+import logging
+import os
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from jtrain.data.formats import tables, text
+from jtrain.data.image_dataset import scan_files
+from jtrain.errors import InputError
+from jtrain.recipes.classify.config import ClassifyDataConfig
+from jtrain.recipes.classify.data.dataset import NEGATIVE, POSITIVE, LabelledImages, Tasks, find_name, task_key
+from jtrain.recipes.classify.data.votes import count_votes
+
+logger = logging.getLogger(__name__)
+
+# Column names, as `tables.column_name` normalises them.
+_PATIENT, _STUDY, _CLASS = ("patient", "patientid", "subjectid"), ("study", "studyid"), ("label", "class", "category")
+_METADATA = ("", "sex", "gender", "age", "frontal/lateral", "ap/pa", "split", "fold", "model")
+_NOT_TASKS = (*_METADATA, "id", "index", "unnamed:0", *_PATIENT, *_STUDY, *tables.PATH_NAMES)
+
+_LABEL = re.compile(r"(\+?1|-?0|-1|-2)([.,]0*)?([eE][-+]?0+)?")
+_LABEL_WORDS = {"": NEGATIVE, "true": POSITIVE, "false": NEGATIVE}
+_MISSING_VALUES = ("na", "n/a", "#n/a", "nan", "null", "?", "-")
+_MAX_CLASSES, _MAX_VIEWS = 1000, 5
+
+
+class ImageTable(LabelledImages):
+    """The rows of a CSV file that has a header and a column of image paths.
+
+    Args:
+        file: The CSV file.
+        config: The `data` keys.
+        where: A filter on the rows, as `COLUMN=VALUE,VALUE`.
+        tasks: The model's tasks. With None they are taken from `data.tasks`, or else from the file's columns.
+    """
+
+    def __init__(self, file: str, config: ClassifyDataConfig, where: str | None, tasks: Tasks | None) -> None:
+        self.origin, self.bad_rows, lines = file, [], text.read_lines(file)
+        header = tables.find_header(lines, lambda names: len(names) > 1 and any(x in tables.PATH_NAMES for x in names))
+        if header is None:
+            raise InputError(f"{file} has no header with a column Path and a column of labels. Add one, and use CSV.")
+        self._header, self._rows = header, list(tables.read_body(file, lines, header, True, self.bad_rows))
+        if where:
+            name, _, values = where.partition("=")
+            kept = {value.strip() for value in values.split(",")}
+            self._rows = [row for row, cell in zip(self._rows, self._column(name), strict=True) if cell in kept]
+        if not self._rows and not self.bad_rows:
+            raise InputError(f"{file} has no row in which {where}." if where else f"{file} has no rows.")
+        self.line_numbers = [row.number for row in self._rows]
+        paths = self._optional_column(tables.PATH_NAMES)
+        self.names = _resolve_paths(paths, file, config.root)
+        known = tasks.names if tasks else config.tasks
+        if config.votes:
+            cells = self._column(config.votes)
+            self.set_votes(votes := count_votes(cells, config.restore_zeros, self.place), config.votes)
+            cause = "has the votes {!r}, not zeros and ones; format that column as text"
+            self.add_bad_rows({row: cause.format(cells[row]) for row in np.flatnonzero(~votes.any(1)).tolist()})
+        elif tasks.exclusive if tasks else self._has_classes(known):
+            self._read_classes(known)
+        else:
+            self._read_findings(known or self._find_tasks())
+        self._read_groups(paths)
+        self.scan, errors = scan_files(self.names, f"{file} where {where}" if where else file)
+        self.add_bad_rows({row: f"{self.names[row]} {cause}" for row, cause in errors.items()}, "the image")
+        del self._rows  # The data set is pickled for each worker, which does not need the cells.
+
+    def _column(self, name: str) -> list[str]:
+        """Return the cells of a column that must exist."""
+        index = find_name(name, self._header.written, self.origin, "columns")
+        return [row.cells[index] for row in self._rows]
+
+    def _optional_column(self, synonyms: Sequence[str]) -> list[str]:
+        """Return the cells of the column that has one of these names, or an empty list if there is none."""
+        names = [name for name in self._header.written if tables.column_name(name) in synonyms]
+        if len(names) > 1:
+            raise InputError(f"{self.origin}:{self._header.number}: {' and '.join(names)} mean the same. Keep one.")
+        return self._column(names[0]) if names else []
+
+    def _has_classes(self, known: Sequence[str]) -> bool:
+        """Decide whether the file's labels are classes or findings, given the names in `data.tasks`."""
+        cells = self._optional_column(_CLASS)
+        if known and set(map(task_key, known)) <= set(map(task_key, self._header.written)):
+            return False
+        # One typo or missing value among zeros and ones does not make a column of classes.
+        others = collections.Counter(x for x in cells if _parse_label(x) is None and x.lower() not in _MISSING_VALUES)
+        has_classes = 2 * others.total() > len(cells) or max(others.values(), default=0) > 1
+        findings = [name for name in self._label_columns() if tables.column_name(name) not in _CLASS]
+        if has_classes and findings and not known:
+            raise InputError(
+                f"{self.origin} has both a column of classes and findings such as {findings[0]}. "
+                "List the classes or the findings in data.tasks."
+            )
+        return has_classes
+
+    def _read_classes(self, known: Sequence[str]) -> None:
+        cells = self._optional_column(_CLASS)
+        if len(cells) < len(self) or len(set(cells)) > _MAX_CLASSES:
+            raise InputError(f"{self.origin} needs a column Label, with at most {_MAX_CLASSES:,} classes.")
+        self.set_classes([_strip_decimals(text.normalise(cell)) for cell in cells], known)
+
+    def _read_findings(self, names: Sequence[str]) -> None:
+        self.tasks, self.labels = Tasks(list(names), exclusive=False), np.zeros((len(self), len(names)), np.int8)
+        for task, name in enumerate(names):
+            cells = self._column(name)
+            values = {cell: _parse_label(cell) for cell in set(cells)}
+            self.labels[:, task] = [values[cell] or 0 for cell in cells]
+            bad = {row: f"is {cell!r}, not 1, 0, -1 or blank" for row, cell in enumerate(cells) if values[cell] is None}
+            self.add_bad_rows(bad, name)
+
+    def _label_columns(self) -> list[str]:
+        """Name the columns whose filled cells are mostly labels. One typo is then a bad row, not a lost task."""
+        names = []
+        for index, name in enumerate(self._header.written):
+            if tables.column_name(name) not in _NOT_TASKS:
+                filled = collections.Counter(row.cells[index] for row in self._rows if row.cells[index])
+                if 2 * sum(count for cell, count in filled.items() if _parse_label(cell) is not None) > filled.total():
+                    names.append(name)
+        return names
+
+    def _find_tasks(self) -> list[str]:
+        if not (names := self._label_columns()):
+            raise InputError(f"{self.origin} has no column of 1, 0, -1 or blank, nor a column Label of classes.")
+        others = ", ".join(name for name in self._header.written if name and name not in names)
+        logger.info("data.tasks is not set, so every column of labels is a task. These columns are not: %s.", others)
+        return names
+
+    def _read_groups(self, paths: Sequence[str]) -> None:
+        """Read patients and studies from their columns, or from paths that end in patientN/studyN/FILE."""
+        matches = [re.search(r"(patient\d+)[/\\](study\d+)[/\\][^/\\]+$", path) for path in paths]
+        patients = self._optional_column(_PATIENT) or [match[1] if match else "" for match in matches]
+        studies = self._optional_column(_STUDY) or [match[2] if match else "" for match in matches]
+        # One patient may be patient00109 in a path, 109 after a spreadsheet, and 109.0 after pandas.
+        patients = [re.sub(r"^(?:patient)?0*(?=\d+$)", "", _strip_decimals(patient)) for patient in patients]
+        self.patients = patients if any(patients) else ()
+        if any(studies):
+            self.studies = [f"{p}/{s}" if s else path for p, s, path in zip(patients, studies, paths, strict=True)]
+            if (most := max(collections.Counter(self.studies).values())) > _MAX_VIEWS:
+                logger.warning("%s has a study of %d images, scored as one. Check its column Study.", self.origin, most)
+
+
+def _strip_decimals(cell: str) -> str:
+    """Turn `2.0` or `2,0` into `2`."""
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", cell)
+
+
+def _parse_label(cell: str) -> int | None:
+    """Return the label that a cell holds, or None if it holds something else."""
+    match = _LABEL.fullmatch(cell.replace("\N{MINUS SIGN}", "-"))
+    return int(match[1]) if match else _LABEL_WORDS.get(cell.lower())
+
+
+def _resolve_paths(paths: Sequence[str], file: str, root: str | None) -> list[str]:
+    """Locate the images. CheXpert's paths begin with the name of the CSV's own folder, which may have been renamed."""
+    folder = os.path.dirname(file)
+    top, _, rest = (paths[0] if paths else "").replace("\\", "/").partition("/")
+    is_own_folder = top == os.path.basename(folder) or top.startswith("CheXpert-v")
+    if root is None and rest and is_own_folder and not os.path.isdir(os.path.join(folder, top)):
+        paths = [path.replace("\\", "/").removeprefix(f"{top}/") for path in paths]
+    return [text.resolve_path(path, root or folder) for path in paths]

@@ -1,0 +1,51 @@
+"""Probabilities, decisions and class activation maps for a user's images."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from scipy import special
+
+from jtrain.contract.recipe import Infer, Row
+from jtrain.data.formats.images import encode_png
+from jtrain.data.source import Example
+from jtrain.evaluation import image_inputs
+from jtrain.evaluation.prediction import Request, predict_in_order
+from jtrain.recipes.classify.config import ClassifyConfig
+from jtrain.recipes.classify.data.dataset import Tasks
+from jtrain.recipes.classify.data.preprocess import preprocess
+from jtrain.recipes.classify.figures import draw_map
+from jtrain.storage.outputs import OutputFolder, file_stem
+
+
+def describe(output: Example, tasks: Tasks) -> Row:
+    """Turn one image's logits into a probability and a decision for each task, and for classes the likeliest."""
+    logits = output["logits"]
+    return ({"class": tasks.names[logits.argmax()]} if tasks.exclusive else {}) | {
+        "probabilities": dict(zip(tasks.names, special.expit(logits.astype(float)).tolist(), strict=True)),
+        "decisions": dict(zip(tasks.names, (logits >= output["thresholds"]).tolist(), strict=True)),
+    }
+
+
+def predict_images(
+    inputs: Iterable[Any], infer: Infer, config: ClassifyConfig, tasks: Tasks, maps: OutputFolder | None
+) -> Iterator[Row]:
+    """Yield a row for each image. If `maps` is given, class activation maps are written there."""
+
+    def prepare(row: Row, item: Any) -> Request:
+        name, pixels = str(row["input"]), preprocess(image_inputs.open_image(item), config)
+
+        def finish(output: Example) -> Row:
+            fields = describe(output, tasks)
+            if maps:
+                fields["maps"] = {}
+                for task in [fields["class"]] if tasks.exclusive else tasks.names:
+                    # The stem ends in a checksum, since inputs in different folders often share a name, as in CheXpert.
+                    stem = file_stem(f"{Path(name).stem[:20]} {task}", ascii((name, task)).encode() + pixels.tobytes())
+                    picture = draw_map(pixels, output["maps"][..., tasks.names.index(task)])
+                    fields["maps"][task] = maps.write(f"{stem}.png", encode_png(picture))
+            return fields
+
+        return Request({"image": pixels}, finish)
+
+    return predict_in_order(image_inputs.expand(inputs), prepare, infer, chunk_size=128)

@@ -1,0 +1,1 @@
+"""Reading the original's checkpoints."""

@@ -1,0 +1,1 @@
+"""Questions, and the images, masks and letters that go with them."""

@@ -1,0 +1,161 @@
+"""Extracts features from images with a frozen ResNet, and writes them to HDF5 files."""
+
+import functools
+import hashlib
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import filelock
+import h5py
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tqdm
+from jaxtyping import Float, UInt8
+
+from jtrain.contract.recipe import Variables
+from jtrain.data import cache
+from jtrain.data.formats import hub
+from jtrain.data.formats.handles import open_hdf5
+from jtrain.data.image_dataset import scan_files
+from jtrain.errors import InputError, TrainingError
+from jtrain.nn.layers.backbones import Resnet
+from jtrain.recipes.clevr.config import FeaturesConfig
+from jtrain.recipes.clevr.data.images import DIGESTS, DONE, NAMES, ImageFiles
+from jtrain.storage import weights
+from jtrain.storage.torch_import import StateDictConverter, read_pytorch
+
+logger = logging.getLogger(__name__)
+
+# ImageNet's last standard deviation is 0.225. The original has 0.224, and its trained weights expect that.
+_MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.224]], np.float32)
+_BATCH_SIZE = 16
+_SOURCE = "made_from"
+
+Pixels = UInt8[np.ndarray | jax.Array, "b height width 3"]
+
+
+class FeatureExtractor:
+    """The first stages of a pretrained ResNet. Its weights are read when they are first needed."""
+
+    def __init__(self, settings: FeaturesConfig) -> None:
+        self._settings, self.size = settings, (settings.size, settings.size)
+        self._net = Resnet(kind=settings.backbone or "resnet101", stages=settings.stages)
+        self._compiled = jax.jit(self._apply)
+
+    @functools.cached_property
+    def _shapes(self) -> tuple[jax.ShapeDtypeStruct, Variables]:
+        init = functools.partial(self._net.init_with_output, training=False)
+        return jax.eval_shape(init, jax.random.key(0), jnp.zeros((1, *self.size, 3)), jnp.ones(1, bool))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shapes[0].shape[1:]
+
+    @functools.cached_property
+    def _variables(self) -> Variables:
+        source, stages = self._settings.weights, self._settings.stages
+        left_out = ("fc.", *(f"layer{stage}." for stage in range(stages + 1, 5)))
+        tensors = read_pytorch(hub.weights_file(source)).tensors
+        converter = StateDictConverter({name: x for name, x in tensors.items() if not name.startswith(left_out)})
+        converter.backbone()
+        found = converter.result()
+        weights.check_fit(found, weights.by_path(self._shapes[1]), source, "Set features.backbone to its network.")
+        return jax.device_put(weights.as_variables(found))
+
+    def _apply(self, variables: Variables, pixels: Pixels) -> Any:
+        return self._net.apply(variables, (pixels / 255 - _MEAN) / _STD, jnp.ones(len(pixels), bool), training=False)
+
+    def __call__(self, pixels: Pixels) -> Float[jax.Array, "b h w c"]:
+        """Return the features of a batch. It also works inside another compiled program."""
+        with jax.ensure_compile_time_eval():
+            variables = self._variables
+        return self._compiled(variables, pixels)
+
+    def identity(self, files: Mapping[int, str]) -> str:
+        """Digest what these files' features depend on, without reading them. A file of features stores this."""
+        listed = [(image, os.path.basename(path), os.path.getsize(path)) for image, path in sorted(files.items())]
+        inputs = self._net.kind, self._settings.weights, self.size, self.shape, listed
+        return hashlib.sha256(ascii(inputs).encode()).hexdigest()
+
+    def cached(self, files: Mapping[int, str]) -> str:
+        """Return the path of a file in the cache that has these images' features, writing it if needed."""
+        stamps = map(cache.file_stamp, [self._settings.weights, *files.values()])
+        file = str(cache.cache_file(ascii([self.identity(files), *stamps]), ".h5"))
+        self.write(files, file)
+        return file
+
+    def write(self, files: Mapping[int, str], output: str) -> None:
+        """Write each image's features in the row of its index, resuming where an earlier attempt stopped."""
+        try:
+            os.makedirs(os.path.dirname(os.path.abspath(output)), exist_ok=True)
+            with filelock.FileLock(f"{output}.lock"):
+                if not os.path.exists(output):
+                    self._create(files, output)
+                with open_hdf5(output) as opened:
+                    source, done = opened.attrs.get(_SOURCE), opened.attrs.get(DONE)
+                if source != self.identity(files):
+                    raise InputError(f"{output} was made from other images or with other settings. Name a new file.")
+                if done is not None:
+                    self._fill(files, output, int(done))
+        except OSError as error:
+            raise TrainingError(f"{output} cannot be written: {error}. The same command goes on from here.") from None
+
+    def _create(self, files: Mapping[int, str], output: str) -> None:
+        """Write the file's whole layout first, so that a kill while the rows are being filled cannot break it."""
+        self._variables  # noqa: B018 - Wrong weights should leave no file behind.
+        height, width, channels = self.shape
+        names = [os.path.basename(files.get(image, "")).encode(errors="replace") for image in range(max(files) + 1)]
+        digests = np.zeros(len(names), np.uint64)
+        digests[list(files)] = scan_files(list(files.values()), output)[0].digests
+        with h5py.File(partial := f"{output}.partial", "w") as opened:
+            features = opened.create_dataset("features", (len(names), channels, height, width), np.float32)
+            features[-1] = 0
+            opened.create_dataset(NAMES, data=names, dtype=h5py.string_dtype())
+            opened[DIGESTS] = digests ^ np.uint64(cache.digest(f"{self._net.kind} {self.size} {self.shape}"))
+            opened.attrs.update({_SOURCE: self.identity(files), DONE: 0})
+        os.replace(partial, output)
+
+    def _fill(self, files: Mapping[int, str], output: str, done: int) -> None:
+        order, store = sorted(files), ImageFiles(files, self.size)
+        gigabytes = len(order) * np.prod(self.shape) * 4e-9
+        logger.info("Writing features of %d images, %.1f GB, to %s; %d are done.", len(order), gigabytes, output, done)
+        with h5py.File(output, "r+") as opened, tqdm.tqdm(total=len(order), initial=done, disable=None) as progress:
+            for start in range(done, len(order), _BATCH_SIZE):
+                chunk = order[start : start + _BATCH_SIZE]
+                pixels = [*map(store.read, chunk)]
+                # A short last chunk is padded, to avoid a second compilation.
+                features = np.asarray(self(np.resize(pixels, (min(len(order), _BATCH_SIZE), *store.shape))))
+                for image, maps in zip(chunk, features, strict=False):
+                    opened["features"][image] = np.moveaxis(maps, -1, 0)
+                opened.flush()
+                opened.attrs.modify(DONE, start + len(chunk))
+                progress.update(len(chunk))
+            del opened.attrs[DONE]
+
+
+class Preprocessor(NamedTuple):
+    """Turns images into what a model takes: the pixels themselves, or the ResNet's features."""
+
+    from_pixels: bool
+    shape: tuple[int, ...]
+    """The height, width and channels of the model's input."""
+    extractor: FeatureExtractor
+
+    @property
+    def input_size(self) -> tuple[int, ...]:
+        """The height and width that images must be resized to."""
+        return self.shape[:2] if self.from_pixels else self.extractor.size
+
+    def __call__(self, pixels: Pixels) -> np.ndarray | jax.Array:
+        if self.from_pixels:
+            return pixels
+        self.check(self.extractor.shape, "The network under `features`")
+        return self.extractor(pixels)
+
+    def check(self, shape: tuple[int, ...], origin: str) -> None:
+        if shape != self.shape:
+            given, wanted = (f"{c} x {h} x {w}" for h, w, c in (shape, self.shape))
+            raise InputError(f"{origin}: these are {given}, but the model takes {wanted}.")

@@ -1,0 +1,198 @@
+"""Where a question's image comes from: an array, image files, or an HDF5 file of features.
+
+Each kind has a `shape` of height, width and channels. `read(index)` returns the model's input, and `photo(index)` an
+image to draw on, if there is one.
+"""
+
+import functools
+import logging
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+
+import h5py
+import numpy as np
+from jaxtyping import UInt8
+from PIL import Image
+
+from jtrain.data import cache
+from jtrain.data.dataset import Digests
+from jtrain.data.formats import images, text
+from jtrain.data.formats.handles import ReopensInWorkers, open_hdf5
+from jtrain.data.image_dataset import scan_files
+from jtrain.errors import BadInputError, InputError
+from jtrain.recipes.clevr.data.paths import is_hdf5
+
+logger = logging.getLogger(__name__)
+
+NAMES, DONE = "image_filenames", "rows_done"
+"""What `jtrain features` adds to the original's layout: a data set, and an attribute until the file is finished."""
+
+
+DIGESTS = "image_digests"
+"""A further data set of `jtrain features`, which identifies the image in each row."""
+
+
+class ImageArray:
+    """Images in memory."""
+
+    def __init__(self, pixels: UInt8[np.ndarray, "n h w 3"]) -> None:
+        self._pixels, self.shape = pixels, pixels.shape[1:]
+
+    def read(self, image: int) -> np.ndarray:
+        return self._pixels[image]
+
+    def photo(self, image: int) -> Image.Image:
+        return Image.fromarray(self.read(image))
+
+
+class ImageFiles:
+    """Image files by index, which are resized to `size` as they are read."""
+
+    def __init__(self, files: Mapping[int, str], size: Sequence[int]) -> None:
+        self._files, self.shape = files, (*size, 3)
+
+    def read(self, image: int) -> np.ndarray:
+        return resize(self.photo(image), self.shape)
+
+    def photo(self, image: int) -> Image.Image:
+        try:
+            return images.decode(images.read_file(self._files[image]))
+        except BadInputError as error:
+            raise InputError(f"{self._files[image]} {error}.") from None
+
+
+class Hdf5Array(ReopensInWorkers):
+    """The data set `key` of an HDF5 file, which is read one row at a time. `axes` names the axes that it must have."""
+
+    handle = "array"
+
+    def __init__(self, file: str, key: str, *axes: str) -> None:
+        self._file, self._key = file, key
+        if not (isinstance(self.array, h5py.Dataset) and self.array.ndim == len(axes)):
+            raise InputError(f"{file} needs a data set `{key}` of [{', '.join(axes)}].")
+
+    @functools.cached_property
+    def array(self) -> h5py.Dataset:
+        return open_hdf5(self._file).get(self._key)
+
+    def digests(self, rows: list[int]) -> Digests:
+        """Digest about eight evenly spaced slices of each row, because such files reach 100 GB. It is cached."""
+        name, step = f"{self._file}, {self._key} rows {rows[0]} to {rows[-1]}", max(self.array.shape[1] // 8, 1)
+        digests, stamps = np.zeros(len(rows), np.uint64), np.array(rows, np.uint64) ^ cache.file_stamp(self._file)
+        cache.scan(name, name, [digests], lambda index: [cache.digest(self.array[rows[index], ::step])], stamps)
+        return digests
+
+
+class FeatureFile(Hdf5Array):
+    """An HDF5 file of features. `photos` are the images that it was made from, if known."""
+
+    def __init__(self, file: str, photos: ImageFiles | None = None) -> None:
+        super().__init__(file, "features", "images", "channels", "height", "width")
+        self._photos, self.shape = photos, (*self.array.shape[2:], self.array.shape[1])
+        if DONE in self.array.file.attrs:
+            raise InputError(f"{file} is not finished. Run the same `jtrain features` command again.")
+
+    def read(self, image: int) -> np.ndarray:
+        return np.moveaxis(self.array[image], 0, -1).astype(np.float32, order="C")
+
+    def digests(self, rows: list[int]) -> Digests:
+        """Use the images' own digests if the file has them. Features differ in their last bits between machines."""
+        return self.array.file[DIGESTS][()][rows] if DIGESTS in self.array.file else super().digests(rows)
+
+    def photo(self, image: int) -> Image.Image | None:
+        return self._photos.photo(image) if self._photos else None
+
+    def check(self, used: list[int], names: Mapping[int, str], origin: str) -> dict[int, str]:
+        """Refuse questions that are evidently about other images, and return the errors of images without features.
+
+        The original's files hold no names to compare, so they can only get a warning.
+        """
+        opened = self.array.file
+        stored_names = opened[NAMES].asstr()[()].tolist() if NAMES in opened else []
+        mismatch, count = f"{origin} and {self._file} do not belong together", len(self.array)
+        if used[-1] >= count:
+            raise InputError(f"{mismatch}: the first asks about image {used[-1]:,}, and the second has {count:,}.")
+        if not stored_names and used[-1] + 1 == len(used) < count:
+            message = "%s asks about the first %d of the %d images in %s. Are they of the same split?"
+            logger.warning(message, origin, len(used), count, self._file)
+        errors = {}
+        for image in used if stored_names else ():
+            stored, asked = stored_names[image], os.path.basename(names.get(image, ""))
+            if not stored:
+                errors[image] = f"{self._file} has no features of image {image}"
+            elif asked and text.normalise(asked) != text.normalise(stored):
+                raise InputError(f"{mismatch}: image {image} is {asked} there, but {stored} here.")
+        return errors
+
+
+ImageStore = ImageArray | ImageFiles | FeatureFile
+
+
+def scan_images(
+    path: str, used: list[int], names: Mapping[int, str], origin: str
+) -> tuple[dict[int, str], Digests, dict[int, str]]:
+    """Check the `used` images of a folder or a file of features, which the questions in `origin` ask about.
+
+    Returns:
+        The intact image files by index, a digest for each of `used`, and what is wrong with the others by index.
+    """
+    if is_hdf5(path):
+        store = FeatureFile(path)
+        errors = store.check(used, names, origin)
+        return {}, store.digests(used), errors
+    if not os.path.isdir(path):
+        raise InputError(f"{path} is neither a folder of images nor an .h5 file of features.")
+    files = _find_files(used, names, path)
+    scan, causes = scan_files(files, f"{path}, images {used[0]} to {used[-1]}")
+    errors = {used[position]: f"{files[position]} {cause}" for position, cause in causes.items()}
+    return {image: file for image, file in zip(used, files, strict=True) if image not in errors}, scan.digests, errors
+
+
+def resize(image: Image.Image, size: Sequence[int]) -> UInt8[np.ndarray, "h w 3"]:
+    return np.asarray(image.convert("RGB").resize((size[1], size[0]), Image.Resampling.BICUBIC))
+
+
+def index_in_name(name: str) -> int | None:
+    """Return the number that ends a file's name, such as 10 for CLEVR_val_000010.png, or None."""
+    match = re.search(r"(?<!\d)(\d{1,7})\.\w+$", name)
+    return int(match[1]) if match else None
+
+
+def images_by_index(folder: str) -> dict[int, str]:
+    """Return a folder's images by the number that ends each name, as in CLEVR_val_000010.png."""
+    files: dict[int, str] = {}
+    for path in images.find_images(folder) if os.path.isdir(folder) else ():
+        if (index := index_in_name(path)) is None:
+            raise InputError(f"{path} must end in its image's index, as CLEVR_val_000010.png does.")
+        if files.setdefault(index, path) != path:
+            raise InputError(f"{path} and {files[index]} have the same index. Name one split's folder.")
+    if not files:
+        raise InputError(f"{folder} is not a folder with images in it.")
+    return files
+
+
+def _find_files(used: list[int], names: Mapping[int, str], folder: str) -> list[str]:
+    """Find each image by its name or, if any has none, by its index. A missing one gets the path that was expected."""
+    if set(used) - names.keys():
+        numbered = images_by_index(folder)
+        return [numbered.get(image, f"{folder}/*_{image:06}.png") for image in used]
+    below = {text.normalise(os.path.basename(path)): path for path in images.find_images(folder)}
+    direct = [(text.resolve_path(names[image], folder), text.normalise(names[image])) for image in used]
+    return [path if os.path.isfile(path) else below.get(name, path) for path, name in direct]
+
+
+def local_copy(file: str, folder: str) -> str:
+    """Copy a file to a faster disk, once for each version of it. Runs that share the folder share the copy."""
+    copy = os.path.join(folder, f"{cache.file_stamp(file):016x}-{os.path.basename(file)}")
+    if not os.path.exists(copy):
+        logger.info("Copying %s to %s.", file, copy)
+        try:
+            os.makedirs(folder, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as partial:
+                os.replace(shutil.copyfile(file, f"{partial}/copy"), copy)
+        except OSError as error:
+            raise InputError(f"{file} cannot be copied to data.local_copy, {folder} ({error.strerror}).") from None
+    return copy

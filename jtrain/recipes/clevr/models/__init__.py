@@ -1,0 +1,1 @@
+"""The program generator, the execution engine and the baselines."""

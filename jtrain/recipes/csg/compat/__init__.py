@@ -1,0 +1,1 @@
+"""Formats of other tools: 3DCSGNet's checkpoints, and OpenSCAD source."""

@@ -1,0 +1,1 @@
+"""The two networks, and the search that turns their predictions into a program."""

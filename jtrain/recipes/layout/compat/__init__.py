@@ -1,0 +1,1 @@
+"""Importing the weights of the original Text2Scene, and of Hugging Face BERTs."""

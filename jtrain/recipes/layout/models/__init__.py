@@ -1,0 +1,1 @@
+"""The Text2Scene network, its parts, and decoding."""

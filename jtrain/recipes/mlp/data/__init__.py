@@ -1,0 +1,1 @@
+"""Reading a table of numbers, and turning its rows into examples."""

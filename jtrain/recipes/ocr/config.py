@@ -1,0 +1,225 @@
+"""The OCR recipe's config keys. The defaults describe the compact model."""
+
+import collections
+import math
+from typing import Annotated, Literal
+
+from jtrain.data.formats.text import normalise
+from jtrain.data.vocabulary import Vocabulary, describe_characters
+from jtrain.errors import InputError
+from jtrain.schema.core import Config, SplitConfig
+from jtrain.schema.keys import FIXED, IN_EVAL, TRAINING_PATH, Section, TrainingPath
+from jtrain.schema.types import Count, Fraction, NonNegative, NonNegativeInt, Probability, Rule, between
+
+PATCH = 2
+"""The compact encoder folds PATCH x PATCH pixels into channels (space to depth) before its first convolution."""
+
+
+class OcrDataConfig(SplitConfig):
+    """Where the lines come from, and how they are scaled."""
+
+    vocabulary: Annotated[str | None, FIXED] = None
+    """The characters, in order. By default, those of `init_from` and then those of the training data."""
+    without_mask_id: bool = False
+    """Set this to import VietOCR weights from before August 2020, which reserve three token ids instead of four."""
+    quoted: bool | None = None
+    """Whether tab-separated cells are quoted as a spreadsheet quotes them. By default this is detected."""
+    path_column: str | None = None
+    """The table's column of image paths. By default it is found by its name."""
+    text_column: str | None = None
+    """The table's column of labels. By default it is found by its name."""
+    fonts: Annotated[tuple[str, ...], TRAINING_PATH] = ()
+    """Font files, or folders of them, to render training lines in. With only `data.corpus` set, DejaVu is used."""
+    corpus: TrainingPath = None
+    """A text file to render training lines from. With only `data.fonts` set, the labels or the demo's text are used."""
+    rendered_lines: Annotated[int, between(1, 10_000_000)] | None = None
+    """How many lines to render. By default, as many as there are real training lines, or 20,000 if there are none."""
+    rendered_length: Annotated[int, between(1, 200)] = 40
+    """The most characters in a rendered line, not counting combining marks at its end."""
+    demo_examples: Count = 40_000
+    """The number of demo training lines. Validation has a tenth as many, at most 1,000."""
+    right_to_left: Annotated[bool, FIXED] = False
+    """Mirror every image, for scripts that are written from right to left."""
+    trim: bool = False
+    """Crop each image to its ink, in training and in prediction."""
+    straighten: bool = False
+    """Level each line that slopes or wanders, and then trim it."""
+    height: Annotated[int, between(2, 512), FIXED] = 32
+    """The height in pixels that every line is scaled to."""
+    min_width: Count = 8
+    """A line that is narrower at the model's height is stretched to this width."""
+    max_width: Annotated[int, between(1, 16384)] = 4096
+    """A line that is wider at the model's height is refused, unless `data.squeeze` is set."""
+    width_step: Count = 1
+    """Each line is stretched to a multiple of this width."""
+    squeeze: bool = False
+    """Squeeze a line that is too wide to `data.max_width`, with a warning, instead of refusing it."""
+    stretch: Annotated[Annotated[float, between(1, 4)] | None, FIXED] = None
+    """Widen all lines by this factor, to give CTC enough frames. By default it is inherited, or fitted to the data."""
+    buckets: Annotated[int, between(1, 8)] = 5
+    """The most widths that training batches are padded to. Each is compiled once."""
+
+    @property
+    def renders(self) -> bool:
+        """Whether training lines are rendered from the user's fonts or text."""
+        return bool(self.fonts or self.corpus)
+
+    def given_vocabulary(self) -> Vocabulary | None:
+        """Return `data.vocabulary`, if it is set."""
+        if (characters := self.vocabulary) is None:
+            return None
+        # Normalising would merge or reorder marks that are listed on their own, and so shift the ids of trained
+        # weights. It is done only if a character repeats, which shows that accented letters were typed decomposed.
+        if len(set(characters)) < len(characters):
+            characters = normalise(characters)
+        if repeated := [character for character, count in collections.Counter(characters).items() if count > 1]:
+            raise InputError(f"data.vocabulary lists {describe_characters(repeated)} more than once.")
+        return Vocabulary(characters)
+
+
+class AugmentConfig(Section):
+    """Random changes to the training images."""
+
+    warp: Probability = 0.0
+    """The share of lines that get a random slant, tilt and width, and sometimes a blur."""
+    distort: Probability = 0.0
+    """The share of lines whose slant, spacing, letter sizes and stroke weight are varied, as if by another writer."""
+    colour: Annotated[float, between(0, 0.5)] = 0.0
+    """The largest random change in brightness, contrast, saturation and hue."""
+    zoom: Annotated[float, between(1, 4)] = 1.0
+    """The largest factor by which a line is enlarged or shrunk about its centre."""
+    vietocr: bool = False
+    """Apply VietOCR's set: inversion, colour jitter, motion blur, brightness, perspective and a stray stroke."""
+
+
+class ModelConfig(Section):
+    """The network and its sizes."""
+
+    architecture: Literal["compact", "vietocr"] = "compact"
+    """`compact` is a small network with a CTC head and an attention decoder. `vietocr` is VietOCR's."""
+    backbone: Literal["vgg", "resnet"] = "vgg"
+    """The convolutional network. `resnet` needs the `vietocr` architecture."""
+    head: Literal["transformer", "seq2seq"] = "transformer"
+    """The sequence model. `seq2seq` is a GRU encoder and decoder, and needs the `vietocr` architecture."""
+    channels: tuple[Count, ...] = (32, 64, 96)
+    """The channels of each VGG stage."""
+    depths: tuple[Count, ...] = (1, 1, 2)
+    """The number of convolutions in each VGG stage."""
+    pools: tuple[tuple[Count, Count], ...] = ((2, 2), (2, 1), (1, 1))
+    """The height and width of the pooling window after each VGG stage."""
+    features: Annotated[Count, Rule(lambda features: features % 2 == 0, "even")] = 128
+    """The width of the sequence layers, and of the ResNet's last stages."""
+    heads: Count = 4
+    """The transformer's attention heads."""
+    feedforward: Count = 256
+    """The hidden width of the transformer's feed-forward layers."""
+    encoder_layers: NonNegativeInt = 2
+    """The encoder's layers along the line: 1-D convolutions in the compact model, else transformer layers."""
+    decoder_layers: Count = 1
+    """The transformer decoder's layers."""
+    guided: bool = False
+    """Centre the decoder's attention on the frame where CTC expects the next character."""
+    encoder_hidden: Count = 256
+    """The state size of the `seq2seq` encoder, in each direction."""
+    decoder_hidden: Count = 256
+    """The state size of the `seq2seq` decoder."""
+    embedding: Count = 256
+    """The size of the `seq2seq` decoder's token embeddings."""
+    dropout: Fraction = 0.1
+    """The dropout rate inside the sequence layers."""
+    input_dropout: Fraction | None = None
+    """The dropout rate on the inputs of the transformer or the GRUs. By default, `model.dropout`."""
+    encoder_dropout: Fraction = 0.1
+    """The dropout rate on the VGG's output."""
+
+    @property
+    def is_compact(self) -> bool:
+        return self.architecture == "compact"
+
+    @property
+    def image_channels(self) -> int:
+        return 1 if self.is_compact else 3
+
+    @property
+    def input_dropout_rate(self) -> float:
+        return self.dropout if self.input_dropout is None else self.input_dropout
+
+    @property
+    def stride_y(self) -> int:
+        """The rows of pixels that one row of the encoder's last feature map needs."""
+        return 32 if self.backbone == "resnet" else self._vgg_stride(0)
+
+    @property
+    def stride_x(self) -> int:
+        """The columns of pixels for each column of that map, which in the compact model is one CTC frame."""
+        return 4 if self.backbone == "resnet" else self._vgg_stride(1)
+
+    def _vgg_stride(self, axis: int) -> int:
+        return (PATCH if self.is_compact else 1) * math.prod(pool[axis] for pool in self.pools)
+
+
+class LossConfig(Section):
+    """The training loss."""
+
+    ctc_weight: NonNegative = 1.0
+    """The weight of the compact model's CTC loss. The attention decoder's loss has weight 1."""
+    label_smoothing: Fraction = 0.0
+    """Label smoothing in the attention decoder's loss."""
+    input_noise: Fraction = 0.0
+    """The share of the decoder's input characters that are masked in training."""
+
+
+class DecodeConfig(Section):
+    """How frames become text."""
+
+    role = IN_EVAL
+
+    method: Literal["ctc", "attention", "joint"] | None = None
+    """By default, CTC. With a beam above 1, or no CTC head, the attention decoder. `joint` scores with both."""
+    beam: Annotated[int, between(1, 64)] = 1
+    """The beam width. 1 is greedy decoding, and `ctc` ignores it."""
+    ctc_weight: Probability = 0.5
+    """CTC's share of the score in `joint` decoding."""
+    max_length: Annotated[int, between(1, 4096)] = 1024
+    """The most tokens in a prediction, counting the end token."""
+
+
+class OcrConfig(Config):
+    """The whole config of an OCR run."""
+
+    data: OcrDataConfig
+    augment: AugmentConfig
+    model: ModelConfig
+    loss: LossConfig
+    decode: DecodeConfig
+
+    @property
+    def has_ctc(self) -> bool:
+        """Whether the model has a CTC head that is trained."""
+        return self.model.is_compact and self.loss.ctc_weight > 0
+
+    @property
+    def decoding_method(self) -> str:
+        return self.decode.method or ("ctc" if self.has_ctc and self.decode.beam == 1 else "attention")
+
+    def check(self) -> None:
+        model, data = self.model, self.data
+        if not len(model.channels) == len(model.depths) == len(model.pools):
+            raise InputError("model.channels, model.depths and model.pools need one entry for each stage.")
+        if model.head == "transformer" and model.features % model.heads:
+            raise InputError("model.features must be a multiple of model.heads.")
+        if model.is_compact and (model.backbone, model.head) != ("vgg", "transformer"):
+            raise InputError("model.backbone=resnet and model.head=seq2seq need model.architecture=vietocr.")
+        if model.backbone == "resnet" and model.features < 16:
+            raise InputError("The ResNet needs model.features of 16 or more.")
+        if data.height < model.stride_y:
+            raise InputError(f"data.height must be {model.stride_y} or more, since the model pools it by that.")
+        if model.is_compact and data.height % model.stride_y:
+            raise InputError(f"data.height must be a multiple of {model.stride_y}, since the model pools it by that.")
+        if not model.stride_x <= data.min_width <= data.max_width:
+            raise InputError(f"data.min_width must be from {model.stride_x} to data.max_width.")
+        if self.decoding_method != "attention" and not self.has_ctc:
+            raise InputError("This model has no trained CTC head. Use decode.method=attention.")
+        if model.guided and not self.has_ctc:
+            raise InputError("model.guided needs the compact model, with loss.ctc_weight above 0.")
+        data.given_vocabulary()  # It raises if a character is repeated.

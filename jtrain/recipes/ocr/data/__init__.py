@@ -1,0 +1,1 @@
+"""Labelled lines: where they come from, how they are checked, and how they become padded examples."""

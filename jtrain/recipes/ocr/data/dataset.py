@@ -1,0 +1,95 @@
+"""`LineDataset`, the labelled lines that every reader returns, and its synthetic and concatenated kinds."""
+
+import abc
+import re
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from jtrain.data import cache
+from jtrain.data.bad_rows import BadRow
+from jtrain.data.dataset import Rows, digests
+from jtrain.data.formats import images, text
+from jtrain.data.image_dataset import Crop, ImageDataset, ImageScan, scan_images
+
+# Zero-width spaces, direction marks and byte-order marks. The two joiners are kept, since they change letters' shapes.
+_INVISIBLE = re.compile("[\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
+
+
+class LineDataset(ImageDataset):
+    """Images of one line each, with their texts. Texts and sizes are in memory, and images are read when needed."""
+
+    noun = "lines"
+    max_held_out = 5000
+
+    texts: Sequence[str]
+
+    def labels(self, rows: Rows) -> list[str]:
+        return [self.texts[row] for row in rows.tolist()]
+
+    def label_digest(self, rows: Rows) -> int:
+        return cache.digest("\n".join(self.labels(rows)))
+
+    def image_errors(self, errors: dict[int, str]) -> list[BadRow]:
+        """Turn the causes of images' faults, by row, into bad rows."""
+        return [self.bad_row(row, f"{self.names[row]} {cause}") for row, cause in errors.items()]
+
+
+class SyntheticLines(LineDataset):
+    """Lines that are drawn when needed.
+
+    A line is identified by the `repr` of its text and style, so that must hold all that decides the picture. Runs
+    store fingerprints of it: renaming a style's class or fields would keep them from resuming. `sizes` must be those
+    of the images that `draw` returns.
+    """
+
+    def __init__(
+        self, origin: str, texts: Sequence[str], styles: Sequence[Any], sizes: Sequence[tuple[int, int]], crop: Crop
+    ) -> None:
+        self.origin, self.texts, self.crop = origin, texts, crop
+        self._styles, self._drawn_sizes = styles, sizes
+        self.names = [f"drawn-{number}" for number in range(1, len(texts) + 1)]
+        identities = [repr(pair).encode() for pair in zip(texts, styles, strict=True)]
+        self.scan = ImageScan(np.array(sizes), digests(identities), np.fromiter(map(zlib.crc32, identities), np.uint32))
+        if crop.name:
+            name = f"synthetic lines {crop.name} {Image.__version__} {cache.digest(self.scan.digests)}"
+            entry = cache.cached(name, lambda: {"sizes": scan_images(len(texts), self.content, origin, crop)[0].sizes})
+            self.scan = self.scan._replace(sizes=entry["sizes"])
+
+    @abc.abstractmethod
+    def draw(self, row: int) -> Image.Image:
+        """Return the line before it is cropped."""
+
+    def image(self, row: int) -> Image.Image:
+        return self.crop.apply(self.draw(row))
+
+    def content(self, row: int) -> bytes:
+        return images.encode_png(self.draw(row))
+
+
+class ConcatenatedLines(LineDataset):
+    """The rows of one data set, then those of another. It is only trained on, so it does not supply `content`."""
+
+    def __init__(self, first: LineDataset, second: LineDataset) -> None:
+        self._first, self._second, self.origin = first, second, first.origin
+        self.names, self.texts = [*first.names, *second.names], [*first.texts, *second.texts]
+        self.scan = ImageScan._make(map(np.concatenate, zip(first.scan, second.scan, strict=True)))
+
+    def _locate(self, row: int) -> tuple[LineDataset, int]:
+        return (self._first, row) if row < len(self._first) else (self._second, row - len(self._first))
+
+    def image(self, row: int) -> Image.Image:
+        lines, row = self._locate(row)
+        return lines.image(row)
+
+    def bad_row(self, row: int, cause: str) -> BadRow:
+        lines, row = self._locate(row)
+        return lines.bad_row(row, cause)
+
+
+def clean_label(label: str) -> str:
+    """Remove the differences that no image can show: invisible characters, Unicode forms and outer spaces."""
+    return text.normalise(_INVISIBLE.sub("", label)).replace("\N{NO-BREAK SPACE}", " ").strip()

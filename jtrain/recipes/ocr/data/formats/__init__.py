@@ -1,0 +1,1 @@
+"""One reader for each format that `data.train`, `data.valid` and `data.test` accept."""

@@ -1,0 +1,117 @@
+"""Finds the ink in an image, to trim its margins, straighten it, and tell a line from a page.
+
+Users of an exported model copy this file, so it must import nothing from jtrain.
+"""
+
+import itertools
+
+import numpy as np
+from jaxtyping import Bool, Float
+from PIL import Image
+
+_INK_THRESHOLD = 0.2
+"""The lowest contrast that counts as ink, as a share of the strongest in the image."""
+_MIN_CONTRAST = 16
+_MARGIN_X, _MARGIN_Y = 0.15, 0.03
+"""What trimming leaves on each side, as shares of the ink's height."""
+_MIN_HEIGHT = 8
+"""The lowest height after trimming, so that a lone dash or full stop is not enlarged into a block."""
+_MIN_PAGE_HEIGHT = 48
+
+PAGE_ADVICE = "jtrain reads one line at a time: cut pages into lines first, with a segmenter such as kraken's."
+
+
+def background_colour(line: Image.Image) -> tuple[int, ...]:
+    """Return the median of the top and bottom rows."""
+    border = np.atleast_3d(np.asarray(line))[[0, -1]].reshape(2 * line.width, -1)
+    return tuple(np.sort(border, axis=0)[line.width].tolist())
+
+
+def find_ink(line: Image.Image) -> Bool[np.ndarray, "h w"]:
+    """Mark the pixels that are clearly darker or lighter than the median shade."""
+    grey = line.convert("L")
+    median = np.searchsorted(np.cumsum(grey.histogram()), line.width * line.height / 2)
+    contrast = np.abs(np.asarray(grey, np.int16) - np.int16(median))
+    return contrast > max(_INK_THRESHOLD * contrast.max(), _MIN_CONTRAST)
+
+
+def column_extents(ink: Bool[np.ndarray, "h w"]) -> tuple[Float[np.ndarray, " w"], Float[np.ndarray, " w"]]:
+    """Return the top and bottom edge of each column's ink. A column with none has inf and -inf."""
+    inked = ink.any(0)
+    return np.where(inked, ink.argmax(0), np.inf), np.where(inked, len(ink) - ink[::-1].argmax(0), -np.inf)
+
+
+def looks_like_page(image: Image.Image) -> bool:
+    """Guess whether an image holds several lines of text, from the horizontal bands that its ink forms."""
+    if image.height < _MIN_PAGE_HEIGHT:
+        return False
+    ink = find_ink(image)
+    heights = _line_heights(ink)
+    if len(heights) > 3 or (len(heights) > 1 and heights[-2] >= 0.65 * heights[-1]):
+        return True
+    # The lines of a skewed page run into each other, except within a narrow strip.
+    return any(len(_line_heights(strip)) > 3 for strip in np.array_split(ink, 6, axis=1)[1:-1])
+
+
+def _line_heights(ink: Bool[np.ndarray, "h w"]) -> list[int]:
+    """Return the heights of the bands that could be lines of text, in ascending order."""
+    # Edges are counted instead of ink, so that dark borders and table rules are ignored.
+    edges = (ink[:, 1:] != ink[:, :-1]).sum(1)
+    is_busy = edges > 0.2 * np.quantile(edges, 0.95)
+    bands = np.flatnonzero(np.diff(is_busy, prepend=False, append=False)).reshape(-1, 2)
+    # Letters are about as wide as they are tall, with two edges or more. A row of dashes or accents is far sparser.
+    return sorted(
+        bottom - top
+        for top, bottom in bands
+        if bottom - top >= 5
+        and edges[top:bottom].max() >= 12
+        and edges[top:bottom].sum() >= 0.8 * np.ptp(np.flatnonzero(ink[top:bottom].any(0)))
+    )
+
+
+def trim(line: Image.Image, straighten: bool) -> Image.Image:
+    """Crop to the ink plus a thin margin. With `straighten`, first shift columns up or down to level the line."""
+    ink = find_ink(line)
+    if not ink.any():
+        return line
+    columns = np.flatnonzero(ink.any(0))
+    tops, bottoms = column_extents(ink)
+    height = bottoms.max() - tops.min()
+    knots = np.linspace(columns[0], columns[-1] + 1, 2 + int(2 * np.ptp(columns) / max(height, _MIN_HEIGHT))).round()
+    # A word or two is too short to tell a slope from the shapes of its letters.
+    shifts = _centre_line(ink, knots, height) if straighten and np.ptp(columns) > 4 * height else np.zeros(len(knots))
+    shift = np.interp(np.arange(line.width) + 0.5, knots, shifts)
+    top, bottom = (tops - shift).min(), (bottoms - shift).max()
+    margin_y = max(round(_MARGIN_Y * (bottom - top)), int(_MIN_HEIGHT - (bottom - top)) // 2, 1)
+    margin_x = max(round(_MARGIN_X * (bottom - top)), 1)
+    top, height = top - margin_y, int(np.ceil(bottom - top)) + 2 * margin_y
+    knots = np.r_[knots[0] - margin_x, knots, knots[-1] + margin_x]
+    upper = np.column_stack([knots, top + np.r_[shifts[0], shifts, shifts[-1]]])
+    return resample(line, (knots - knots[0]).astype(int), height, upper, upper + np.array([0, height]))
+
+
+def _centre_line(ink: Bool[np.ndarray, "h w"], knots: Float[np.ndarray, " k"], reach: float) -> Float[np.ndarray, " k"]:
+    """Return the mean row of the ink around each knot, under a window that is heavy-tailed enough to span gaps."""
+    mass, moment = ink.sum(0), np.arange(len(ink)) @ ink
+    weights = (1 + np.square((np.arange(ink.shape[1]) - knots[:, None]) / (2 * reach))) ** -3
+    return weights @ moment / (weights @ mass)
+
+
+def resample(
+    line: Image.Image,
+    edges: np.ndarray,
+    height: int,
+    upper: Float[np.ndarray, "k 2"],
+    lower: Float[np.ndarray, "k 2"],
+) -> Image.Image:
+    """Warp an image strip by strip: output column `edges[i]` samples it from the point `upper[i]` to `lower[i]`.
+
+    Samples outside the image get the background colour.
+    """
+    strips = [
+        ((int(edges[i]), 0, int(edges[j]), height), (*upper[i], *lower[i], *lower[j], *upper[j]))
+        for i, j in itertools.pairwise(range(len(edges)))
+        if edges[j] > edges[i]
+    ]
+    size, fill = (int(edges[-1]), height), background_colour(line)
+    return line.transform(size, Image.Transform.MESH, strips, Image.Resampling.BICUBIC, fillcolor=fill)

@@ -1,0 +1,90 @@
+"""Opens a data set in any format, finds its bad rows, and warns of rows that are usable but probably mistakes."""
+
+import logging
+import os
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+
+from jtrain.data.formats import records
+from jtrain.data.splits import Split
+from jtrain.data.vocabulary import Vocabulary, describe_characters
+from jtrain.errors import InputError
+from jtrain.recipes.ocr.config import OcrConfig, OcrDataConfig
+from jtrain.recipes.ocr.data.dataset import LineDataset
+from jtrain.recipes.ocr.data.formats.annotations import AnnotatedLines
+from jtrain.recipes.ocr.data.formats.pairs import PairedLines
+from jtrain.recipes.ocr.data.formats.records import LMDB_FILE, LmdbRecords, RecordLines
+from jtrain.recipes.ocr.data.ink import PAGE_ADVICE
+from jtrain.recipes.ocr.data.preprocess import Preprocessor, choose_crop
+
+logger = logging.getLogger(__name__)
+
+_MAX_LABEL_LENGTH = 1000
+# Even between wide margins, one line of narrow type has fewer characters than this in a square of its height.
+_MAX_CHARACTERS_PER_SQUARE = 25
+
+
+def open_dataset(path: str, data: OcrDataConfig) -> LineDataset:
+    """Read a TFDS split, an LMDB folder, a folder of image and text pairs, or an annotation file."""
+    crop = choose_crop(data)
+    if path.startswith(records.PREFIX):
+        return RecordLines(records.TfdsSplit(path, data.root), path, crop)
+    folder = os.path.dirname(path) if os.path.basename(path) == LMDB_FILE else path
+    if os.path.isfile(os.path.join(folder, LMDB_FILE)):
+        return RecordLines(LmdbRecords(folder), folder, crop)
+    return PairedLines(path, crop) if os.path.isdir(path) else AnnotatedLines(path, data, crop)
+
+
+def check_rows(lines: LineDataset, split: str, config: OcrConfig) -> LineDataset:
+    """Add the rows that this config cannot use to the data set's bad rows, and return the data set."""
+    if split == "train" and len(lines) and not any(lines.texts):
+        raise InputError(f"{lines.origin} has no text in any row, so there is nothing to learn.")
+    bad_rows, preprocessor = list(lines.bad_rows), Preprocessor(config)
+    if not config.data.squeeze:
+        widths = preprocessor.natural_widths(lines.scan.sizes)
+        too_wide = np.flatnonzero(widths > config.data.max_width).tolist()
+        bad_rows += lines.image_errors({row: preprocessor.describe_too_wide(widths[row]) for row in too_wide})
+    vocabulary = config.data.given_vocabulary() if split == "train" else None
+    for row, label in enumerate(lines.texts):
+        if len(label) > _MAX_LABEL_LENGTH:
+            cause = f"the text has {len(label):,} characters; the limit is {_MAX_LABEL_LENGTH:,}"
+            bad_rows.append(lines.bad_row(row, cause))
+        elif vocabulary and (missing := vocabulary.missing_from(label)):
+            bad_rows.append(lines.bad_row(row, f"data.vocabulary lacks {describe_characters(missing)}"))
+    lines.bad_rows = bad_rows
+    return lines
+
+
+def warn_of_problems(split: Split[LineDataset], preprocessor: Preprocessor, vocabulary: Vocabulary) -> None:
+    """Warn of squeezed lines, whole pages, empty labels, unknown characters and right-to-left text."""
+    lines, data = split.dataset, preprocessor.config.data
+    labels, sizes = lines.labels(split.rows), lines.scan.sizes[split.rows]
+
+    def warn(is_affected: np.ndarray | Sequence[bool], problem: str, advice: str) -> None:
+        if len(rows := split.rows[is_affected]):
+            logger.warning("%d %s, the first at %s. %s", len(rows), problem, lines.place(rows[0]), advice)
+
+    is_squeezed = preprocessor.natural_widths(sizes) > data.max_width
+    warn(is_squeezed, f"lines are squeezed to {data.max_width} px", "Raise data.max_width to avoid that.")
+    lengths = np.array([len(label) for label in labels])
+    is_page = lengths > _MAX_CHARACTERS_PER_SQUARE * np.maximum(sizes[:, 0] / sizes[:, 1], 1)
+    warn(is_page, "images have too much text for one line", PAGE_ADVICE)
+    warn(lengths == 0, "labels are empty", "They count as blank images: remove any that are not.")
+    if missing := vocabulary.missing_from("".join(labels)):
+        advice = f"The vocabulary lacks {describe_characters(missing)}, which will count as errors."
+        warn([bool(vocabulary.missing_from(label)) for label in labels], "labels have unknown characters", advice)
+    sample = labels[:: 1 + len(labels) // 10_000]
+    if not data.right_to_left and (share := sum(map(_is_right_to_left, sample)) / len(sample)):
+        logger.warning(
+            "%.3g%% of the labels in %s run from right to left, and the model reads from left to right. "
+            "Train those lines apart from any others, with --config.data.right_to_left=True.",
+            *(100 * share, lines.origin),
+        )
+
+
+def _is_right_to_left(label: str) -> bool:
+    """The first letter decides, as in Unicode's bidirectional algorithm."""
+    kinds = () if label.isascii() else map(unicodedata.bidirectional, label)
+    return next((kind != "L" for kind in kinds if kind in ("L", "R", "AL")), False)

@@ -1,0 +1,67 @@
+"""How an image becomes the model's input: crop, scale to a fixed height, and pad. Training and prediction share it."""
+
+import dataclasses
+import functools
+
+import numpy as np
+from jaxtyping import Int
+from PIL import Image, ImageOps
+
+from jtrain.data.image_dataset import UNCROPPED, Crop
+from jtrain.data.source import Example
+from jtrain.recipes.ocr.config import OcrConfig, OcrDataConfig
+from jtrain.recipes.ocr.data import ink
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessor:
+    """Scales a cropped image to the model's height, widens it by `stretch`, and mirrors right-to-left text."""
+
+    config: OcrConfig
+    stretch: float = 1.0
+
+    def __call__(self, image: Image.Image) -> Image.Image:
+        line = self.resize(image)
+        return ImageOps.mirror(line) if self.config.data.right_to_left else line
+
+    def resize(self, image: Image.Image) -> Image.Image:
+        size = int(self.widths(np.array(image.size))), self.config.data.height
+        return image.convert("L" if self.config.model.is_compact else "RGB").resize(size, Image.Resampling.LANCZOS)
+
+    def natural_widths(self, sizes: Int[np.ndarray, "*n 2"]) -> Int[np.ndarray, "*n"]:
+        """Return the widths that images of these (width, height) sizes have at the model's height."""
+        return sizes[..., 0].astype(np.int64) * self.config.data.height // np.maximum(sizes[..., 1], 1)
+
+    def widths(self, sizes: Int[np.ndarray, "*n 2"]) -> Int[np.ndarray, "*n"]:
+        """Return the widths that `resize` gives them."""
+        data = self.config.data
+        stepped = -(-self.natural_widths(sizes) // data.width_step) * data.width_step
+        return np.ceil(np.clip(stepped, data.min_width, data.max_width) * self.stretch).astype(int)
+
+    def describe_too_wide(self, natural_width: int) -> str:
+        """Return the message for a line that is wider than `data.max_width`. It follows the image's name."""
+        data = self.config.data
+        return (
+            f"is {natural_width:,} px wide at height {data.height}, past the limit of {data.max_width:,}; "
+            "split the line, or raise data.max_width"
+        )
+
+
+def choose_crop(data: OcrDataConfig) -> Crop:
+    """Return the crop that `data.trim` and `data.straighten` ask for."""
+    if not (data.trim or data.straighten):
+        return UNCROPPED
+    return Crop("straighten" if data.straighten else "trim", functools.partial(ink.trim, straighten=data.straighten))
+
+
+def as_example(line: Image.Image, padded_width: int) -> Example:
+    """Return the line's pixels, padded on the right, and its unpadded width."""
+    pixels = np.zeros((line.height, padded_width, len(line.getbands())), np.uint8)
+    pixels[:, : line.width] = np.atleast_3d(np.asarray(line))
+    return {"image": pixels, "width": np.array(line.width, np.int32)}
+
+
+def prediction_width(width: int) -> int:
+    """Round up to 64, 96, 128, 192, 256 and so on. The widths are fixed so that the compilation cache can be reused."""
+    power = max(64, 1 << (width - 1).bit_length())
+    return power * 3 // 4 if 64 <= power * 3 // 4 >= width else power

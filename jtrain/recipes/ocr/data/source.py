@@ -1,0 +1,96 @@
+"""Turns a split's lines into padded examples, and checks that they are wide enough for CTC."""
+
+import hashlib
+import logging
+import math
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jtrain.data.pipeline.buckets import choose_boundaries, round_up
+from jtrain.data.source import Example
+from jtrain.data.splits import Split, SplitSource
+from jtrain.data.vocabulary import END, Vocabulary
+from jtrain.errors import InputError
+from jtrain.recipes.ocr.config import OcrConfig
+from jtrain.recipes.ocr.data.augment import augment
+from jtrain.recipes.ocr.data.dataset import LineDataset
+from jtrain.recipes.ocr.data.preprocess import Preprocessor, as_example
+
+logger = logging.getLogger(__name__)
+
+_WIDTH_MULTIPLE = 16
+# Each bucket costs a compilation, so small sets and sets that are only scored get few.
+_LINES_PER_BUCKET = 256
+_MAX_EVAL_BUCKETS = 3
+
+
+class LineSource(SplitSource[LineDataset]):
+    """Lines in a few buckets by width. An example has `image`, its unpadded `width`, and `targets`.
+
+    Targets end with the end token, and are padded to the longest in their bucket.
+    """
+
+    def __init__(self, split: Split[LineDataset], preprocessor: Preprocessor, vocabulary: Vocabulary) -> None:
+        super().__init__(split)
+        self.texts, self.preprocessor, self.vocabulary = self.dataset.labels(self.rows), preprocessor, vocabulary
+        config, widths = preprocessor.config, preprocessor.widths(self.dataset.scan.sizes[self.rows])
+        max_buckets = min(config.data.buckets, 1 + len(widths) // _LINES_PER_BUCKET)
+        if split.name != "train":
+            max_buckets = min(max_buckets, _MAX_EVAL_BUCKETS)
+        elif config.model.is_compact and len(narrow := self.rows[_ctc_width_ratios(split, preprocessor) > 1]):
+            logger.warning(
+                "%d of %d training lines have too few frames for CTC, and train the attention decoder alone. "
+                "The first is %s. A larger data.stretch gives them more.",
+                *(len(narrow), len(self), self.dataset.place(narrow[0])),
+            )
+        self._widths = choose_boundaries(widths, max_buckets, _WIDTH_MULTIPLE).tolist()
+        self._buckets = np.searchsorted(self._widths, widths)
+        lengths = np.array([len(label) + 1 for label in self.texts])
+        self._lengths = [round_up(lengths[self._buckets == bucket].max(), 4) for bucket in range(len(self._widths))]
+
+    def buckets(self) -> Int[np.ndarray, " n"]:
+        return self._buckets
+
+    def fingerprint_v1(self) -> str:
+        content = "\n".join(self.texts).encode() + self.dataset.scan.crc32s[self.rows].astype("<u4").tobytes()
+        return f"{len(self)} lines with checksum {hashlib.sha256(content).hexdigest()[:12]}"
+
+    def example(self, index: int, rng: np.random.Generator | None) -> Example:
+        label, bucket, config = self.texts[index], self._buckets[index], self.preprocessor.config
+        line = self.preprocessor(self.dataset.image(self.rows[index]))
+        if line.width > self._widths[bucket]:
+            raise InputError(f"{self.dataset.place(self.rows[index])}: the image has changed since the run began.")
+        if rng is not None:
+            # Augmentation may not make a line too narrow for CTC, or too wide for its bucket.
+            narrowest = min(line.width, max(_ctc_frames(label) * config.model.stride_x, config.data.min_width))
+            line = augment(line, config.augment, range(narrowest, self._widths[bucket] + 1), rng)
+        targets = np.zeros(self._lengths[bucket], np.int32)
+        targets[: len(label) + 1] = [*self.vocabulary.encode(label), END]
+        return as_example(line, self._widths[bucket]) | {"targets": targets}
+
+
+def fit_stretch(split: Split[LineDataset], config: OcrConfig) -> float:
+    """Return the factor, from 1 to 4, that makes 99% of the lines wide enough for CTC.
+
+    All lines are stretched by the same factor, because prediction has no label to size a line by.
+    """
+    ratios = _ctc_width_ratios(split, Preprocessor(config))
+    stretch = min(max(math.ceil(4 * np.quantile(ratios, 0.99, method="lower")) / 4, 1.0), 4.0)
+    if stretch > 1:
+        logger.info(
+            "%d of %d training lines have too few frames for CTC at their own width. Lines are stretched %g times.",
+            *((ratios > 1).sum(), len(ratios), stretch),
+        )
+    return stretch
+
+
+def _ctc_frames(label: str) -> int:
+    """CTC needs a frame for each character, and a blank one between repeated characters."""
+    return len(label) + sum(map(str.__eq__, label, label[1:]))
+
+
+def _ctc_width_ratios(split: Split[LineDataset], preprocessor: Preprocessor) -> Float[np.ndarray, " n"]:
+    """Divide the width that CTC needs for each line by the width that it has. Above 1, the label does not fit."""
+    frames = np.array([_ctc_frames(label) for label in split.dataset.labels(split.rows)])
+    return frames * preprocessor.config.model.stride_x / preprocessor.widths(split.dataset.scan.sizes[split.rows])

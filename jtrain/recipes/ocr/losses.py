@@ -1,0 +1,52 @@
+"""The training loss: the attention decoder's cross-entropy and, for the compact model, CTC."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Int
+
+from jtrain.contract.recipe import Batch, Step
+from jtrain.contract.terms import Term, Terms
+from jtrain.data.vocabulary import END, PAD, RESERVED, START, UNKNOWN
+from jtrain.nn.decoding import autoregressive, ctc
+from jtrain.nn.losses import smoothed_cross_entropy
+from jtrain.recipes.ocr.config import OcrConfig
+from jtrain.recipes.ocr.models.model import Recogniser
+from jtrain.storage.weights import Variables
+
+
+def compute_loss(
+    model: Recogniser, variables: Variables, batch: Batch, step: Step, config: OcrConfig
+) -> tuple[Terms, Variables]:
+    """Return the loss terms, each averaged over tokens, and the new BatchNorm statistics.
+
+    A line with too few frames for its label is left out of the CTC term, and still trains the attention decoder.
+    """
+    real, targets = batch["mask"], batch["targets"]
+    apply: Any = functools.partial(model.apply, variables, training=step.training, rngs={"dropout": step.key})
+    widths = jnp.where(real, batch["width"], 0)  # A padded row has no columns, which keeps it out of BatchNorm.
+    frames, changed = apply(batch["image"], widths, method="encoder", mutable=["batch_stats"])
+    is_token = (targets != PAD) & real[:, None]
+    terms, centres = {}, None
+    if config.has_ctc:
+        aligned = ctc.align(frames.ctc_logits, frames.mask, targets, is_token & (targets != END), blank_id=PAD)
+        tokens = (is_token & aligned.fits[:, None]).sum(dtype=jnp.float32)
+        terms["ctc_loss"] = Term(jnp.where(real, aligned.losses, 0).sum(), tokens, config.loss.ctc_weight)
+        if config.model.guided:
+            emissions = ctc.Emissions.of(jax.lax.stop_gradient(frames.ctc_logits), frames.mask, PAD)
+            centres = emissions.expected_next_frames(aligned.prefixes)
+    logits = apply(frames, decoder_inputs(targets, step, config.loss.input_noise), centres, method="teacher_force")
+    attention = Term.of(smoothed_cross_entropy(logits, targets, config.loss.label_smoothing, PAD), is_token)
+    return {"attention_loss" if terms else "loss": attention} | terms, dict(changed)
+
+
+def decoder_inputs(targets: Int[Array, "b t"], step: Step, noise: float) -> Int[Array, "b t"]:
+    """Shift the targets right for teacher forcing. In training, mask the share `noise` of their characters."""
+    previous = autoregressive.shift_right(targets, START)
+    if not (step.training and noise):
+        return previous
+    is_masked = jax.random.bernoulli(step.key, noise, previous.shape)
+    return jnp.where(is_masked & (previous >= RESERVED), UNKNOWN, previous)

@@ -1,0 +1,1 @@
+"""The compact recogniser and VietOCR's networks, and decoding with them."""

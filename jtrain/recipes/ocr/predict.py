@@ -1,0 +1,64 @@
+"""Prediction on a user's images, and the model's outputs as text."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jtrain.contract.recipe import Infer, Row
+from jtrain.data.source import Example
+from jtrain.data.vocabulary import RESERVED, Vocabulary
+from jtrain.errors import BadInputError
+from jtrain.evaluation import image_inputs
+from jtrain.evaluation.prediction import Request, predict_in_order
+from jtrain.recipes.ocr.data import ink
+from jtrain.recipes.ocr.data.preprocess import Preprocessor, as_example, choose_crop, prediction_width
+
+logger = logging.getLogger(__name__)
+
+# Enough lines to fill batches of similar width, and few enough to bound memory.
+_CHUNK_SIZE = 1000
+
+
+def describe_output(output: Example, vocabulary: Vocabulary) -> Row:
+    """Turn one example's outputs from `Recipe.infer` into the fields of its row.
+
+    `confidences` has the probability of each character of `text`. `confidence` is their mean or, for an empty text,
+    the probability of stopping at once. `truncated` says that decoding stopped at its length limit.
+    """
+    tokens, probabilities = (output[name][: output["lengths"]] for name in ("tokens", "probabilities"))
+    of_characters = probabilities[tokens >= RESERVED]
+    return {
+        "text": vocabulary.decode(tokens.tolist()),
+        "confidence": float((of_characters if len(of_characters) else probabilities).mean()),
+        "confidences": [round(probability, 4) for probability in of_characters.tolist()],
+        "truncated": bool(output["truncated"]),
+    }
+
+
+def predict_lines(
+    inputs: Iterable[Any], infer: Infer, preprocessor: Preprocessor, vocabulary: Vocabulary
+) -> Iterator[Row]:
+    """Yield a row for each image. Each is scaled down as it is opened, so that large images are never held."""
+    data, has_warned = preprocessor.config.data, False
+    crop = choose_crop(data)
+
+    def prepare(row: Row, item: Any) -> Request:
+        image = image_inputs.open_image(item)
+        if ink.looks_like_page(image):
+            row["warning"] = f"looks like several lines of text. {ink.PAGE_ADVICE}"
+        image = crop.apply(image)
+        if (width := int(preprocessor.natural_widths(np.array(image.size)))) > data.max_width:
+            if not data.squeeze:
+                raise BadInputError(preprocessor.describe_too_wide(width))
+            logger.warning("%s is squeezed: it %s.", row["input"], preprocessor.describe_too_wide(width))
+        line = preprocessor(image)
+        example = as_example(line, prediction_width(line.width))
+        return Request(example, lambda output: describe_output(output, vocabulary))
+
+    for row in predict_in_order(image_inputs.expand(inputs), prepare, infer, _CHUNK_SIZE):
+        if "warning" in row and not has_warned:
+            logger.warning("%s %s Other such inputs are marked in their rows.", row["input"], row["warning"])
+            has_warned = True
+        yield row

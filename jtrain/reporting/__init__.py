@@ -1,0 +1,1 @@
+"""What a run shows: `console` output, `logs` of metrics and messages, and an HTML `report` with `pictures`."""

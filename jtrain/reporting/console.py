@@ -1,0 +1,61 @@
+"""Metrics and progress, as they are shown on stderr."""
+
+import logging
+import math
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+from jtrain.runtime import hosts
+
+logger = logging.getLogger(__name__)
+
+
+def is_detail(metric: str) -> bool:
+    """Tell whether a metric, such as `auroc:Edema`, is left out of the console and the report's curves."""
+    return ":" in metric
+
+
+def format_metrics(metrics: Mapping[str, float]) -> str:
+    """Return the metrics on one line, without the details of single tasks or question types."""
+    return "  ".join(f"{name} {format_number(value)}" for name, value in metrics.items() if not is_detail(name))
+
+
+def format_number(value: float | None) -> str:
+    if value is None or math.isnan(value):
+        return "undefined"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+class Progress:
+    """A bar on a terminal. Elsewhere, and in train.log, a plain line for each logged row."""
+
+    def __init__(self, step: int, total: int) -> None:
+        self._total = total
+        self._bar = tqdm(
+            initial=step,
+            total=total,
+            disable=None if logger.isEnabledFor(logging.INFO) and not hosts.is_quiet() else True,
+            leave=False,
+            dynamic_ncols=True,
+            bar_format="{n_fmt}/{total_fmt} |{bar}| {desc}",
+        )
+
+    def advance(self, step: int, row: Mapping[str, float], seconds_per_step: float) -> None:
+        if not self._bar.disable:
+            self._bar.set_description_str(self._describe(step, row, seconds_per_step), refresh=False)
+            self._bar.update(step - self._bar.n)
+
+    def log(self, step: int, row: Mapping[str, float], seconds_per_step: float) -> None:
+        description = self._describe(step, row, seconds_per_step)
+        logger.info("step %d/%d  %s", step, self._total, description, extra={"shown_elsewhere": not self._bar.disable})
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _describe(self, step: int, row: Mapping[str, float], seconds_per_step: float) -> str:
+        left = tqdm.format_interval((self._total - step) * seconds_per_step)
+        return (
+            f"loss {row['loss']:.4g}  lr {row['learning_rate']:.1e}  {row['examples_per_second']:,.0f} ex/s  "
+            f"{left} left  data wait {row['data_wait']:.0%}"
+        )

@@ -1,0 +1,82 @@
+"""Captioned pictures of examples. Recipes make them, and the report and `jtrain preview` show them."""
+
+import dataclasses
+import functools
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import matplotlib
+from PIL import Image, ImageDraw, ImageFont
+
+FONT_FOLDER = Path(matplotlib.get_data_path()) / "fonts" / "ttf"
+PADDING_COLOUR = (170, 185, 205)
+
+Item = TypeVar("Item")
+
+
+@dataclasses.dataclass(frozen=True)
+class Picture:
+    """An image with its captions."""
+
+    image: Image.Image
+    captions: Mapping[str, str]
+    """Short texts by heading, such as {"Label": "Total"}. The report shows each heading as a column."""
+    below: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Longer texts by heading. The report shows them under the image."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Gallery:
+    """Pictures shown together under a title. They should all have the same caption headings."""
+
+    title: str
+    pictures: Sequence[Picture]
+
+
+@functools.cache
+def caption_font(size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(FONT_FOLDER / "DejaVuSans.ttf", size)
+
+
+def evenly_spaced(items: Sequence[Item], count: int) -> Sequence[Item]:
+    """Return up to `count` evenly spaced items."""
+    return items[:: max(len(items) // count, 1)][:count]
+
+
+def sample_and_worst(
+    noun: str, items: Sequence[Item], score: Callable[[Item], float], draw: Callable[[Item], Picture], count: int
+) -> list[Gallery]:
+    """Return two galleries: `count` evenly spaced items, and the `count` items with the lowest scores."""
+    chosen = {f"Sample {noun}": evenly_spaced(items, count), f"Worst {noun}": sorted(items, key=score)[:count]}
+    return [Gallery(title, [*map(draw, selected)]) for title, selected in chosen.items()]
+
+
+def draw_contact_sheet(galleries: Sequence[Gallery], min_width: int = 1200) -> Image.Image:
+    """Draw galleries on one image, from left to right and top to bottom."""
+    font = caption_font(14)
+    gap, line_height = 12, 20
+    width = max([min_width, *(picture.image.width + 2 * gap for gallery in galleries for picture in gallery.pictures)])
+    placed: list[tuple[tuple[int, int], Image.Image | str]] = []
+    bottom = 0
+    for gallery in galleries:
+        title = textwrap.wrap(gallery.title, width // 9, max_lines=3)  # Few characters are wider than 9 pixels.
+        placed += [((gap, bottom + gap + row * line_height), line) for row, line in enumerate(title)]
+        left, top = gap, bottom + gap + len(title) * line_height + gap // 2
+        for picture in gallery.pictures:
+            captions = list(picture.captions.values())
+            cell_width = max([picture.image.width, *(int(font.getlength(caption)) for caption in captions)])
+            if left > gap and left + cell_width + gap > width:
+                left, top = gap, bottom
+            caption_top = top + picture.image.height + 2
+            placed.append(((left, top), picture.image))
+            placed += [((left, caption_top + row * line_height), caption) for row, caption in enumerate(captions)]
+            left, bottom = left + cell_width + gap, max(bottom, caption_top + len(captions) * line_height + gap)
+    sheet = Image.new("RGB", (width, bottom), "#dfe6ee")
+    for position, content in placed:
+        if isinstance(content, str):
+            ImageDraw.Draw(sheet).text(position, content, "#10305a", font)
+        else:
+            sheet.paste(content, position)
+    return sheet

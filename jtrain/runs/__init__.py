@@ -1,1 +1,0 @@
-"""The run folder: its config, logs and report."""

@@ -1,0 +1,134 @@
+"""The device mesh: sharding batches and parameters over it, and compiling functions for it."""
+
+import collections
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jtrain.data.pipeline.batches import HostBatch
+from jtrain.data.pipeline.buckets import round_up
+from jtrain.errors import InputError
+from jtrain.nn.collectives import DEVICE_AXIS
+from jtrain.runtime import process
+from jtrain.schema.core import Config
+
+logger = logging.getLogger(__name__)
+
+# Below this many elements, gathering an array costs more than splitting it saves.
+_SMALLEST_SHARDED = 1024
+_YNNPACK = "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+
+
+class Devices:
+    """A one-axis mesh of all devices. Batches are sharded over it, and so are parameters if `shard_weights` is set."""
+
+    def __init__(self, config: Config, devices: Sequence[Any] = ()) -> None:
+        # In this order each host's rows of a batch are consecutive.
+        self._devices = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+        self.count = len(self._devices)
+        self._own_count = sum(device.process_index == jax.process_index() for device in self._devices)
+        self._mesh = Mesh(self._devices, (DEVICE_AXIS,), axis_types=(AxisType.Auto,))
+        self.replicated = NamedSharding(self._mesh, PartitionSpec())
+        self._by_rows = NamedSharding(self._mesh, PartitionSpec(DEVICE_AXIS))
+        self._pmap = config.parallel == "pmap"
+        self._shard_weights = config.shard_weights
+        self.compiler_options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if config.deterministic else {}
+        if jax.default_backend() == "cpu":
+            # YNNPACK's convolutions run at 60% of the speed of Eigen's. Leaving them off this list selects Eigen's.
+            self.compiler_options["xla_cpu_experimental_ynn_fusion_type"] = _YNNPACK
+        if self.count > 1 and jax.default_backend() == "cpu":
+            # XLA's default CPU schedule lets a collective inside a loop race one outside it, and devices that take
+            # them in different orders wait for each other for ever. This schedule runs few operations at once.
+            self.compiler_options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+        if self._pmap and (config.shard_weights or jax.process_count() > 1):
+            raise InputError("parallel=pmap keeps whole weights on each device of one host. Use parallel=jit.")
+
+    def __str__(self) -> str:
+        kinds = collections.Counter(device.device_kind for device in self._devices)
+        hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
+        return ", ".join(f"{count} x {kind}" for kind, count in kinds.items()) + hosts
+
+    def share(self, batch_size: int, micro_batches: int = 1) -> range:
+        """Return this host's rows of a batch, once each micro-batch is padded to divide among the devices."""
+        per_device = round_up(batch_size, self.count) // self.count * micro_batches
+        first = sum(device.process_index < jax.process_index() for device in self._devices)
+        return range(first * per_device, (first + self._own_count) * per_device)
+
+    def put(self, batch: HostBatch) -> dict[str, jax.Array]:
+        """Join each host's share into one batch on the devices."""
+        rows = len(batch["mask"]) // self._own_count * self.count
+        return {
+            name: jax.make_array_from_process_local_data(self._by_rows, share, (rows, *share.shape[1:]))
+            for name, share in batch.items()
+        }
+
+    def place(self, tree: Any) -> Any:
+        """Put arrays on the devices, sharded as parameters are. They must be the same on every host."""
+        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self._sharding(x), x.__getitem__), tree)
+
+    def shardings(self, tree: Any) -> Any:
+        """Return the sharding of each array in a tree of parameters or optimiser state."""
+        return jax.tree.map(self._sharding, tree)
+
+    def templates(self, tree: Any) -> Any:
+        """Return the shapes of a tree of weights or optimiser state, each with its sharding."""
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._sharding(x)), tree)
+
+    def jit(self, function: Callable, out_shardings: Any = None, donate: bool = False) -> Callable:
+        """Compile `function`. By default its results are replicated, so that every host can read them."""
+        return jax.jit(
+            function,
+            out_shardings=self.replicated if out_shardings is None else out_shardings,
+            donate_argnums=(0,) if donate else (),
+            compiler_options=self.compiler_options,
+        )
+
+    def training_program(self, step: Callable, state: Any) -> "TrainingProgram":
+        """Wrap `train_step` in `jit` or `pmap`, as the config asks. The state is donated."""
+        if not self._pmap:
+            return TrainingProgram(self.jit(step, (self.shardings(state), self.replicated), donate=True), self.put, {})
+
+        def split(batch: HostBatch) -> HostBatch:
+            return {name: x.reshape(self.count, -1, *x.shape[1:]) for name, x in batch.items()}
+
+        mapped = jax.pmap(step, DEVICE_AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0, devices=self._devices)
+        return TrainingProgram(mapped, split, self.compiler_options)
+
+    def _sharding(self, array: Any) -> NamedSharding:
+        divisible = [axis for axis, size in enumerate(array.shape) if size % self.count == 0]
+        if not self._shard_weights or not divisible or math.prod(array.shape) < _SMALLEST_SHARDED:
+            return self.replicated
+        longest = max(divisible, key=lambda axis: array.shape[axis])
+        return NamedSharding(self._mesh, PartitionSpec(*[None] * longest, DEVICE_AXIS))
+
+
+class TrainingProgram:
+    """The training step, compiled ahead of time for each batch shape, so that logged speeds can exclude compilation."""
+
+    def __init__(self, function: Any, put: Callable[[HostBatch], Any], compiler_options: dict[str, Any]) -> None:
+        self._function, self._put, self._compiler_options = function, put, compiler_options
+        self._compiled: dict[tuple, Callable] = {}
+
+    def is_compiled_for(self, batch: HostBatch) -> bool:
+        return _shapes(batch) in self._compiled
+
+    def compile(self, state: Any, batch: HostBatch) -> None:
+        began = time.perf_counter()
+        process.release_freed_memory()
+        self._compiled[_shapes(batch)] = self._function.lower(state, self._put(batch)).compile(self._compiler_options)
+        process.release_freed_memory()
+        logger.info("Compiled training shape %d in %.1f s.", len(self._compiled), time.perf_counter() - began)
+
+    def __call__(self, state: Any, batch: HostBatch) -> Any:
+        if not self.is_compiled_for(batch):
+            self.compile(state, batch)
+        return self._compiled[_shapes(batch)](state, self._put(batch))
+
+
+def _shapes(batch: HostBatch) -> tuple:
+    return tuple((name, x.shape) for name, x in batch.items())

@@ -1,0 +1,122 @@
+"""Process-wide settings. Only `jtrain.train` and the command line change them, and both restore them afterwards.
+
+Loading a model and predicting with it change none. docs/python.md says what cannot be fully restored.
+"""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import logging
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from tqdm import tqdm
+
+from jtrain.data.cache import cache_folder
+from jtrain.logging_guard import keep_root_logger
+from jtrain.runtime import hosts
+
+# Options of glibc's `mallopt`, from malloc.h.
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -3, -4, -8
+# Arenas other than the main one are capped at 64 MiB, and map any larger block afresh. Aligning a block cuts small
+# fragments off it. Fast bins would keep those from merging back, which would leave the block too small to reuse.
+_KEEP_FREED_MEMORY = {_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_MXFAST: 0}
+# After any `mallopt`, glibc stops adapting its two thresholds. These are the highest values that it would give them.
+_DEFAULTS = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20, _M_MXFAST: 128}
+
+_is_tuned = False
+
+
+@contextlib.contextmanager
+def tuned() -> Iterator[None]:
+    """Show jtrain's messages, cache compiled programs and reuse freed memory, until the block ends. It may nest."""
+    global _is_tuned
+    if _is_tuned:
+        yield
+        return
+    _is_tuned = True
+    try:
+        with keep_root_logger(), _show_messages(), _cache_compilations(), _keep_freed_memory():
+            yield
+    finally:
+        _is_tuned = False
+
+
+def release_freed_memory() -> None:
+    """Return to the system what compiling or evaluating has freed, which the tuned allocator would keep."""
+    if _is_tuned and (libc := _glibc()):
+        libc.malloc_trim(0)
+
+
+class _ConsoleHandler(logging.Handler):
+    """Prints messages to stderr without breaking the progress bar. Only the first host prints."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not (getattr(record, "shown_elsewhere", False) or hosts.is_quiet()):
+            prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+            tqdm.write(prefix + record.getMessage(), sys.stderr)
+
+
+@contextlib.contextmanager
+def _show_messages() -> Iterator[None]:
+    logger = logging.getLogger("jtrain")
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler := _ConsoleHandler())
+    logger.setLevel(level or logging.INFO)
+    logger.propagate = False  # A handler on the root logger would print each message again.
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+@contextlib.contextmanager
+def _cache_compilations() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if jax.config.values["jax_compilation_cache_dir"] is None:
+            # JAX opens its cache once, so it must be reset whenever the folder changes.
+            compilation_cache.reset_cache()
+            stack.callback(compilation_cache.reset_cache)
+            _set_option(stack, "jax_compilation_cache_dir", os.fspath(cache_folder() / "compiled"))
+            _set_option(stack, "jax_persistent_cache_min_compile_time_secs", 0.2)
+        yield
+
+
+@contextlib.contextmanager
+def _keep_freed_memory() -> Iterator[None]:
+    """Have glibc reuse large blocks.
+
+    XLA's CPU runtime allocates its scratch space anew for each step. By default glibc returns such blocks to the
+    system, and the next step pays a page fault for every 4 KiB of them.
+    """
+    with contextlib.ExitStack() as stack:
+        if libc := _glibc():
+            stack.callback(libc.malloc_trim, 0)
+            for option, value in _DEFAULTS.items():
+                stack.callback(libc.mallopt, option, value)
+            for option, value in _KEEP_FREED_MEMORY.items():
+                libc.mallopt(option, value)
+            # A queued step would allocate its block before the running one has freed its own.
+            _set_option(stack, "jax_cpu_enable_async_dispatch", False)
+        yield
+
+
+def _set_option(stack: contextlib.ExitStack, name: str, value: Any) -> None:
+    stack.callback(jax.config.update, name, jax.config.values[name])
+    jax.config.update(name, value)
+
+
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    """Return glibc if we should tune its allocator: the steps run on the CPU, and the user has not tuned it."""
+    is_set_by_user = any(name.startswith("MALLOC_") for name in os.environ)
+    has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not (is_set_by_user or has_accelerator) else None

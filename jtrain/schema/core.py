@@ -1,0 +1,235 @@
+"""The keys that every config has. A recipe's `config.py` extends them with its own."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from jtrain.errors import InputError, nearest
+from jtrain.schema.keys import (
+    ANY_TIME,
+    IN_EVAL,
+    ON_RESUME,
+    DataPath,
+    Role,
+    Section,
+    TrainingPath,
+    as_tuples,
+    declared_keys,
+)
+from jtrain.schema.types import (
+    Count,
+    Fraction,
+    NonNegative,
+    NonNegativeInt,
+    Positive,
+    Probability,
+    Rule,
+    Seed,
+    check_value,
+)
+
+ScheduleName = Literal["constant", "linear", "cosine", "exponential", "step", "multi_step", "noam", "one_cycle"]
+
+
+class HostsConfig(Section):
+    """Training on several hosts."""
+
+    role = ANY_TIME | Role.NOT_SAVED
+
+    coordinator: str | None = None
+    """`HOST:PORT` of host 0, for training on several hosts."""
+    count: Count | None = None
+    """The number of hosts."""
+    id: NonNegativeInt | None = None
+    """This host's number, from 0."""
+    bind: str | None = None
+    """Where host 0 listens, if not at `hosts.coordinator`. With neither, JAX listens on every interface."""
+    detect: bool = False
+    """Let JAX find the cluster on Slurm or Cloud TPU, which may query a metadata server."""
+
+
+class DataConfig(Section):
+    """Where the data is, and how it is loaded."""
+
+    role = IN_EVAL
+
+    train: TrainingPath = None
+    """The training data. Without it, a built-in recipe trains on its demo data."""
+    valid: DataPath = None
+    """The validation data. Without it, a built-in recipe holds out part of `data.train`."""
+    test: DataPath = None
+    """The test data. Training never reads it, and `jtrain eval --split=test` scores it."""
+    root: DataPath = None
+    """The folder that relative paths inside a data file start from. By default, that file's own folder."""
+    workers: Annotated[NonNegativeInt, ON_RESUME] = 0
+    """Processes that decode and augment. 0 uses one thread. The batches are the same either way."""
+
+
+class SplitConfig(DataConfig):
+    """The `data` keys that all built-in recipes have, and that `jtrain.data.splits` reads."""
+
+    valid_share: Fraction = 0.1
+    """The share of `data.train` that is held out when `data.valid` is not set. The seed does not change which."""
+    skip_bad_rows: bool = False
+    """Leave bad rows out and count them, instead of stopping with a list of them."""
+
+
+def _is_group(group: Mapping[str, Any]) -> bool:
+    return "match" in group and bool(check_group(group))
+
+
+class OptimizerConfig(Section):
+    """The update rule and the learning-rate schedule."""
+
+    name: Literal["adam", "adamw", "sgd"] = "adamw"
+    """The update rule, as PyTorch defines it. With `adam`, weight decay is coupled L2."""
+    learning_rate: NonNegative = 1e-3
+    """The learning rate at the peak of the schedule."""
+    accumulate: Count = 1
+    """Gradient accumulation: the number of micro-batches in one update."""
+    weight_decay: NonNegative = 0.0
+    """Weight decay, on every trainable parameter."""
+    clip_norm: Positive | None = None
+    """Clip the gradient to this global norm."""
+    beta1: Fraction = 0.9
+    """The decay of Adam's first moment."""
+    beta2: Fraction = 0.999
+    """The decay of Adam's second moment."""
+    epsilon: Positive = 1e-8
+    """Added to Adam's denominator."""
+    momentum: Fraction = 0.0
+    """SGD's momentum."""
+    dampening: Fraction = 0.0
+    """SGD's dampening."""
+    schedule: ScheduleName = "constant"
+    """The shape of the learning-rate schedule."""
+    warmup_steps: NonNegativeInt = 0
+    """The length of a linear warm-up, which multiplies any schedule."""
+    final_scale: Probability = 0.0
+    """Where `linear`, `cosine`, `exponential` and `one_cycle` end, as a share of the peak."""
+    decay_factor: Positive = 0.1
+    """What `step` and `multi_step` multiply the learning rate by."""
+    decay_every: Count = 1000
+    """The updates between two decays of `step`."""
+    milestones: tuple[Count, ...] = ()
+    """The updates at which `multi_step` decays."""
+    peak_at: Fraction = 0.1
+    """Where `one_cycle` peaks, as a share of the run."""
+    peak_beta1: Fraction | None = None
+    """With `one_cycle`, `beta1` moves to this value at the peak, and back."""
+    groups: tuple[Annotated[dict[str, Any], Rule(_is_group, "like {'match': 'REGEX', ...}")], ...] = ()
+    """Parameter groups, chosen by path. Each may be `frozen`, or have its own optimiser keys."""
+
+    def for_group(self, group: Mapping[str, Any]) -> "OptimizerConfig":
+        """Return these settings with the keys that one parameter group sets."""
+        own = {name: as_tuples(value) for name, value in check_group(group).items() if name not in ("match", "frozen")}
+        return dataclasses.replace(self, **own)
+
+
+def check_group(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Check an entry of `optimizer.groups` against the optimiser's own keys."""
+    keys = declared_keys(OptimizerConfig)
+    hints = {"match": str, "frozen": bool} | {x: keys[x].hint for x in keys if x not in ("accumulate", "groups")}
+    for name in group.keys() - hints.keys():
+        raise InputError(f"An optimiser group has no key {name}. The nearest is {nearest(name, hints)}.")
+    checked = {name: check_value(f"A group's {name}", value, hints[name]) for name, value in group.items()}
+    try:
+        re.compile(checked["match"])
+    except re.error as error:
+        raise InputError(f"The optimiser group {group['match']!r} is not a regular expression: {error}.") from None
+    return checked
+
+
+class PlateauConfig(Section):
+    """Lowering the learning rate when validation stops improving."""
+
+    metric: str | None = None
+    """Lower the learning rate when this validation metric stops improving. Off until it is set."""
+    patience: NonNegativeInt = 2
+    """The learning rate is cut when more than this many evaluations in a row bring no improvement."""
+    factor: Probability = 0.1
+    """What each cut multiplies the learning rate by."""
+    threshold: NonNegative = 0.0
+    """The relative gain that counts as an improvement."""
+    min_scale: Probability = 0.0
+    """The lowest share of the scheduled learning rate that cuts can reach."""
+
+
+class EarlyStoppingConfig(Section):
+    """Ending the run when validation stops improving."""
+
+    role = ON_RESUME
+
+    metric: str | None = None
+    """End the run when this validation metric stops improving. Off until it is set."""
+    patience: Count = 5
+    """The run ends when this many evaluations in a row bring no improvement."""
+    threshold: NonNegative = 0.0
+    """The relative gain that counts as an improvement."""
+
+
+class CheckpointConfig(Section):
+    """When checkpoints are saved, and which are kept."""
+
+    role = ON_RESUME
+
+    every: NonNegativeInt = 500
+    """The steps between saves. Every evaluation saves too."""
+    keep: Count = 3
+    """How many of the best checkpoints are kept, besides the latest."""
+    metric: str = "loss"
+    """The validation metric that ranks checkpoints."""
+
+
+class Config(Section):
+    """The root of a typed config."""
+
+    recipe: str | None = None
+    """A built-in recipe's name, or `package.module:Class`."""
+    seed: Seed = 0
+    """Decides the initial parameters, the order of batches, augmentation and dropout."""
+    steps: Annotated[NonNegativeInt | None, ON_RESUME] = None
+    """The run's length in optimiser updates. Overriding it unsets `epochs`."""
+    epochs: Annotated[NonNegativeInt | None, ON_RESUME] = None
+    """The run's length in passes over the data. Overriding it unsets `steps`; if both are set, the shorter applies."""
+    batch_size: Annotated[Count, IN_EVAL] = 32
+    """The examples in one micro-batch, over all devices. A bucket is split evenly, so some batches are smaller."""
+    log_every: Annotated[NonNegativeInt, ON_RESUME] = 50
+    """The steps between rows of the training log. 0 logs only at the end."""
+    eval_every: Annotated[NonNegativeInt, ON_RESUME] = 500
+    """The steps between evaluations. 0 evaluates only at the end."""
+    eval_examples: Count | None = None
+    """During training, score at most this many examples of each validation set, spread evenly."""
+    init_from: str | None = None
+    """Warm start from a run, an export or the original's weight file."""
+    precision: Annotated[Literal["float32", "bfloat16"], ANY_TIME] = "float32"
+    """What the layers compute in. Parameters, statistics, softmaxes and losses stay float32."""
+    parallel: Annotated[Literal["jit", "pmap"], ANY_TIME] = "jit"
+    """How the step is spread over devices. `pmap` is for one host, and differs only in its dropout draws."""
+    shard_weights: Annotated[bool, ANY_TIME] = False
+    """Split the parameters and optimiser state among the devices, instead of copying them to each."""
+    remat: Annotated[bool, ANY_TIME] = False
+    """Gradient checkpointing: recompute each layer in the backward pass, instead of keeping its activations."""
+    deterministic: Annotated[bool, ANY_TIME] = False
+    """Compile with `xla_gpu_deterministic_ops`."""
+    profile: Annotated[bool, ANY_TIME | Role.NOT_SAVED] = False
+    """Trace five steps into `tensorboard/plugins/profile/`, for TensorBoard or Perfetto."""
+    max_skipped: Annotated[Count, ON_RESUME] = 10
+    """The run stops after this many steps in a row whose loss or gradient is not finite."""
+    hosts: HostsConfig
+    data: DataConfig
+    optimizer: OptimizerConfig
+    plateau: PlateauConfig
+    early_stopping: EarlyStoppingConfig
+    checkpoint: CheckpointConfig
+
+    @property
+    def watched_metrics(self) -> dict[str, str]:
+        """The validation metrics that training acts on, by the section that names each."""
+        sections: dict[str, str | None] = {"checkpoint": self.checkpoint.metric, "plateau": self.plateau.metric}
+        sections["early_stopping"] = self.early_stopping.metric
+        return {section: metric for section, metric in sections.items() if metric is not None}
+
+    def check(self) -> None:
+        """Raise an `InputError` if keys contradict each other. A recipe's config overrides this."""

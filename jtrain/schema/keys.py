@@ -1,0 +1,148 @@
+"""Declaring config keys.
+
+A `Section` is a frozen dataclass. Each field declares one key: its type and range, its default and, in the docstring
+below it, its meaning. A field whose type is another section nests it:
+
+    class DecodeConfig(Section):
+        role = IN_EVAL
+
+        beam: Annotated[int, between(1, 64)] = 1
+        '''The beam width. 1 is greedy decoding.'''
+"""
+
+import ast
+import dataclasses
+import enum
+import functools
+import inspect
+import itertools
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+
+class Role(enum.Flag):
+    """How the core treats a key. Put a role in the key's `Annotated` type, or in `role` for a whole section.
+
+    A key with no role is set when a run starts, and stays as it is.
+    """
+
+    ON_RESUME = enum.auto()
+    """It may change when a run is resumed."""
+    IN_EVAL = enum.auto()
+    """It may change in `eval`, `predict` and `export`."""
+    FIXED = enum.auto()
+    """The parameters depend on it, so it may not change in `eval` even though the rest of its section may."""
+    PATH = enum.auto()
+    """It names data. It is saved as an absolute path. On resume it may change, provided that the content does not."""
+    TRAINING_DATA = enum.auto()
+    """It is a path to train on. A recipe uses its demo data when no such key is set."""
+    NOT_SAVED = enum.auto()
+    """It describes one launch, and is left out of config.json."""
+
+
+ON_RESUME, IN_EVAL, FIXED = Role.ON_RESUME, Role.IN_EVAL, Role.FIXED
+ANY_TIME = ON_RESUME | IN_EVAL
+DATA_PATH = Role.PATH | ON_RESUME
+TRAINING_PATH = DATA_PATH | Role.TRAINING_DATA
+
+DataPath = Annotated[str | None, DATA_PATH]
+TrainingPath = Annotated[str | None, TRAINING_PATH]
+
+
+@typing.dataclass_transform(frozen_default=True, kw_only_default=True)
+class Section:
+    """A group of keys. Subclasses become frozen dataclasses, so a Flax module can hold one as a field."""
+
+    role: ClassVar[Role] = Role(0)
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    """All that is declared about one key."""
+
+    hint: Any
+    default: Any
+    role: Role
+    declaration: tuple[type[Section], str] | None = None
+    """The section and field. A key from a recipe's `defaults` has none."""
+
+    @property
+    def on_resume(self) -> bool:
+        return ON_RESUME in self.role
+
+    @property
+    def in_eval(self) -> bool:
+        return IN_EVAL in self.role and FIXED not in self.role
+
+    @property
+    def meaning(self) -> str:
+        """The field's docstring, on one line."""
+        if self.declaration is None:
+            return ""
+        section, field = self.declaration
+        docstrings = (_field_docstrings(base).get(field) for base in section.__mro__[:-1])
+        return " ".join(next(filter(None, docstrings), "").split())
+
+
+def declared_keys(section: type[Section]) -> Mapping[str, Key]:
+    """Return a section's keys and those of its subsections, by dotted name."""
+    keys: dict[str, Key] = {}
+    for field in _fields(section):
+        if _is_section(field.type):
+            keys |= {f"{field.name}.{name}": key for name, key in declared_keys(field.type).items()}
+        else:
+            roles = [x for x in getattr(field.type, "__metadata__", ()) if isinstance(x, Role)]
+            role = functools.reduce(Role.__or__, roles, section.role)
+            keys[field.name] = Key(field.type, field.default, role, (section, field.name))
+    return keys
+
+
+def build_section(section: type[SectionT], values: Mapping[str, Any], prefix: str = "") -> SectionT:
+    """Fill a section from checked values under dotted names."""
+    return section(
+        **{
+            field.name: build_section(field.type, values, f"{prefix}{field.name}.")
+            if _is_section(field.type)
+            else as_tuples(values.get(prefix + field.name, field.default))
+            for field in _fields(section)
+        }
+    )
+
+
+def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
+    """Return a nested config's values under dotted names."""
+    return traverse_util.flatten_dict(config.to_dict() if isinstance(config, ConfigDict) else dict(config), sep=".")
+
+
+def as_tuples(value: Any) -> Any:
+    """Turn nested lists into tuples, so that a section can be hashed."""
+    return tuple(map(as_tuples, value)) if isinstance(value, list) else value
+
+
+def _fields(section: Any) -> tuple[Any, ...]:
+    return dataclasses.fields(section)
+
+
+def _is_section(hint: Any) -> bool:
+    return isinstance(hint, type) and issubclass(hint, Section)
+
+
+@functools.cache
+def _field_docstrings(section: type) -> dict[str, str]:
+    """Python does not keep the docstrings of fields, so they are read from the source."""
+    definition: Any = ast.parse(inspect.getsource(section)).body[0]
+    return {
+        ast.unparse(field.target): ast.literal_eval(after.value)
+        for field, after in itertools.pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
+    }

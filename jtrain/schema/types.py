@@ -1,0 +1,115 @@
+"""The types that a config key may have, and how a value is checked against one.
+
+A key's type is an ordinary annotation: `bool`, `int`, `float`, `str`, a `Literal`, a tuple of these, or a union with
+None. `Annotated` adds a range, as in `Annotated[int, between(1, 64)]`. Users write lists where the type has tuples.
+"""
+
+import contextlib
+import dataclasses
+import math
+import os
+import types
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from jtrain.errors import InputError
+
+_NAMES = {bool: "True or False", int: "a whole number", float: "a finite number", str: "text", dict: "a dict"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """A test that a value of the right type must pass. `expectation` completes "It must be ..."."""
+
+    holds: Callable[[Any], bool]
+    expectation: str
+
+
+def at_least(least: float) -> Rule:
+    return Rule(lambda value: value >= least, f"{least} or more")
+
+
+def between(least: float, most: float) -> Rule:
+    return Rule(lambda value: least <= value <= most, f"from {least} to {most}")
+
+
+Count = Annotated[int, at_least(1)]
+NonNegativeInt = Annotated[int, at_least(0)]
+NonNegative = Annotated[float, at_least(0)]
+Positive = Annotated[float, Rule(lambda value: value > 0, "above 0")]
+Probability = Annotated[float, between(0, 1)]
+Fraction = Annotated[float, Rule(lambda value: 0 <= value < 1, "0 or more and under 1")]
+Seed = Annotated[int, between(0, 2**32 - 1)]
+
+
+def check_value(name: str, value: Any, hint: Any) -> Any:
+    """Return `value` as config.json holds it, or raise an `InputError` that says what `name` must be."""
+    try:
+        return _convert(value, hint)
+    except ValueError:
+        raise InputError(f"{name} is {value!r}, but must be {describe_type(hint)}.") from None
+
+
+def as_json(value: Any) -> Any:
+    """Turn the tuples, paths and NumPy numbers that a config file may hold into JSON's types."""
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, dict | ConfigDict):
+        return {key: as_json(item) for key, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def describe_type(hint: Any) -> str:
+    """Say in words which values are allowed, as in "a whole number, 1 or more"."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return ", ".join([describe_type(arguments[0]), *(x.expectation for x in arguments if isinstance(x, Rule))])
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(describe_type(member) for member in arguments if member is not types.NoneType)
+    if origin is Literal:
+        return "one of " + ", ".join(map(str, arguments))
+    if origin is tuple:
+        length = "" if arguments[-1] is ... else f" of {len(arguments)}"
+        return "a list" if arguments[0] is Any else f"a list{length} (each {describe_type(arguments[0])})"
+    return _NAMES.get(origin or hint, "anything")
+
+
+def base_types(hint: Any) -> set[Any]:
+    """Return the plain types behind a hint, such as {int, NoneType} for an optional `Count`."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return base_types(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return set().union(*map(base_types, arguments))
+    return set(map(type, arguments)) if origin is Literal else {origin or hint}
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        value = _convert(value, arguments[0])
+        if value is None or all(x.holds(value) for x in arguments if isinstance(x, Rule)):
+            return value
+    elif origin in (typing.Union, types.UnionType):
+        for member in arguments:
+            with contextlib.suppress(ValueError):
+                return _convert(value, member)
+    elif origin is Literal:
+        return arguments[arguments.index(value)]
+    elif origin is tuple and isinstance(value, list | tuple):
+        hints = arguments[:1] * len(value) if arguments[-1] is ... else arguments
+        return [_convert(item, own) for item, own in zip(value, hints, strict=True)]
+    elif hint is float and type(value) in (int, float):
+        if math.isfinite(value):
+            return float(value)
+    elif hint is int and type(value) is float and value.is_integer():
+        return int(value)
+    elif hint is Any or type(value) is (origin or hint):
+        return value
+    raise ValueError(value)

@@ -1,0 +1,238 @@
+"""Saving and restoring checkpoints with Orbax. A run keeps its best few and its latest.
+
+`checkpoints/STEP/` holds `weights` (all that prediction reads), `training` (the rest of the state) and `notes` (JSON:
+validation metrics, the unlogged training sums, and a checksum of each of the other two).
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import logging
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import UInt32
+
+from jtrain.errors import InputError
+from jtrain.logging_guard import keep_root_logger
+from jtrain.runtime import hosts
+from jtrain.storage.ranking import Criterion, Metrics
+from jtrain.storage.run_folder import RunFolder, json_line, writing
+from jtrain.storage.weights import Variables, check_fit
+
+with keep_root_logger():
+    import orbax.checkpoint as ocp
+
+logger = logging.getLogger(__name__)
+
+
+class Checkpoint(NamedTuple):
+    """What is saved at one step."""
+
+    weights: Variables
+    training: Any
+    """The rest of the train state."""
+    unlogged: Mapping[str, Any]
+    """The sums of the training metrics since the last logged row."""
+
+
+class _DamagedError(Exception):
+    """A checkpoint cannot be parsed, or fails its checksum."""
+
+
+def saved_steps(folder: RunFolder) -> list[int]:
+    """List the finished checkpoints. Orbax renames a checkpoint to its step only when it is complete."""
+    entries = folder.checkpoints.iterdir() if folder.checkpoints.exists() else ()
+    # A bucket cannot rename a folder, so there Orbax marks a finished one with a file.
+    return sorted(
+        int(entry.name)
+        for entry in entries
+        if entry.name.isdecimal() and (folder.is_local or ocp.utils.is_checkpoint_finalized(entry))
+    )
+
+
+def saved_metrics(folder: RunFolder) -> dict[int, Metrics]:
+    """Return each checkpoint's validation metrics, by step. One with damaged notes has none."""
+    metrics = {}
+    for step in saved_steps(folder):
+        try:
+            metrics[step] = _read_notes(folder, step)["metrics"]
+        except _DamagedError:
+            metrics[step] = {}
+    return metrics
+
+
+def read_weights(folder: RunFolder, templates: Variables, criterion: Criterion | None) -> tuple[Variables, int]:
+    """Return the weights that are best by `criterion`, or else the latest, with their step. Nothing is written."""
+    failed: set[int] = set()
+    while True:
+        # Listed afresh each time, since a running trainer may have replaced the one that was being read.
+        ranked = criterion.rank(saved_metrics(folder)) if criterion else saved_steps(folder)[::-1]
+        step = next((step for step in ranked if step not in failed), None)
+        if step is None:
+            raise InputError(f"{folder} has no {'readable checkpoint' if failed else 'checkpoint yet'}.")
+        try:
+            return _restore(folder, step, "weights", templates), step
+        except _DamagedError as error:
+            failed.add(step)
+            if step in saved_steps(folder):
+                logger.warning("%s Trying the next one.", error)
+
+
+def read_latest(folder: RunFolder, weights: Variables, training: Any) -> Checkpoint:
+    """Restore the latest intact checkpoint into these templates.
+
+    Damaged later ones are renamed, since their steps will be saved again.
+    """
+    damaged = []
+    for step in reversed(saved_steps(folder)):
+        try:
+            items = _restore(folder, step, "weights", weights), _restore(folder, step, "training", training)
+        except _DamagedError as error:
+            logger.warning("%s", error)
+            damaged.append(step)
+            continue
+        hosts.on_first(lambda: _rename_damaged(folder, damaged))
+        return Checkpoint(*items, _read_notes(folder, step)["unlogged"])
+    raise InputError(f"No checkpoint in {folder.checkpoints} can be read. Restore a copy, or name another --workdir.")
+
+
+@dataclasses.dataclass
+class _BestAndLatest(ocp.checkpoint_managers.PreservationPolicy):
+    """Keeps the `keep` best checkpoints and the latest.
+
+    Orbax's own BestN would let a NaN evict the best, and keeps no earlier checkpoint of a run without validation.
+    """
+
+    criterion: Criterion
+    keep: int
+    metrics: dict[int, Metrics]
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        best = self.criterion.rank({step: self.metrics.get(step, {}) for step in steps})[: self.keep]
+        return [step in best or step == max(steps) for step in steps]
+
+
+class CheckpointWriter:
+    """Saves in the background. An old checkpoint is deleted only once the new one is complete."""
+
+    def __init__(self, folder: RunFolder, criterion: Criterion, keep: int) -> None:
+        self._folder = folder
+        self._policy = _BestAndLatest(criterion, keep, saved_metrics(folder))
+        options = ocp.CheckpointManagerOptions(preservation_policy=self._policy, cleanup_tmp_directories=True)
+        with self._writing():
+            self._manager = ocp.CheckpointManager(folder.checkpoints, options=options)
+
+    def best_step(self) -> int | None:
+        return next(iter(self._policy.criterion.rank(self._policy.metrics)), None)
+
+    def save(self, step: int, checkpoint: Checkpoint, metrics: Metrics) -> None:
+        """Start saving a checkpoint in the background. `metrics` rank it among the others."""
+        arrays = {"weights": _named_leaves(checkpoint.weights), "training": _named_leaves(checkpoint.training)}
+        notes = {
+            "metrics": json.loads(json_line(dict(metrics))),
+            "unlogged": dict(checkpoint.unlogged),
+            "checksums": {item: int(_checksum(leaves)) for item, leaves in arrays.items()},
+        }
+        self._policy.metrics[step] = metrics
+        items = {item: ocp.args.StandardSave(leaves) for item, leaves in arrays.items()}
+        with self._writing():
+            self._manager.save(step, args=ocp.args.Composite(notes=ocp.args.JsonSave(notes), **items), force=True)
+
+    def check(self) -> None:
+        """Raise the error of a background save that has failed. A save that is still running is not waited for."""
+        # Orbax's `check_for_errors` would take the error from its own thread, which then deletes old checkpoints.
+        if not self._manager.is_saving_in_progress():
+            self.wait()
+
+    def wait(self) -> None:
+        with self._writing():
+            self._manager.wait_until_finished()
+
+    def close(self) -> None:
+        with self._writing():
+            self._manager.close()
+
+    def _writing(self) -> Any:
+        # TensorStore reports a full disk as a ValueError, and Orbax wraps it in others.
+        return writing(self._folder.checkpoints, (Exception,))
+
+
+@contextlib.contextmanager
+def open_writer(folder: RunFolder, criterion: Criterion, keep: int) -> Iterator[CheckpointWriter]:
+    """Yield a writer, and wait for its last save on the way out."""
+    with contextlib.ExitStack() as stack:
+        for orbax_logger in map(logging.getLogger, ("absl", "asyncio")):
+            orbax_logger.addFilter(_is_not_from_orbax)
+            stack.callback(orbax_logger.removeFilter, _is_not_from_orbax)
+        yield stack.enter_context(contextlib.closing(CheckpointWriter(folder, criterion, keep)))
+
+
+def _is_not_from_orbax(record: logging.LogRecord) -> bool:
+    """Filter out the tracebacks that Orbax's threads log for a failed save. The error is also raised to us."""
+    frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else []
+    return not any("orbax" in frame.filename for frame in frames)
+
+
+def _named_leaves(tree: Any) -> dict[str, Any]:
+    """Flatten a tree to dotted names, so that the stored format does not depend on our classes."""
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+@jax.jit
+def _checksum(leaves: Mapping[str, Array]) -> UInt32[Array, ""]:
+    """Sum the arrays' bit patterns, which gives the same result on any number of devices.
+
+    A checksum is needed because TensorStore does not notice bytes that are corrupted in place.
+    """
+    total = jnp.uint32(0)
+    for x in leaves.values():
+        bits = x if x.dtype == bool else lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+        total += bits.sum(dtype=jnp.uint32)
+    return total
+
+
+def _read_notes(folder: RunFolder, step: int) -> dict[str, Any]:
+    path = folder.checkpoints / str(step)
+    try:
+        notes = json.loads((path / "notes" / "metadata").read_bytes())
+        return {key: notes[key] for key in ("metrics", "unlogged", "checksums")}
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        raise _DamagedError(f"The checkpoint {path} is damaged: its notes cannot be read.") from None
+    except OSError as error:
+        # This error may be temporary. Treated as damage, it would rank the checkpoint last and get it deleted.
+        raise InputError(f"The checkpoint {path} cannot be read ({error.strerror}). Fix that and try again.") from None
+
+
+def _restore(folder: RunFolder, step: int, item: str, templates: Any) -> Any:
+    path = folder.checkpoints / str(step)
+    expected, checksum = _named_leaves(templates), _read_notes(folder, step)["checksums"][item]
+    try:
+        with ocp.StandardCheckpointer() as reader:
+            found = reader.handler.metadata(path / item).tree
+            check_fit(found, expected, path, "The model's code has changed. Start a new run with init_from.")
+            leaves = reader.restore(path / item, expected)
+    except (InputError, MemoryError, jax.errors.JaxRuntimeError):
+        raise
+    except Exception as error:  # Each of the parsers involved raises its own kind of error on a damaged file.
+        raise _DamagedError(f"The checkpoint {path} is damaged: its {item} cannot be read.") from error
+    if int(_checksum(leaves)) != checksum:
+        raise _DamagedError(f"The checkpoint {path} is damaged: the checksum of its {item} item is wrong.")
+    return jax.tree.unflatten(jax.tree.structure(templates), [leaves[name] for name in expected])
+
+
+def _rename_damaged(folder: RunFolder, steps: Sequence[int]) -> None:
+    for step in steps:
+        names = (
+            folder.checkpoints / (f"damaged-{step}-{n}" if n > 1 else f"damaged-{step}") for n in itertools.count(1)
+        )
+        target = next(name for name in names if not name.exists())
+        with writing(target):
+            (folder.checkpoints / str(step)).rename(target)
+        logger.warning("Checkpoint %d is kept as %s.", step, target)

@@ -1,0 +1,90 @@
+"""A model's variables as arrays by path: in safetensors files, and moved from one model to another."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from etils import epath
+from flax import traverse_util
+
+from jtrain.data.vocabulary import RESERVED
+from jtrain.errors import InputError, list_some
+
+Variables = dict[str, Any]
+"""Flax collections: `params`, and whatever else training changes, such as `batch_stats` or a reward baseline."""
+
+Weights = dict[str, np.ndarray]
+"""Variables by their paths, such as `params/output/kernel`."""
+
+
+def by_path(variables: Variables) -> dict[str, Any]:
+    """Flatten nested variables into one dict, with paths such as `params/output/kernel`."""
+    return traverse_util.flatten_dict(variables, sep="/")
+
+
+def as_variables(weights: Mapping[str, Any]) -> Variables:
+    """Undo `by_path`."""
+    return traverse_util.unflatten_dict(dict(weights), sep="/")
+
+
+def to_safetensors(weights: Weights) -> bytes:
+    # safetensors ignores an array's strides, so a transposed view must be copied first.
+    return safetensors.numpy.save({path: np.asarray(weight, order="C") for path, weight in weights.items()})
+
+
+def read_safetensors(file: epath.Path) -> Weights:
+    try:
+        return safetensors.numpy.load(file.read_bytes())
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{file} cannot be read as safetensors: {error}") from None
+    except KeyError as error:
+        raise InputError(f"{file} holds tensors of type {error}, which NumPy lacks. Save them as float32.") from None
+
+
+def check_fit(found: Mapping[str, Any], expected: Mapping[str, Any], source: object, remedy: str) -> None:
+    """Raise an error that lists how the paths and shapes `found` in `source` differ from those `expected`."""
+    faults = [
+        *(
+            f"{name} is {list(found[name].shape)}, but the model's is {list(expected[name].shape)}"
+            for name in expected
+            if name in found and tuple(found[name].shape) != tuple(expected[name].shape)
+        ),
+        *(f"{name} is missing" for name in expected if name not in found),
+        *(f"{name} is not in the model" for name in found if name not in expected),
+    ]
+    if faults:
+        listed = list_some(faults, 10, "\n  ")
+        raise InputError(f"{source} does not fit the model:\n  {listed}\n{remedy}")
+
+
+def move_rows(
+    weights: Weights,
+    fresh: Weights,
+    axes: Mapping[str, int],
+    old: Sequence[str],
+    new: Sequence[str],
+    first: int = RESERVED,
+) -> Weights:
+    """Adapt trained weights to another list of tokens, classes or columns, by moving each name's rows to its new place.
+
+    Args:
+        weights: The trained weights.
+        fresh: The new model's initial weights. A new name keeps its rows from these.
+        axes: For each path, the axis that has a row for each name.
+        old: The names that `weights` were trained with, in order.
+        new: The new model's names.
+        first: How many rows come before the named ones. These, and any rows after the named ones, are copied.
+    """
+    positions = {name: position for position, name in enumerate(old, first)}
+    moves = {position: positions[name] for position, name in enumerate(new, first) if name in positions}
+    moved = dict(weights)
+    for path in axes.keys() & weights.keys() & fresh.keys():
+        given, rows = np.moveaxis(weights[path], axes[path], 0), np.moveaxis(fresh[path], axes[path], 0).copy()
+        if given.shape[1:] != rows.shape[1:]:
+            continue
+        rows[:first], rows[list(moves)] = given[:first], given[list(moves.values())]
+        if len(given) - len(old) == len(rows) - len(new):
+            rows[first + len(new) :] = given[first + len(old) :]
+        moved[path] = np.moveaxis(rows, 0, axes[path])
+    return moved

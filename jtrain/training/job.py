@@ -1,0 +1,150 @@
+"""`Job`: the recipe, data, optimiser and first state that a config describes."""
+
+import collections
+import functools
+import math
+
+import jax
+import numpy as np
+
+from jtrain.config.loading import ConfigLike, resolve_config
+from jtrain.config.resolved import ResolvedConfig
+from jtrain.contract import checks
+from jtrain.contract.dataset_recipe import DatasetRecipe
+from jtrain.data.dataset import DEMO
+from jtrain.data.pipeline.batches import BatchReader
+from jtrain.data.pipeline.plan import TrainingPlan
+from jtrain.data.source import Source
+from jtrain.data.splits import warn_of_overlap
+from jtrain.errors import InputError
+from jtrain.evaluation.evaluator import Evaluator
+from jtrain.runtime.devices import Devices
+from jtrain.schema.core import Config
+from jtrain.storage.run_folder import HOLDOUT_VERSION, RunRecord
+from jtrain.storage.weights import as_variables, by_path
+from jtrain.training import warm_start
+from jtrain.training.optimizers import build_optimizer
+from jtrain.training.state import TrainState, create_state
+
+
+class Job:
+    """Everything that the loop needs. Making one reads and checks the data, and writes nothing.
+
+    Args:
+        config: What to train.
+        saved: The record of the run that is being resumed, if any.
+        check_start: Whether a new run that needs a warm start is refused without one. A preview needs none.
+    """
+
+    def __init__(
+        self, config: ConfigLike | ResolvedConfig, saved: RunRecord | None = None, check_start: bool = True
+    ) -> None:
+        self.config = config = resolve_config(config)
+        settings = config.settings
+        self.devices = Devices(settings)
+        if saved:
+            self.recipe = config.create_recipe(saved.assets, holdout_version=saved.holdout_version)
+        else:
+            self.recipe = warm_start.create_recipe(config)
+        self._built_in = self.recipe if isinstance(self.recipe, DatasetRecipe) else None
+        if self._built_in and check_start and not saved:
+            self._built_in.check_start()
+        self.criteria = {section: config.criterion(section, self.recipe) for section in settings.watched_metrics}
+        self.training, self.validation = self._read_data()
+        self._shapes = checks.variable_shapes(self.recipe)
+        # A user's recipe may have filled in keys by now, such as a size that depends on its data.
+        self.config = resolve_config(self.recipe.config)
+        settings = self.config.settings
+        examples_per_step = settings.batch_size * settings.optimizer.accumulate
+        self.plan = TrainingPlan(self.training.buckets(), examples_per_step, settings.seed)
+        self.steps = self.length_of(settings)
+        self.rounds = self.recipe.rounds()
+        schedule_steps = self.rounds.steps if self.rounds and self.rounds.reset_optimizer else self.steps
+        frozen = self.recipe.frozen(by_path(self._shapes["params"]))
+        self.optimizer = build_optimizer(settings.optimizer, self._shapes["params"], schedule_steps, frozen)
+        self.evaluator = Evaluator(self.recipe, self.devices, settings.batch_size)
+        self._create_state = functools.partial(create_state, recipe=self.recipe, optimizer=self.optimizer)
+        state_shapes = jax.eval_shape(self._create_state, self._shapes, np.uint32(0))
+        self.templates: TrainState = self.devices.templates(state_shapes)
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return {"train": self.training} | self.validation
+
+    def length_of(self, settings: Config) -> int:
+        """Return the number of steps: by `steps` or `epochs`, or the shorter if both are set."""
+        lengths = [settings.steps, None if settings.epochs is None else settings.epochs * self.plan.steps_per_epoch]
+        if lengths == [None, None]:
+            raise InputError("The config sets no length. Give --config.steps or --config.epochs.")
+        return min(length for length in lengths if length is not None)
+
+    def reader(self) -> BatchReader:
+        """Return the function from a step to this host's part of its batch."""
+        settings = self.config.settings
+        share = self.devices.share(settings.batch_size, settings.optimizer.accumulate)
+        return BatchReader(self.training, self.plan, share, settings.seed)
+
+    def record(self) -> RunRecord:
+        """Return what the run folder stores about this job."""
+        fingerprints = {name: source.fingerprint() for name, source in self.sources.items()}
+        holdout_version = self._built_in.holdout_version if self._built_in else HOLDOUT_VERSION
+        return RunRecord(self.config.for_saving(), self.recipe.assets, fingerprints, holdout_version)
+
+    def summary(self) -> dict[str, str]:
+        """Describe the job, for its first lines of output and for the report."""
+        settings = self.config.settings
+        sizes = [f"{len(source):,} in {name}" for name, source in self.validation.items()] or ["no validation"]
+        origin = ", ".join(self.config.training_paths) or (self._built_in and f"{DEMO}, since data.train is not set")
+        batch = f"{settings.batch_size} examples"
+        if settings.optimizer.accumulate > 1:
+            batch = f"{settings.optimizer.accumulate} x {batch}"
+        if settings.batch_size % self.devices.count:
+            batch += f", padded to divide among {self.devices.count} devices"
+        return {
+            "Devices": f"{self.devices}; {settings.parallel}, {settings.precision}",
+            "Model": f"{settings.recipe}, {self._count_parameters()}",
+            "Data": f"{len(self.training):,} training examples, {', '.join(sizes)}"
+            + (f" ({origin})" if origin else ""),
+            "Length": f"{self.steps:,} steps of {batch} ({self.steps / self.plan.steps_per_epoch:,.1f} epochs)",
+        }
+
+    def first_state(self) -> TrainState:
+        """Return the state at step 0: fresh variables, of which a warm start replaces all that it can."""
+        seed, starts = np.uint32(self.config.settings.seed), self.config.warm_starts
+        if not starts and (pretrained := self.recipe.pretrained()):
+            starts = {"pretrained": pretrained}
+        from_files = self._built_in.initial_weights() if self._built_in else {}
+        shardings = None if starts or from_files else self.devices.shardings(self._shapes)
+        variables = self.devices.jit(lambda seed: self.recipe.init(checks.init_key(seed)), shardings)(seed)
+        if starts or from_files:
+            weights = jax.device_get(by_path(variables)) | from_files
+            weights = warm_start.starting_weights(self.recipe, weights, starts) if starts else weights
+            variables = self.devices.place(as_variables(weights))
+        create = self.devices.jit(self._create_state, self.devices.shardings(self.templates), donate=True)
+        return create(variables, seed)
+
+    def _read_data(self) -> tuple[Source, dict[str, Source]]:
+        training, validation = self.recipe.training_data(), self.recipe.validation_data()
+        checks.check_sources(self.recipe, training, validation)
+        if not len(training):
+            raise InputError("There are no training examples.")
+        if self._built_in:
+            for source in validation.values() if self.config.settings.data.train else ():
+                warn_of_overlap(training.split, source.split)
+            validation = {**validation, **self._built_in.training_diagnostics()}
+        for section, criterion in self.criteria.items():
+            name, _, metric = criterion.metric.partition("/")
+            if section != "checkpoint" and not validation:
+                raise InputError(f"{section}.metric is set, but there is no validation data to compute it on.")
+            if metric and criterion.metric not in self.recipe.metrics and name not in list(validation)[1:]:
+                raise InputError(f"{section}.metric is {criterion.metric!r}, but no further validation set is {name}.")
+        return training, dict(validation)
+
+    def _count_parameters(self) -> str:
+        sizes = {path: math.prod(x.shape) for path, x in by_path(self._shapes["params"]).items()}
+        modules = collections.Counter[str]()
+        for path, size in sizes.items():
+            modules[path.partition("/")[0]] += size
+        listed = ", ".join(f"{name} {size:,}" for name, size in modules.most_common(8))
+        frozen = sum(sizes[path] for path in self.optimizer.frozen)
+        return f"{modules.total():,} parameters ({listed})" + (f", {frozen:,} frozen" if frozen else "")

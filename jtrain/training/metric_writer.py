@@ -1,0 +1,85 @@
+"""Writing a run's metrics, its report and its closing messages."""
+
+import logging
+import shlex
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from jtrain.evaluation.evaluator import Evaluation
+from jtrain.reporting.console import format_metrics
+from jtrain.reporting.logs import RunLogs
+from jtrain.reporting.pictures import Gallery
+from jtrain.reporting.report import write_report
+from jtrain.runtime import hosts
+from jtrain.schema.keys import flatten
+from jtrain.storage.run_folder import RunFolder
+from jtrain.training.job import Job
+
+logger = logging.getLogger(__name__)
+
+
+class MetricWriter:
+    """Sends what the loop measures to the run folder. Every host must call it, and only the first has `logs`."""
+
+    def __init__(self, job: Job, folder: RunFolder, logs: RunLogs | None) -> None:
+        self._job, self._folder, self._logs = job, folder, logs
+        self._galleries: list[Gallery] = []
+        self.gallery_step: int | None = None
+
+    @property
+    def profile_folder(self) -> str | None:
+        return str(self._logs.tensorboard) if self._logs else None
+
+    def add_row(self, step: int, split: str, values: Mapping[str, float]) -> None:
+        self._write(lambda logs: logs.add(step, split, values))
+
+    def add_evaluation(self, step: int, evaluation: Evaluation) -> None:
+        logger.info("step %d  validation  %s", step, format_metrics(evaluation.metrics))
+        self.add_row(step, "valid", evaluation.metrics)
+        self.set_galleries(step, evaluation)
+
+    def set_galleries(self, step: int, evaluation: Evaluation) -> None:
+        """Use this evaluation's pictures in the report."""
+        self.gallery_step, self._galleries = step, evaluation.galleries
+
+    def sync(self) -> None:
+        self._write(RunLogs.sync)
+
+    def write_report(self, step: int, best_step: int | None) -> None:
+        facts = self._job.summary() | {"Progress": f"step {step:,} of {self._job.steps:,}"}
+        config = flatten(self._job.config.for_saving())
+        pictures = self._galleries, self.gallery_step
+        self._write(lambda logs: write_report(self._folder, facts, config, logs.rows, best_step, *pictures))
+
+    def conclude(self, step: int, best_step: int) -> None:
+        """Print the best scores, a `predict` command to try, and the report's path."""
+        self._write(lambda logs: self._conclude(logs, step, best_step))
+
+    def _write(self, action: Callable[[RunLogs], None]) -> None:
+        hosts.on_first(lambda: action(self._logs) if self._logs else None)
+
+    def _conclude(self, logs: RunLogs, step: int, best_step: int) -> None:
+        criterion = self._job.criteria["checkpoint"]
+        scores = {row["step"]: row for row in logs.rows if row["split"] == "valid"}
+        if best_step in scores:
+            metrics = {name: value for name, value in scores[best_step].items() if name not in ("step", "split")}
+            logger.info("Best checkpoint: step %d  %s", best_step, format_metrics(metrics))
+        earlier = [criterion.cost(row) for at, row in scores.items() if at < step]
+        if earlier and criterion.cost(scores.get(step, {})) < min(earlier):
+            logger.info("%s was still improving at the end. Raise --config.steps to go on.", criterion.metric)
+        sample = self._job.recipe.sample_input(self._folder)
+        arguments = [str(self._folder), *([sample] if isinstance(sample, str) else sample)]
+        logger.info("Predict: %s predict %s", _command(), shlex.join(arguments))
+        logger.info("Report:  %s", self._folder.report_file)
+
+
+def _command() -> str:
+    """Spell the command so that it runs from the user's shell, where the environment may not be activated."""
+    python = Path(sys.executable)
+    if shutil.which("jtrain") == str(python.with_name("jtrain")):
+        return "jtrain"
+    if Path.cwd() in python.parent.parents:
+        python = python.relative_to(Path.cwd())
+    return f"{shlex.quote(str(python))} -m jtrain.main"

@@ -1,0 +1,100 @@
+"""The Optax optimiser that a config describes."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+from flax import traverse_util
+
+from jtrain.errors import InputError, nearest
+from jtrain.schema.core import OptimizerConfig
+from jtrain.training.schedules import STRETCHED_TO_RUN, build_beta1_cycle, build_schedule
+
+Params = Mapping[str, Any]
+
+_REST = "rest"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Optimizer:
+    """A transformation of the trainable parameters. Frozen ones get no gradient, moments or decay."""
+
+    tx: optax.GradientTransformation
+    frozen: frozenset[str]
+    schedule: optax.Schedule
+    """The learning rate that is logged: that of the parameters in no group, or else that of the first group."""
+    depends_on_length: bool
+    accumulate: int
+    steps: int
+
+    def trainable(self, params: Params) -> Params:
+        flat = traverse_util.flatten_dict(params, sep="/")
+        return traverse_util.unflatten_dict({path: flat[path] for path in flat if path not in self.frozen}, sep="/")
+
+    def merge(self, params: Params, trainable: Params) -> Params:
+        return traverse_util.unflatten_dict(traverse_util.flatten_dict(params) | traverse_util.flatten_dict(trainable))
+
+
+def build_optimizer(config: OptimizerConfig, params: Params, steps: int, frozen: Collection[str] = ()) -> Optimizer:
+    """Build the optimiser for parameters shaped like `params`, with schedules that last `steps` updates.
+
+    The parameters at the paths `frozen` are not trained, whatever their group.
+    """
+    declared = {f"group_{index}": group for index, group in enumerate(config.groups)}
+    settings = {_REST: config} | {name: config.for_group(group) for name, group in declared.items()}
+    groups = _assign(traverse_util.flatten_dict(params, sep="/"), declared)
+    frozen = frozenset(path for path, name in groups.items() if declared.get(name, {}).get("frozen") or path in frozen)
+    groups = {path: name for path, name in groups.items() if path not in frozen}
+    if not groups:
+        raise InputError("optimizer.groups freezes every parameter, so there is nothing to train.")
+    used = {name: keys for name, keys in settings.items() if name in groups.values()}
+    schedules = {name: build_schedule(keys, steps) for name, keys in used.items()}
+
+    # A group with a `clip_norm` of its own is clipped alone. All other parameters share one norm.
+    clipped_with = {path: name if "clip_norm" in declared.get(name, {}) else _REST for path, name in groups.items()}
+    clips = {name: _clip(settings[name].clip_norm) for name in sorted(set(clipped_with.values()))}
+    rules = {name: _update_rule(keys, schedules[name], steps) for name, keys in used.items()}
+    tx = optax.named_chain(
+        ("clip", optax.partition(clips, traverse_util.unflatten_dict(clipped_with, sep="/"))),
+        ("update", optax.partition(rules, traverse_util.unflatten_dict(groups, sep="/"))),
+    )
+    depends_on_length = any(keys.schedule in STRETCHED_TO_RUN for keys in used.values())
+    return Optimizer(tx, frozen, next(iter(schedules.values())), depends_on_length, config.accumulate, steps)
+
+
+def _assign(paths: Iterable[str], groups: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    """Put each parameter in the first group that matches its path."""
+    assigned = {
+        path: next((name for name, group in groups.items() if re.search(group["match"], path)), _REST) for path in paths
+    }
+    for name, group in groups.items():
+        if name not in assigned.values():
+            raise InputError(
+                f"The optimiser group {group['match']!r} matches no parameter that is not in an earlier group. "
+                f"Paths look like {nearest(group['match'], assigned)}."
+            )
+    return assigned
+
+
+def _clip(norm: float | None) -> optax.GradientTransformation:
+    return optax.identity() if norm is None else optax.clip_by_global_norm(norm)
+
+
+def _update_rule(settings: OptimizerConfig, schedule: optax.Schedule, steps: int) -> optax.GradientTransformation:
+    decay = ("decay", optax.add_decayed_weights(settings.weight_decay))
+    rate = ("rate", optax.scale_by_learning_rate(schedule))
+    scale_by_adam: Any = optax.scale_by_adam
+    beta1: Any = settings.beta1
+    if settings.peak_beta1 is not None:
+        scale_by_adam, beta1 = optax.inject_hyperparams(scale_by_adam), build_beta1_cycle(settings, steps)
+    if settings.name != "sgd":
+        adam = ("adam", scale_by_adam(beta1, settings.beta2, settings.epsilon))
+        return optax.named_chain(*((decay, adam) if settings.name == "adam" else (adam, decay)), rate)
+    if not settings.momentum:
+        return optax.named_chain(decay, rate)
+    # As in PyTorch, the first gradient enters the momentum undamped.
+    dampen = optax.scale_by_schedule(lambda count: jnp.where(count == 0, 1, 1 - settings.dampening))
+    return optax.named_chain(decay, ("dampen", dampen), ("momentum", optax.trace(settings.momentum)), rate)

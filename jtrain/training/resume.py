@@ -1,0 +1,67 @@
+"""Deciding whether the run in a folder can be resumed with a config."""
+
+import logging
+from pathlib import Path
+
+from jtrain.config.loading import resolve_config
+from jtrain.config.resolved import ResolvedConfig
+from jtrain.data.splits import matches_fingerprint
+from jtrain.errors import InputError
+from jtrain.schema.keys import Role
+from jtrain.storage import checkpoints
+from jtrain.storage.run_folder import RunFolder, RunRecord
+from jtrain.training.job import Job
+
+logger = logging.getLogger(__name__)
+
+
+def find_resumable(folder: RunFolder, config: ResolvedConfig) -> RunRecord | None:
+    """Return the record of the run in `folder`, or None if it has saved nothing. Refuse a config that does not fit."""
+    if folder.weights_file.exists():
+        raise InputError(
+            f"{folder} holds exported or imported weights, not a run to resume. "
+            f"To train from them, pass --config.init_from={folder} with another --workdir."
+        )
+    has_checkpoints = bool(checkpoints.saved_steps(folder))
+    # The record is read even without checkpoints, in order to refuse a config.json that another program wrote.
+    record = folder.read_record() if has_checkpoints or folder.config_file.exists() else None
+    if record is None and any((folder.path / name).exists() for name in ("metrics.jsonl", "report.html")):
+        raise InputError(f"{folder} holds logs that are not a jtrain run's. Name another --workdir.")
+    if record is None or not has_checkpoints:
+        return None
+    differences = _differences(resolve_config(record.config), config)
+    if lines := [line for name, line in differences.items() if not config.keys[name].on_resume]:
+        raise InputError(f"The run in {folder} was started with another config:\n{''.join(lines)}{_remedy(folder)}")
+    return record
+
+
+def check_continuation(folder: RunFolder, record: RunRecord, job: Job) -> None:
+    """Refuse to resume on data whose content has changed, and log any change in the run's length."""
+    saved, sources = resolve_config(record.config), job.sources
+    changed = [
+        f"  {name}: was {record.data.get(name, 'absent')}, now {source.fingerprint() if source else 'absent'}\n"
+        for name, source in (dict.fromkeys(record.data) | sources).items()
+        if source is None or not matches_fingerprint(source, record.data.get(name), record.format_version)
+    ]
+    if changed:
+        moved, paths = _differences(saved, job.config), job.config.with_role(Role.PATH)
+        files = [moved.get(name, f"  {name}: {path}\n") for name, path in paths.items() if name in moved or path]
+        raise InputError(f"The data of the run in {folder} has changed:\n{''.join(changed + files)}{_remedy(folder)}")
+    if (before := job.length_of(saved.settings)) != job.steps:
+        reshaped = " The learning-rate schedule is reshaped to fit." if job.optimizer.depends_on_length else ""
+        logger.info("The run's length changes from %d to %d steps.%s", before, job.steps, reshaped)
+
+
+def _differences(saved: ResolvedConfig, config: ResolvedConfig) -> dict[str, str]:
+    """Return a line of a message for each key that differs."""
+    was, now = dict(saved.values), config.values
+    # Resuming never reads `init_from`, so it may move. But a different base name suggests that a new run was meant.
+    for name, source in config.warm_starts.items():
+        if was.get(name) and Path(was[name]).name == Path(source).name:
+            was[name] = source
+    names = ["recipe"] if was["recipe"] != now["recipe"] else now
+    return {name: f"  {name}: was {was[name]!r}, now {now[name]!r}\n" for name in names if was[name] != now[name]}
+
+
+def _remedy(folder: RunFolder) -> str:
+    return f"Change it back to resume, or name a new --workdir (--config.init_from={folder} starts from these weights)."

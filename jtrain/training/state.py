@@ -1,0 +1,79 @@
+"""The train state, which holds everything that training changes. Its field names are part of the checkpoint format."""
+
+from typing import Any
+
+import flax.struct
+import jax.numpy as jnp
+from flax.training import train_state
+from jax import Array
+from jaxtyping import Float, Int, UInt32
+
+from jtrain.contract.recipe import Recipe, Variables
+from jtrain.training.optimizers import Optimizer
+
+
+@flax.struct.dataclass
+class BestMetric:
+    """A validation metric's best value so far, negated if higher is better, and how many evaluations ago that was."""
+
+    best: Float[Array, ""]
+    bad_evaluations: Int[Array, ""]
+
+    @classmethod
+    def fresh(cls) -> "BestMetric":
+        return cls(jnp.float32(jnp.inf), jnp.int32(0))
+
+    def observe(self, value: Float[Array, ""], threshold: float) -> "BestMetric":
+        """Record one evaluation. It improves only if it beats the best by the share `threshold`. NaN never does."""
+        margin = jnp.where(jnp.isfinite(self.best), threshold * jnp.abs(self.best), 0)
+        better = value < self.best - margin
+        return BestMetric(jnp.where(better, value, self.best), jnp.where(better, 0, self.bad_evaluations + 1))
+
+
+class TrainState(train_state.TrainState):
+    """Flax's `TrainState` with our further fields. `step` counts batches, and selects the data and the random keys."""
+
+    collections: dict[str, Any]
+    """The variables other than `params`."""
+    seed: UInt32[Array, ""]
+    updates: Int[Array, ""]
+    """The updates applied since the optimiser was last reset. A step skipped for a NaN does not count."""
+    skipped: Int[Array, ""]
+    skipped_in_a_row: Int[Array, ""]
+    rate_scale: Float[Array, ""]
+    """The factor by which the plateau rule has lowered the learning rate so far."""
+    plateau: BestMetric
+    early_stopping: BestMetric
+    recipe: Recipe = flax.struct.field(pytree_node=False)
+    optimizer: Optimizer = flax.struct.field(pytree_node=False)
+
+    @property
+    def variables(self) -> Variables:
+        return {"params": self.params, **self.collections}
+
+    def with_variables(self, variables: Variables) -> "TrainState":
+        """Replace the parameters and the other collections. Checkpoints keep them apart from the rest."""
+        collections = dict(variables)
+        return self.replace(params=collections.pop("params", {}), collections=collections)
+
+
+def create_state(variables: Variables, seed: UInt32[Array, ""], *, recipe: Recipe, optimizer: Optimizer) -> TrainState:
+    """Return the state at step 0."""
+    zero = jnp.int32(0)
+    return TrainState(
+        step=zero,
+        apply_fn=recipe.model.apply,
+        params=variables["params"],
+        tx=optimizer.tx,
+        opt_state=optimizer.tx.init(optimizer.trainable(variables["params"])),
+        collections={name: collection for name, collection in variables.items() if name != "params"},
+        seed=seed,
+        updates=zero,
+        skipped=zero,
+        skipped_in_a_row=zero,
+        rate_scale=jnp.float32(1),
+        plateau=BestMetric.fresh(),
+        early_stopping=BestMetric.fresh(),
+        recipe=recipe,
+        optimizer=optimizer,
+    )

@@ -1,0 +1,158 @@
+"""`train_step`, and the other pure functions that the training loop compiles. `eval_step` is in `jtrain.evaluation`."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jaxtyping import Float, Int, PRNGKeyArray
+
+from jtrain.contract.checks import checked_loss
+from jtrain.contract.recipe import Batch, Step, Variables
+from jtrain.contract.terms import Terms
+from jtrain.nn.collectives import device_index, sum_over_devices
+from jtrain.schema.core import Config
+from jtrain.training.optimizers import Params
+from jtrain.training.state import BestMetric, TrainState
+
+Counts = dict[str, Float[Array, ""]]
+
+
+class StepReport(NamedTuple):
+    """What the host logs of one step."""
+
+    terms: Terms
+    gradient_norm: Float[Array, ""]
+    learning_rate: Float[Array, ""]
+    skipped: Int[Array, ""]
+    skipped_in_a_row: Int[Array, ""]
+
+
+def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, StepReport]:
+    """Make one optimiser update. `batch` holds the rows of all its micro-batches.
+
+    If any gradient or loss is not finite, the parameters, optimiser and statistics all stay as they were.
+    """
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(state.seed), state.step), device_index())
+    trainable = state.optimizer.trainable(state.params)
+    if state.optimizer.accumulate == 1:
+        gradients, (terms, collections) = _gradients(state, trainable, state.collections, batch, key, None)
+    else:
+        gradients, terms, collections = _accumulate(state, trainable, batch, key)
+    gradients, terms = sum_over_devices((gradients, terms))
+
+    norm = optax.tree.norm(gradients)
+    finite = jnp.isfinite(norm + sum(term.total for term in terms.values() if term.weight))
+    updates, opt_state = state.tx.update(gradients, state.opt_state, trainable)
+    new_params = optax.apply_updates(trainable, optax.tree.scale(state.rate_scale, updates))
+    trainable, opt_state, collections = optax.tree.where(
+        finite, (new_params, opt_state, collections), (trainable, state.opt_state, state.collections)
+    )
+    learning_rate = state.optimizer.schedule(state.updates) * state.rate_scale
+    state = state.replace(
+        step=state.step + 1,
+        params=state.optimizer.merge(state.params, trainable),
+        opt_state=opt_state,
+        collections=collections,
+        updates=state.updates + finite,
+        skipped=state.skipped + ~finite,
+        skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
+    )
+    return state, StepReport(terms, norm, learning_rate, state.skipped, state.skipped_in_a_row)
+
+
+def after_eval(state: TrainState, costs: dict[str, Float[Array, ""]], *, config: Config) -> TrainState:
+    """Update the plateau rule and early stopping. `costs` has their metrics, signed so that lower is better."""
+    if "plateau" in costs:
+        tracker = state.plateau.observe(costs["plateau"], config.plateau.threshold)
+        cut = tracker.bad_evaluations > config.plateau.patience
+        lowered = jnp.maximum(state.rate_scale * config.plateau.factor, config.plateau.min_scale)
+        tracker = BestMetric(tracker.best, jnp.where(cut, 0, tracker.bad_evaluations))
+        state = state.replace(plateau=tracker, rate_scale=jnp.where(cut, lowered, state.rate_scale))
+    if "early_stopping" in costs:
+        tracker = state.early_stopping.observe(costs["early_stopping"], config.early_stopping.threshold)
+        state = state.replace(early_stopping=tracker)
+    return state
+
+
+def refresh_step(state: TrainState, batch: Batch) -> TrainState:
+    """Apply `Recipe.refresh` to one batch, before a round begins."""
+    return state.replace(collections=state.collections | state.recipe.refresh(state.variables, batch))
+
+
+def reset_optimizer(state: TrainState) -> TrainState:
+    """Restart the optimiser, the learning-rate schedule and the plateau rule, for a new round."""
+    opt_state = state.tx.init(state.optimizer.trainable(state.params))
+    return state.replace(
+        opt_state=opt_state, updates=jnp.int32(0), rate_scale=jnp.float32(1), plateau=BestMetric.fresh()
+    )
+
+
+def _forward(
+    state: TrainState, trainable: Params, collections: Variables, batch: Batch, key: PRNGKeyArray
+) -> tuple[Terms, Variables]:
+    variables = {"params": state.optimizer.merge(state.params, trainable), **collections}
+    progress = (state.updates + 1) / max(state.optimizer.steps, 1)
+    step = Step(training=True, key=key, number=state.step, progress=progress)
+    terms, changed = checked_loss(state.recipe, variables, batch, step)
+    return terms, collections | changed
+
+
+def _gradients(
+    state: TrainState,
+    trainable: Params,
+    collections: Variables,
+    batch: Batch,
+    key: PRNGKeyArray,
+    counts: Counts | None,
+) -> tuple[Params, tuple[Terms, Variables]]:
+    """Differentiate this micro-batch's share of the loss. With accumulation, `counts` cover all micro-batches."""
+
+    def partial_loss(trainable: Params) -> tuple[Float[Array, ""], tuple[Terms, Variables]]:
+        terms, changed = _forward(state, trainable, collections, batch, key)
+        divisors = lax.stop_gradient(sum_over_devices(counts or _counts(terms)))
+        shares = [
+            term.weight * term.total / (1 if term.summed else jnp.where(divisors[name] > 0, divisors[name], 1))
+            for name, term in terms.items()
+            if term.weight
+        ]
+        return jnp.sum(jnp.array(shares)), (terms, changed)
+
+    return jax.grad(partial_loss, has_aux=True)(trainable)
+
+
+def _accumulate(
+    state: TrainState, trainable: Params, batch: Batch, key: PRNGKeyArray
+) -> tuple[Params, Terms, Variables]:
+    size = state.optimizer.accumulate
+    # Rows go to the micro-batches in turn, so that each stays on its device and padding is spread evenly.
+    micro_batches = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]).swapaxes(0, 1), batch)
+    scanned = micro_batches, jax.random.split(key, size)
+    add_up: Callable = functools.partial(jax.tree.map, lambda x: x.sum(0))
+
+    # Each term has its own divisor, so they must be known before any gradient is added. Counts nearly always
+    # follow from the masks alone, and then the compiler removes the model from this pass.
+    def count(collections: Variables, part: tuple[Batch, PRNGKeyArray]) -> tuple[Variables, Counts]:
+        terms, collections = _forward(state, trainable, collections, *part)
+        return collections, _counts(terms)
+
+    counts = add_up(lax.scan(count, state.collections, scanned)[1])
+
+    # MultiSteps lives only inside the step, so a NaN cannot reach the next update, and no partial sum is ever saved.
+    accumulator = optax.MultiSteps(optax.identity(), size, use_grad_mean=False)
+
+    def add(carry: tuple, part: tuple[Batch, PRNGKeyArray]) -> tuple[tuple, Terms]:
+        _, sums, collections = carry
+        gradients, (terms, collections) = _gradients(state, trainable, collections, *part, counts)
+        return (*accumulator.update(gradients, sums), collections), terms
+
+    start = optax.tree.zeros_like(trainable), accumulator.init(trainable), state.collections
+    (gradients, _, collections), terms = lax.scan(add, start, scanned)
+    return gradients, add_up(terms), collections
+
+
+def _counts(terms: Terms) -> Counts:
+    return {name: jnp.asarray(term.count, jnp.float32) for name, term in terms.items()}

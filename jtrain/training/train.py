@@ -1,0 +1,96 @@
+"""`train`: a run from start to end. It sets up what the loop needs, and finishes the report."""
+
+import contextlib
+import io
+import json
+import logging
+
+from jtrain.config.loading import ConfigLike, resolve_config
+from jtrain.config.resolved import ResolvedConfig
+from jtrain.contract import checks
+from jtrain.contract.terms import MetricAccumulator
+from jtrain.errors import InputError, Interrupted, TrainingError
+from jtrain.evaluation.run import Run
+from jtrain.reporting.logs import RunLogs, copy_messages, open_logs
+from jtrain.runtime import hosts, process
+from jtrain.storage import checkpoints
+from jtrain.storage.run_folder import PathLike, RunFolder, RunRecord
+from jtrain.training import resume
+from jtrain.training.job import Job
+from jtrain.training.loop import Loop
+from jtrain.training.metric_writer import MetricWriter
+from jtrain.training.state import TrainState
+
+logger = logging.getLogger(__name__)
+
+
+def train(config: ConfigLike, workdir: PathLike) -> Run:
+    """Train a model, or resume the run that is already in `workdir`, and return its best checkpoint.
+
+    The weights come from the folder's latest checkpoint, or else from `init_from`, or else from the seed. While it
+    runs, it prints to stderr and tunes the process, as docs/python.md describes.
+
+    Args:
+        config: Anything that `get_config` takes.
+        workdir: The run folder, for the checkpoints, logs and report.
+
+    Raises:
+        InputError: The config or the data has a mistake.
+        TrainingError: The run has diverged, or cannot write.
+        KeyboardInterrupt: A signal has stopped the run, after it saved.
+
+    Example:
+        config = jtrain.get_config("ocr", {"data.train": "lines.txt"})
+        run = jtrain.train(config, "runs/ocr")
+    """
+    with process.tuned():
+        resolved = resolve_config(config)
+        hosts.connect(resolved.settings.hosts)
+        with checks.reporting_user_errors(resolved.recipe_class), contextlib.ExitStack() as stack:
+            return _train(resolved, RunFolder(workdir), stack)
+
+
+def _train(config: ResolvedConfig, folder: RunFolder, stack: contextlib.ExitStack) -> Run:
+    hosts.on_first(lambda: stack.enter_context(folder.locked()))
+    # train.log cannot be opened until the step to resume from is known, so the first messages are kept for it.
+    with copy_messages(first_messages := io.StringIO()):
+        saved = resume.find_resumable(folder, config)
+        record = (job := Job(config, saved)).record()
+        settings = job.config.settings
+        if not hosts.agree(json.dumps([record.data, record.assets, job.steps, settings.seed, settings.batch_size])):
+            raise InputError("The hosts differ in their data, seed, length or batch size. Give all the same.")
+        for name, fact in job.summary().items():
+            logger.info("%-8s %s", f"{name}:", fact)
+        state, unlogged = _restore(folder, saved, job) if saved else (job.first_state(), MetricAccumulator())
+
+    logs: list[RunLogs] = []
+    opening = open_logs(folder, int(state.step) if saved else None, first_messages.getvalue())
+    hosts.on_first(lambda: folder.write_record(record))
+    hosts.on_first(lambda: logs.append(stack.enter_context(opening)))
+    metric_writer = MetricWriter(job, folder, logs[0] if logs else None)
+    try:
+        with checkpoints.open_writer(folder, job.criteria["checkpoint"], settings.checkpoint.keep) as writer:
+            loop = Loop(job, state, unlogged, metric_writer, writer)
+            del state  # The loop donates it.
+            loop.run(is_new=not saved)
+    except (Interrupted, TrainingError) as error:
+        logger.info("%s", error, extra={"shown_elsewhere": True})
+        raise
+
+    variables, best_step = checkpoints.read_weights(folder, job.templates.variables, job.criteria["checkpoint"])
+    if metric_writer.gallery_step != best_step:
+        best = job.evaluator.evaluate(variables, job.validation, settings.eval_examples, draw=True)
+        metric_writer.set_galleries(best_step, best)
+    metric_writer.write_report(loop.step, best_step)
+    metric_writer.conclude(loop.step, best_step)
+    job.recipe.folder = folder
+    return Run(job.config, record, job.evaluator, variables, best_step, job.validation)
+
+
+def _restore(folder: RunFolder, saved: RunRecord, job: Job) -> tuple[TrainState, MetricAccumulator]:
+    resume.check_continuation(folder, saved, job)
+    latest = checkpoints.read_latest(folder, job.templates.variables, job.templates.with_variables({}))
+    state = latest.training.with_variables(latest.weights)
+    action = "Resuming from" if state.step < job.steps else "Nothing is left to train: the run is at"
+    logger.info("%s step %d.", action, state.step)
+    return state, MetricAccumulator(latest.unlogged)
