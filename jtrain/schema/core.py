@@ -62,8 +62,8 @@ class DataConfig(Section):
     """The test data. Training never reads it, and `jtrain eval --split=test` scores it."""
     root: DataPath = None
     """The folder that relative paths inside a data file start from. By default, that file's own folder."""
-    workers: Annotated[NonNegativeInt, ON_RESUME] = 0
-    """Processes that decode and augment. 0 uses one thread. The batches are the same either way."""
+    workers: Annotated[NonNegativeInt | None, ON_RESUME] = None
+    """Processes that read data; 0 uses one thread. By default 0 on a CPU, and the spare cores beside an accelerator."""
 
 
 class SplitConfig(DataConfig):
@@ -73,6 +73,13 @@ class SplitConfig(DataConfig):
     """The share of `data.train` that is held out when `data.valid` is not set. The seed does not change which."""
     skip_bad_rows: bool = False
     """Leave bad rows out and count them, instead of stopping with a list of them."""
+
+
+class ImageSplitConfig(SplitConfig):
+    """The `data` keys of the recipes that read image files."""
+
+    cache_gb: Annotated[NonNegative, ON_RESUME] = 32.0
+    """The most disk space, in GB, for the cache of decoded and resized images. 0 turns it off."""
 
 
 def _is_group(group: Mapping[str, Any]) -> bool:

@@ -65,7 +65,7 @@ class Loop:
             if self._has_stopped_early():
                 return
             remaining = range(self.step, self._job.steps)
-            with prefetch(self._job.reader(), remaining, self._config.data.workers) as batches:
+            with prefetch(self._job.reader(), remaining, self._config.data.workers or 0) as batches:
                 for _ in self._profiled(remaining):
                     self._update(batches)
                     interrupted = stop.is_due(self.step) and self.step < self._job.steps
