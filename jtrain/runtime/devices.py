@@ -38,10 +38,10 @@ class Devices:
         self._pmap = config.parallel == "pmap"
         self._shard_weights = config.shard_weights
         self.compiler_options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if config.deterministic else {}
-        if jax.default_backend() == "cpu":
+        if self._devices[0].platform == "cpu":
             # YNNPACK's convolutions run at 60% of the speed of Eigen's. Leaving them off this list selects Eigen's.
             self.compiler_options["xla_cpu_experimental_ynn_fusion_type"] = _YNNPACK
-        if self.count > 1 and jax.default_backend() == "cpu":
+        if self.count > 1 and self._devices[0].platform == "cpu":
             # XLA's default CPU schedule lets a collective inside a loop race one outside it, and devices that take
             # them in different orders wait for each other for ever. This schedule runs few operations at once.
             self.compiler_options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
@@ -79,7 +79,17 @@ class Devices:
         """Return the shapes of a tree of weights or optimiser state, each with its sharding."""
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._sharding(x)), tree)
 
-    def jit(self, function: Callable, out_shardings: Any = None, donate: bool = False) -> Callable:
+    def batch_template(self, batch: HostBatch, batch_size: int, micro_batches: int = 1) -> dict[str, Any]:
+        """Return the shapes and shardings that `put` would give a whole batch of such rows."""
+        rows = round_up(batch_size, self.count) * micro_batches
+        return {
+            name: jax.ShapeDtypeStruct(
+                (rows, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype), sharding=self._by_rows
+            )
+            for name, x in batch.items()
+        }
+
+    def jit(self, function: Callable, out_shardings: Any = None, donate: bool = False) -> jax.stages.Wrapped:
         """Compile `function`. By default its results are replicated, so that every host can read them."""
         return jax.jit(
             function,

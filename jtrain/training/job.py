@@ -3,6 +3,8 @@
 import collections
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -34,14 +36,19 @@ class Job:
         config: What to train.
         saved: The record of the run that is being resumed, if any.
         check_start: Whether a new run that needs a warm start is refused without one. A preview needs none.
+        devices: The devices to use, if not all that JAX finds. They may be ones that can only compile.
     """
 
     def __init__(
-        self, config: ConfigLike | ResolvedConfig, saved: RunRecord | None = None, check_start: bool = True
+        self,
+        config: ConfigLike | ResolvedConfig,
+        saved: RunRecord | None = None,
+        check_start: bool = True,
+        devices: Sequence[Any] = (),
     ) -> None:
         self.config = config = resolve_config(config)
         settings = config.settings
-        self.devices = Devices(settings)
+        self.devices = Devices(settings, devices)
         if saved:
             self.recipe = config.create_recipe(saved.assets, holdout_version=saved.holdout_version)
         else:
