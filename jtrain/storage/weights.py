@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 from etils import epath
@@ -16,6 +17,12 @@ Variables = dict[str, Any]
 
 Weights = dict[str, np.ndarray]
 """Variables by their paths, such as `params/output/kernel`."""
+
+# safetensors' own reader for NumPy lacks bfloat16. Eight-bit floats are left out, since they need their scales.
+_DTYPES = {"BOOL": np.dtype(bool), "BF16": np.dtype(jnp.bfloat16), "C64": np.dtype(np.complex64)} | {
+    code: np.dtype(f"<{code[0].lower()}{int(code[1:]) // 8}")
+    for code in ("F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64")
+}
 
 
 def by_path(variables: Variables) -> dict[str, Any]:
@@ -34,12 +41,18 @@ def to_safetensors(weights: Weights) -> bytes:
 
 
 def read_safetensors(file: epath.Path) -> Weights:
+    """Read a file's tensors. Those in bfloat16 become float32, which holds them exactly."""
     try:
-        return safetensors.numpy.load(file.read_bytes())
+        tensors = safetensors.deserialize(file.read_bytes())
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"{file} cannot be read as safetensors: {error}") from None
-    except KeyError as error:
-        raise InputError(f"{file} holds tensors of type {error}, which NumPy lacks. Save them as float32.") from None
+    weights = {}
+    for path, tensor in tensors:
+        if (kind := tensor["dtype"]) not in _DTYPES:
+            raise InputError(f"{file} holds {path} as {kind}, which jtrain cannot read. Save it as float32.")
+        weight = np.frombuffer(tensor["data"], _DTYPES[kind]).reshape(tensor["shape"])
+        weights[path] = weight.astype(np.float32) if kind == "BF16" else weight
+    return weights
 
 
 def check_fit(found: Mapping[str, Any], expected: Mapping[str, Any], source: object, remedy: str) -> None:
