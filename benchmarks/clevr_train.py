@@ -55,7 +55,7 @@ def run(options: Options, kind: str) -> dict[str, Any]:
         work = f"{rows} questions of {QUESTION} and programs of {PROGRAM}"
     else:
         labels = rng.integers(RESERVED, ANSWERS, rows, np.int32)
-        batch |= {"image": rng.random((rows, *FEATURES), np.float32), "answer": labels}
+        batch |= {"features": rng.random((rows, FEATURES[-1], *FEATURES[:2]), np.float32), "answer": labels}
         settings |= {"answers": ANSWERS, "labels": labels.tolist(), "shape": [FEATURES[-1], *FEATURES[:2]]}
         work = f"{rows} x {' x '.join(map(str, FEATURES))}, {lengths[chosen].mean():.1f} functions a program"
     other = peer.Peer("torch", "clevr_train", settings)

@@ -134,7 +134,7 @@ class Predictor:
             if self._flags.submission:
                 self._submitted.append(output)
             if self._settings.predicts_masks:
-                result |= self._write_masks(result, example["image"], output, photo())
+                result |= self._write_masks(result, images.with_image(example)["image"], output, photo())
             return result
 
         return Request(example, describe)

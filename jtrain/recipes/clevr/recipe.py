@@ -103,10 +103,10 @@ class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
     def loss(self, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
         if self.settings.model.architecture == "generator":
             return losses.program_terms(self.model, variables, batch, step.key if step.training else None), {}
-        return losses.answer_terms(self.model, variables, batch, step, self.settings)
+        return losses.answer_terms(self.model, variables, images.with_image(batch), step, self.settings)
 
     def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
-        model, outputs = self.model, {}
+        model, batch, outputs = self.model, images.with_image(batch), {}
         if model.generator and "question" in batch:
             found = model.bind_generator(variables).search(batch, self.settings.decode)
             outputs = {"program": found.tokens, "truncated": found.truncated}
@@ -175,7 +175,7 @@ class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
         return [] if source.split.name == "training" else figures.draw_results(source, outputs)
 
     def picture(self, example: Example) -> Picture:
-        return figures.draw_example(example, self.vocabularies)
+        return figures.draw_example(images.with_image(example), self.vocabularies)
 
     def sample_input(self, folder: RunFolder) -> list[str]:
         source = self._training

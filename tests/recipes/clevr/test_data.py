@@ -3,10 +3,12 @@
 import gc
 import gzip
 import json
+import os
 import pickle
 import shutil
 
 import h5py
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -16,11 +18,12 @@ from PIL import Image, ImageOps
 from jtrain.errors import InputError
 from jtrain.main import main
 from jtrain.recipes.clevr.data import features as extraction
-from jtrain.recipes.clevr.data.images import FeatureFile
+from jtrain.recipes.clevr.data.images import FeatureFile, with_image
 from jtrain.recipes.clevr.data.tokens import VOCABULARY_KEYS
 from jtrain.recipes.clevr.programs import RESERVED_TOKENS, from_nodes
 from jtrain.storage.run_folder import RunFolder
 from jtrain.training.job import Job
+from jtrain.training.steps import train_step
 from tests.recipes.clevr.support import assert_near, recipe_for, save, tiny, write_release
 from tests.support import flags
 
@@ -71,7 +74,56 @@ def test_features_are_read_by_row_from_a_local_copy_and_in_workers(release, tmp_
     source = recipe_for("engine", file, data__local_copy=tmp_path / "fast").training_data()
     (tmp_path / "train_features.h5").unlink()
     for reader in (source, source, pickle.loads(pickle.dumps(source))):
-        assert reader.example(5, None)["image"][1, 2].tolist() == [120 + 6 + 12 * channel for channel in range(5)]
+        image = with_image(reader.example(5, None))["image"]
+        assert image[1, 2].tolist() == [120 + 6 + 12 * channel for channel in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("file_options", "options", "is_mapped"),
+    [
+        ({}, {}, True),
+        ({"userblock_size": 512}, {}, True),
+        ({}, {"chunks": (1, 5, 3, 4)}, False),
+        ({}, {"compression": "gzip"}, False),
+        ({}, {"dtype": "float16"}, False),
+        ({}, {"dtype": ">f4"}, False),
+    ],
+)
+def test_features_are_the_same_however_they_are_stored(tmp_path, file_options, options, is_mapped):
+    expected = np.arange(40 * 60, dtype=np.float32).reshape(40, 5, 3, 4) % 2003
+    with h5py.File(tmp_path / "features.h5", "w", **file_options) as opened:
+        opened["odd"] = np.ones(3, np.uint8)
+        opened.create_dataset("features", data=expected, **options)
+    with h5py.File(tmp_path / "link.h5", "w") as opened:
+        opened["features"] = h5py.ExternalLink("features.h5", "features")
+    for name in ("features.h5", "link.h5"):
+        store = FeatureFile(str(tmp_path / name))
+        rows = [store.example(image)["features"] for image in np.arange(40, dtype=np.int8)]
+        np.testing.assert_array_equal(np.stack(rows), expected, strict=True)
+        assert rows[0].flags.writeable != is_mapped
+
+
+def test_features_that_are_cut_short_during_a_run_are_an_error_and_no_crash(tmp_path):
+    with h5py.File(file := tmp_path / "features.h5", "w") as opened:
+        opened["features"] = np.ones((4, 1024, 2, 2), np.float32)
+    store = FeatureFile(str(file))
+    store.example(0)
+    os.truncate(file, 20_000)
+    with pytest.raises(InputError, match="was cut short"):
+        store.example(3)
+
+
+def test_the_step_and_the_preview_see_stored_features_with_their_channels_last(release, tmp_path):
+    job = Job(tiny("engine", data__train=write_hdf5(tmp_path, recipe_for("engine", release[0]))))
+    recipe, batch = job.recipe, job.reader()(0)
+    with h5py.File(tmp_path / "train_features.h5") as opened:
+        maps = opened["features"][()][job.training.images[batch["index"]]].transpose(0, 2, 3, 1)
+    plain = {name: x for name, x in batch.items() if name != "features"} | {"image": maps}
+    variables = jax.jit(recipe.init)(jax.random.key(0))
+    assert_near(*(jax.jit(recipe.infer)(variables, x)["scores"] for x in (batch, plain)))
+    assert jax.eval_shape(train_step, job.templates, batch)
+    first, second = (recipe.picture({name: x[0] for name, x in own.items()}) for own in (batch, plain))
+    assert first == second
 
 
 def test_caps_families_and_the_held_out_share(release, tmp_path):
@@ -246,9 +298,31 @@ def test_extraction_resumes_and_its_file_knows_its_images(release, resnet, tmp_p
         assert_near(written["features"][()], [features(path) for path in sorted(folder.iterdir())])
     # With a folder of images, training extracts the same features by itself.
     sources = [recipe_for("engine", file, **more).training_data() for more in (keys, {"data.images": output})]
-    assert_near(*(source.example(7, None)["image"] for source in sources))
+    assert_near(*(source.example(7, None)["features"] for source in sources))
     # Those features count in the fingerprint by their images, whose bytes are the same on every machine.
     assert sources[0].fingerprint() == recipe_for("engine", file).training_data().fingerprint()
     save(file, [record | {"image_filename": record["image_filename"].replace("train", "val")} for record in records])
     with pytest.raises(InputError, match=r"image 0 is CLEVR_val_000000\.png there, but CLEVR_train_000000\.png here"):
         recipe_for("engine", file, data__images=output).training_data()
+
+
+def test_an_extracted_file_is_fingerprinted_by_its_images_and_not_by_its_numbers(release, resnet, tmp_path):
+    folder = tmp_path / "images/train"
+
+    def extract(name, **more):
+        assert main(["features", str(folder), str(tmp_path / name), *flags(resnet[1] | more)]) == 0
+        return tmp_path / name
+
+    def fingerprint(features):
+        return recipe_for("engine", release[0], data__images=features).training_data().fingerprint()
+
+    first = extract("first.h5")
+    # Another machine would round the features of the same images differently.
+    with h5py.File(rounded := shutil.copy(first, tmp_path / "rounded.h5"), "r+") as opened:
+        opened["features"][...] = np.nextafter(opened["features"][()], np.float32(np.inf))
+    assert fingerprint(rounded) == fingerprint(first)
+    assert fingerprint(extract("larger.h5", **{"features.size": 40})) != fingerprint(first)
+    ImageOps.mirror(Image.open(image := folder / "CLEVR_train_000002.png")).save(image)
+    with h5py.File(other := extract("other.h5"), "r+") as opened, h5py.File(first) as original:
+        opened["features"][...] = original["features"][()]
+    assert fingerprint(other) != fingerprint(first)

@@ -125,7 +125,7 @@ class FeatureExtractor:
         with h5py.File(output, "r+") as opened, tqdm.tqdm(total=len(order), initial=done, disable=None) as progress:
             for start in range(done, len(order), _BATCH_SIZE):
                 chunk = order[start : start + _BATCH_SIZE]
-                pixels = [*map(store.read, chunk)]
+                pixels = [store.example(image)["image"] for image in chunk]
                 # A short last chunk is padded, to avoid a second compilation.
                 features = np.asarray(self(np.resize(pixels, (min(len(order), _BATCH_SIZE), *store.shape))))
                 for image, maps in zip(chunk, features, strict=False):

@@ -1,16 +1,19 @@
 """Where a question's image comes from: an array, image files, or an HDF5 file of features.
 
-Each kind has a `shape` of height, width and channels. `read(index)` returns the model's input, and `photo(index)` an
+Each kind has a `shape` of height, width and channels. `example(index)` returns the model's input, and `photo(index)` an
 image to draw on, if there is one.
 """
 
+import contextlib
 import functools
 import logging
+import mmap
 import os
 import re
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import h5py
 import numpy as np
@@ -22,6 +25,7 @@ from jtrain.data.dataset import Digests
 from jtrain.data.formats import images, text
 from jtrain.data.formats.handles import ReopensInWorkers, open_hdf5
 from jtrain.data.image_dataset import scan_files
+from jtrain.data.source import Example
 from jtrain.errors import BadInputError, InputError
 from jtrain.recipes.clevr.data.paths import is_hdf5
 
@@ -35,17 +39,28 @@ DIGESTS = "image_digests"
 """A further data set of `jtrain features`, which identifies the image in each row."""
 
 
+def with_image(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn the `features` of an example or a batch into the `image` that the models take, whose channels come last.
+
+    Features travel in their file's layout, and are transposed in the compiled step. On the host, transposing them
+    costs several times as much as reading them.
+    """
+    if (features := (rest := dict(fields)).pop("features", None)) is None:
+        return rest
+    return rest | {"image": features.swapaxes(-3, -2).swapaxes(-2, -1)}
+
+
 class ImageArray:
     """Images in memory."""
 
     def __init__(self, pixels: UInt8[np.ndarray, "n h w 3"]) -> None:
         self._pixels, self.shape = pixels, pixels.shape[1:]
 
-    def read(self, image: int) -> np.ndarray:
-        return self._pixels[image]
+    def example(self, image: int) -> Example:
+        return {"image": self._pixels[image]}
 
     def photo(self, image: int) -> Image.Image:
-        return Image.fromarray(self.read(image))
+        return Image.fromarray(self._pixels[image])
 
 
 class ImageFiles:
@@ -54,8 +69,8 @@ class ImageFiles:
     def __init__(self, files: Mapping[int, str], size: Sequence[int]) -> None:
         self._files, self.shape = files, (*size, 3)
 
-    def read(self, image: int) -> np.ndarray:
-        return resize(self.photo(image), self.shape)
+    def example(self, image: int) -> Example:
+        return {"image": resize(self.photo(image), self.shape)}
 
     def photo(self, image: int) -> Image.Image:
         try:
@@ -86,6 +101,38 @@ class Hdf5Array(ReopensInWorkers):
         return digests
 
 
+class _MappedRows(ReopensInWorkers):
+    """The rows of a float32 data set that is stored in one piece, as views of the memory-mapped file.
+
+    A row is then copied only once, from the page cache into its batch.
+    """
+
+    handle = "_memory"
+
+    def __init__(self, array: h5py.Dataset) -> None:
+        self._file, self._offset, self._shape = array.file.filename, array.id.get_offset(), array.shape[1:]
+        is_plain = array.dtype == np.float32 and self._offset and array.id.get_storage_size() == array.nbytes
+        self._row_bytes = array.nbytes // len(array) if is_plain else 0
+
+    @functools.cached_property
+    def _memory(self) -> mmap.mmap | None:
+        with contextlib.suppress(OSError, ValueError), open(self._file, "rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return None
+
+    def get(self, row: int) -> np.ndarray | None:
+        """Return a row, read-only, or None if the data set's form or the file system does not allow mapping."""
+        if not self._row_bytes or (memory := self._memory) is None:
+            return None
+        start = self._offset + int(row) * self._row_bytes
+        # Touching a page beyond the file's end would kill the process without a message.
+        if start + self._row_bytes > min(len(memory), memory.size()):
+            raise InputError(f"{self._file} was cut short while it was being read. Restore it, and run again.")
+        # The disk can then fetch all rows of a batch at once, instead of a few pages at each fault.
+        memory.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, self._row_bytes + start % mmap.PAGESIZE)
+        return np.ndarray(self._shape, np.float32, memory, start)
+
+
 class FeatureFile(Hdf5Array):
     """An HDF5 file of features. `photos` are the images that it was made from, if known."""
 
@@ -94,9 +141,12 @@ class FeatureFile(Hdf5Array):
         self._photos, self.shape = photos, (*self.array.shape[2:], self.array.shape[1])
         if DONE in self.array.file.attrs:
             raise InputError(f"{file} is not finished. Run the same `jtrain features` command again.")
+        self._mapped = _MappedRows(self.array)
 
-    def read(self, image: int) -> np.ndarray:
-        return np.moveaxis(self.array[image], 0, -1).astype(np.float32, order="C")
+    def example(self, image: int) -> Example:
+        """Return `features`, with the channels first. See `with_image`."""
+        row = self._mapped.get(image)
+        return {"features": np.asarray(self.array[image], np.float32) if row is None else row}
 
     def digests(self, rows: list[int]) -> Digests:
         """Use the images' own digests if the file has them. Features differ in their last bits between machines."""

@@ -36,7 +36,7 @@ _REMEDIES = {
 class QuestionSource(SplitSource[QuestionDataset]):
     """An example has a field for each of `columns`: `question`, `program` or `answer`.
 
-    A `store` adds `image`, `true_masks` add `region`, and `letters` add `letters` and `places`.
+    A `store` adds `image` or `features`, `true_masks` add `region`, and `letters` add `letters` and `places`.
     """
 
     split: QuestionSplit
@@ -75,7 +75,7 @@ class QuestionSource(SplitSource[QuestionDataset]):
         if self.letters:
             example |= self.letters.example(image)
         if self.store:
-            example["image"] = self.store.read(image)
+            example |= self.store.example(image)
         return example
 
     def photo(self, index: int) -> Image.Image | None:
