@@ -33,12 +33,12 @@ def compile_update(job: Job, batch: HostBatch) -> tuple[Callable[[], None], floa
     state = job.first_state()
     program = job.devices.training_program(train_step, state)
     began = time.perf_counter()
-    program.compile(state, batch)
+    program.compile(state, program.put(batch))
     seconds = round(time.perf_counter() - began, 1)
 
     def update() -> None:
         nonlocal state
-        state, report = jax.block_until_ready(program(state, batch))
+        state, report = jax.block_until_ready(program(state, program.put(batch)))
         assert not report.skipped
 
     return update, seconds

@@ -1,6 +1,8 @@
 """The errors that a user can fix. The command line prints them without a traceback."""
 
 import difflib
+import functools
+import logging
 import pkgutil
 import shlex
 import sys
@@ -65,3 +67,9 @@ def import_named(role: str, name: str) -> Any:
         raise InputError(
             f"The {role} {name} cannot be imported: {error}. Is its module installed, or in the working directory?"
         ) from None
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """Log a warning, unless this process has logged the same one before."""
+    logging.getLogger("jtrain").warning("%s", message)

@@ -3,12 +3,13 @@
 An entry that is missing or damaged is computed again, and a failure to write one only costs time.
 """
 
-import functools
+import contextlib
 import hashlib
 import io
 import json
 import logging
 import os
+import time
 import uuid
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
@@ -20,12 +21,16 @@ import platformdirs
 from jaxtyping import UInt64
 from tqdm import tqdm
 
-from jtrain.errors import BadInputError
+from jtrain.data.pipeline.prefetch import prefetch
+from jtrain.errors import BadInputError, warn_once
 
 logger = logging.getLogger(__name__)
 
 VERSION = 2
 """Raise this when any cached computation changes its result."""
+
+_SCAN_CHUNK = 64
+_MIN_SAVE_SECONDS = 5.0
 
 Entry = dict[str, Any]
 """NumPy arrays and JSON values, by name."""
@@ -75,11 +80,13 @@ def scan(
     columns: Sequence[np.ndarray],
     measure: Callable[[int], Sequence[Any]],
     stamps: UInt64[np.ndarray, " n"] | None = None,
+    workers: int | None = 0,
 ) -> dict[int, str]:
     """Fill each row of `columns` with `measure(row)`, and return the causes of the rows that raise `BadInputError`.
 
     With `stamps`, one for each row's file, the results are cached under `name`, and only new or changed rows are
-    measured. `origin` names the data in the progress message.
+    measured. They are saved every few seconds, so an interrupted scan goes on where it stopped. `origin` names the data
+    in the progress message. `workers` is the key `data.workers`: `measure` may run in another process.
     """
     is_known = np.zeros(len(columns[0]), bool)
     if stamps is not None and (entry := _read(name)):
@@ -87,19 +94,43 @@ def scan(
         positions = np.searchsorted(entry["stamps"], stamps[is_known])
         for number, column in enumerate(columns):
             column[is_known] = entry[str(number)][positions]
-    if todo := np.flatnonzero(~is_known).tolist():
-        logger.info("Checking %s inputs of %s; the result is cached.", f"{len(todo):,}", origin)
-    errors = {}
-    for row in tqdm(todo, leave=False, disable=None, delay=1) if todo else ():
-        try:
-            for column, value in zip(columns, measure(row), strict=True):
-                column[row] = value
-        except BadInputError as error:
-            errors[row] = str(error)
-    if stamps is not None and len(errors) < len(todo):
-        good = np.delete(np.arange(len(stamps)), list(errors))
-        good = good[stamps[good].argsort()]
-        _write(name, {"stamps": stamps[good]} | {str(number): x[good] for number, x in enumerate(columns)})
+    if not len(todo := np.flatnonzero(~is_known)):
+        return {}
+    logger.info("Checking %s inputs of %s; the result is cached.", f"{len(todo):,}", origin)
+
+    def measure_chunk(start: int) -> dict[int, Sequence[Any] | str]:
+        results: dict[int, Sequence[Any] | str] = {}
+        for row in todo[start * _SCAN_CHUNK :][:_SCAN_CHUNK].tolist():
+            try:
+                results[row] = measure(row)
+            except BadInputError as error:
+                results[row] = str(error)
+        return results
+
+    def save() -> float:
+        """Store the rows that are known so far, and return when to do so again."""
+        began = time.monotonic()
+        if stamps is not None and is_known[todo].any():
+            known = np.flatnonzero(is_known)
+            known = known[stamps[known].argsort()]
+            _write(name, {"stamps": stamps[known]} | {str(number): x[known] for number, x in enumerate(columns)})
+        return time.monotonic() + max(_MIN_SAVE_SECONDS, 20 * (time.monotonic() - began))
+
+    errors, next_save = {}, time.monotonic() + _MIN_SAVE_SECONDS
+    with contextlib.ExitStack() as stack:
+        stack.callback(save)
+        progress = stack.enter_context(tqdm(total=len(todo), leave=False, disable=None, delay=1))
+        for results in stack.enter_context(prefetch(measure_chunk, range(-(-len(todo) // _SCAN_CHUNK)), workers)):
+            for row, result in results.items():
+                if isinstance(result, str):
+                    errors[row] = result
+                    continue
+                for column, value in zip(columns, result, strict=True):
+                    column[row] = value
+                is_known[row] = True
+            progress.update(len(results))
+            if time.monotonic() > next_save:
+                next_save = save()
     return errors
 
 
@@ -111,14 +142,13 @@ def write_file(file: Path, content: bytes) -> bool:
         partial.write_bytes(content)
         partial.replace(file)
     except OSError as error:
-        _warn_once(f"Cannot write in {cache_folder()} ({error.strerror}). Set JTRAIN_CACHE to a writable folder.")
+        warn_unwritable(error)
         return False
     return True
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    logger.warning("%s", message)
+def warn_unwritable(error: OSError) -> None:
+    warn_once(f"Cannot write in {cache_folder()} ({error.strerror}). Set JTRAIN_CACHE to a writable folder.")
 
 
 def _read(name: str) -> Entry:

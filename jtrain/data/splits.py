@@ -17,7 +17,7 @@ from jaxtyping import Bool
 from jtrain.data import cache
 from jtrain.data.bad_rows import BadRow, report_bad_rows
 from jtrain.data.dataset import Dataset, GroupKeys, Rows
-from jtrain.data.source import Source
+from jtrain.data.source import Example, Source
 from jtrain.errors import InputError, list_some
 from jtrain.schema.core import SplitConfig
 
@@ -63,6 +63,10 @@ class SplitSource(Source, Generic[DatasetT]):
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def examples(self, indices: Sequence[int], rngs: Sequence[np.random.Generator | None]) -> list[Example]:
+        """Return the examples of one batch. Override it if they can be read together."""
+        return list(map(self.example, indices, rngs))
 
     def fingerprint(self) -> str:
         return self.split.fingerprint()

@@ -12,8 +12,9 @@ from jax import Array
 from jtrain.contract.checks import checked_infer, checked_loss
 from jtrain.contract.recipe import TUNED, Batch, Outputs, Recipe, Row, Step, Variables
 from jtrain.contract.terms import MetricAccumulator, Terms
-from jtrain.data.pipeline.batches import BatchReader, prefetch, stack
+from jtrain.data.pipeline.batches import BatchReader, stack
 from jtrain.data.pipeline.plan import plan_prediction, plan_single_pass
+from jtrain.data.pipeline.prefetch import prefetch
 from jtrain.data.source import Example, Source
 from jtrain.reporting.pictures import Gallery
 from jtrain.runtime.devices import Devices
@@ -102,9 +103,10 @@ class Evaluator:
     def _pass_over(self, variables: Variables, source: Source, limit: int | None) -> tuple[MetricAccumulator, Outputs]:
         plan, sums = plan_single_pass(source.buckets(), self.batch_size, limit), MetricAccumulator()
         outputs: dict[int, Example] = {}
-        with prefetch(BatchReader(source, plan, self.devices.share(self.batch_size)), range(len(plan))) as batches:
+        reader = BatchReader(source, plan, self.devices.share(self.batch_size))
+        with prefetch(reader, range(len(plan)), self.recipe.config.data.workers, self.devices.put) as batches:
             for indices, batch in zip(plan, batches, strict=True):
-                terms, batch_outputs = self._eval_step(variables, self.devices.put(batch))
+                terms, batch_outputs = self._eval_step(variables, batch)
                 sums.add(jax.device_get(terms))
                 outputs |= _by_index(batch_outputs, indices)
         return sums, dict(sorted(outputs.items()))

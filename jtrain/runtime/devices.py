@@ -1,9 +1,7 @@
 """The device mesh: sharding batches and parameters over it, and compiling functions for it."""
 
 import collections
-import logging
 import math
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,10 +12,8 @@ from jtrain.data.pipeline.batches import HostBatch
 from jtrain.data.pipeline.buckets import round_up
 from jtrain.errors import InputError
 from jtrain.nn.collectives import DEVICE_AXIS
-from jtrain.runtime import process
+from jtrain.runtime.training_program import DeviceBatch, TrainingProgram
 from jtrain.schema.core import Config
-
-logger = logging.getLogger(__name__)
 
 # Below this many elements, gathering an array costs more than splitting it saves.
 _SMALLEST_SHARDED = 1024
@@ -59,7 +55,7 @@ class Devices:
         first = sum(device.process_index < jax.process_index() for device in self._devices)
         return range(first * per_device, (first + self._own_count) * per_device)
 
-    def put(self, batch: HostBatch) -> dict[str, jax.Array]:
+    def put(self, batch: HostBatch) -> DeviceBatch:
         """Join each host's share into one batch on the devices."""
         rows = len(batch["mask"]) // self._own_count * self.count
         return {
@@ -98,13 +94,14 @@ class Devices:
             compiler_options=self.compiler_options,
         )
 
-    def training_program(self, step: Callable, state: Any) -> "TrainingProgram":
+    def training_program(self, step: Callable, state: Any) -> TrainingProgram:
         """Wrap `train_step` in `jit` or `pmap`, as the config asks. The state is donated."""
         if not self._pmap:
             return TrainingProgram(self.jit(step, (self.shardings(state), self.replicated), donate=True), self.put, {})
 
-        def split(batch: HostBatch) -> HostBatch:
-            return {name: x.reshape(self.count, -1, *x.shape[1:]) for name, x in batch.items()}
+        def split(batch: HostBatch) -> DeviceBatch:
+            shares = {name: x.reshape(self.count, -1, *x.shape[1:]) for name, x in batch.items()}
+            return jax.device_put(shares, self._by_rows)
 
         mapped = jax.pmap(step, DEVICE_AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0, devices=self._devices)
         return TrainingProgram(mapped, split, self.compiler_options)
@@ -115,30 +112,3 @@ class Devices:
             return self.replicated
         longest = max(divisible, key=lambda axis: array.shape[axis])
         return NamedSharding(self._mesh, PartitionSpec(*[None] * longest, DEVICE_AXIS))
-
-
-class TrainingProgram:
-    """The training step, compiled ahead of time for each batch shape, so that logged speeds can exclude compilation."""
-
-    def __init__(self, function: Any, put: Callable[[HostBatch], Any], compiler_options: dict[str, Any]) -> None:
-        self._function, self._put, self._compiler_options = function, put, compiler_options
-        self._compiled: dict[tuple, Callable] = {}
-
-    def is_compiled_for(self, batch: HostBatch) -> bool:
-        return _shapes(batch) in self._compiled
-
-    def compile(self, state: Any, batch: HostBatch) -> None:
-        began = time.perf_counter()
-        process.release_freed_memory()
-        self._compiled[_shapes(batch)] = self._function.lower(state, self._put(batch)).compile(self._compiler_options)
-        process.release_freed_memory()
-        logger.info("Compiled training shape %d in %.1f s.", len(self._compiled), time.perf_counter() - began)
-
-    def __call__(self, state: Any, batch: HostBatch) -> Any:
-        if not self.is_compiled_for(batch):
-            self.compile(state, batch)
-        return self._compiled[_shapes(batch)](state, self._put(batch))
-
-
-def _shapes(batch: HostBatch) -> tuple:
-    return tuple((name, x.shape) for name, x in batch.items())

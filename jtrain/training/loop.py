@@ -15,12 +15,15 @@ import numpy as np
 from jtrain.contract import checks
 from jtrain.contract.recipe import TUNED
 from jtrain.contract.terms import MetricAccumulator
-from jtrain.data.pipeline.batches import BatchReader, HostBatch, prefetch
+from jtrain.data.pipeline.batches import BatchReader
 from jtrain.data.pipeline.plan import plan_single_pass
+from jtrain.data.pipeline.prefetch import prefetch
+from jtrain.data.pipeline.workers import count_workers
 from jtrain.errors import Interrupted, TrainingError
 from jtrain.reporting.console import Progress
 from jtrain.runtime import process
 from jtrain.runtime.signals import catch_stop_signals
+from jtrain.runtime.training_program import DeviceBatch
 from jtrain.storage.checkpoints import Checkpoint, CheckpointWriter
 from jtrain.storage.ranking import SUSPECT
 from jtrain.training import steps
@@ -43,7 +46,7 @@ class Loop:
         self._job, self._config, self._log, self._checkpoints = job, job.config.settings, log, checkpoints
         self._state = state
         self.step = int(state.step)
-        self._meter = StepMeter(unlogged)
+        self._meter = StepMeter(unlogged, count_workers(self._config.data.workers))
         self._in_flight: collections.deque[tuple[int, steps.StepReport]] = collections.deque()
         self._progress = Progress(self.step, job.steps)
         self._train_step = job.devices.training_program(steps.train_step, state)
@@ -65,7 +68,7 @@ class Loop:
             if self._has_stopped_early():
                 return
             remaining = range(self.step, self._job.steps)
-            with prefetch(self._job.reader(), remaining, self._config.data.workers or 0) as batches:
+            with prefetch(self._job.reader(), remaining, self._config.data.workers, self._train_step.put) as batches:
                 for _ in self._profiled(remaining):
                     self._update(batches)
                     interrupted = stop.is_due(self.step) and self.step < self._job.steps
@@ -76,7 +79,7 @@ class Loop:
                         message = f"Stopped and saved at step {self.step}. Run the same command again to resume."
                         raise Interrupted(message, stop.signal_number or signal.SIGTERM)
 
-    def _update(self, batches: Iterator[HostBatch]) -> None:
+    def _update(self, batches: Iterator[DeviceBatch]) -> None:
         if self._job.rounds and self.step % self._job.rounds.steps == 0:
             self._begin_round()
         began = time.perf_counter()
@@ -190,9 +193,9 @@ class Loop:
         self._collect(leave=0)
         plan = plan_single_pass(job.training.buckets(), self._config.batch_size)
         reader = BatchReader(job.training, plan, job.devices.share(self._config.batch_size))
-        with prefetch(reader, range(len(plan))) as batches:
+        with prefetch(reader, range(len(plan)), self._config.data.workers, job.devices.put) as batches:
             for batch in batches:
-                self._state = jax.block_until_ready(self._refresh(self._state, job.devices.put(batch)))
+                self._state = jax.block_until_ready(self._refresh(self._state, batch))
         if job.rounds and job.rounds.reset_optimizer:
             self._state = self._reset_optimizer(self._state)
         self._meter.restart_clock()

@@ -3,9 +3,10 @@ import itertools
 import numpy as np
 import pytest
 
-from jtrain.data.pipeline.batches import BatchReader, prefetch
+from jtrain.data.pipeline.batches import BatchReader
 from jtrain.data.pipeline.buckets import choose_boundaries
 from jtrain.data.pipeline.plan import TrainingPlan, plan_prediction, plan_single_pass
+from jtrain.data.pipeline.prefetch import prefetch
 from tests.support import toy
 from tests.toy import Sequences
 

@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from jtrain.errors import InputError
-from jtrain.schema.core import Config, SplitConfig
+from jtrain.schema.core import Config, ImageSplitConfig
 from jtrain.schema.keys import FIXED, IN_EVAL, ON_RESUME, DataPath, Section
 from jtrain.schema.types import Count, Fraction, Positive, Probability, Rule, at_least, between
 
@@ -14,7 +14,7 @@ _Filter = Annotated[str | None, Rule(lambda text: "=" in text, "COLUMN=VALUE, wi
 _PER_CHANNEL = Rule(lambda values: len(values) in (1, 3) and max(values) <= 1, "one or three of them, at most 1")
 
 
-class ClassifyDataConfig(SplitConfig):
+class ClassifyDataConfig(ImageSplitConfig):
     """Which rows and labels are read, and the size and normalisation of the images."""
 
     tasks: Annotated[_Names, FIXED] = ()

@@ -26,6 +26,7 @@ from jtrain.recipes.classify.config import DENSE_METRICS, ClassifyConfig
 from jtrain.recipes.classify.data.classes import ClassFolders, TfdsClasses
 from jtrain.recipes.classify.data.dataset import LabelledImages, Tasks, task_key
 from jtrain.recipes.classify.data.demo import DemoImages
+from jtrain.recipes.classify.data.preprocess import choose_loader
 from jtrain.recipes.classify.data.source import ImageSource
 from jtrain.recipes.classify.data.table import ImageTable
 from jtrain.recipes.classify.losses import classification_loss, log_odds
@@ -61,13 +62,14 @@ class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource])
 
     def read_dataset(self, name: str, path: str) -> LabelledImages:
         data, tasks = self.settings.data, None if name == "train" and not self._assets else self.tasks
+        loader = choose_loader(self.settings, training=name == "train")
         if not (path.startswith(records.PREFIX) or os.path.isdir(path)):
             where = {"train": data.train_where, "test": data.test_where}.get(name, data.valid_where)
-            return ImageTable(path, data, where, tasks)
+            return ImageTable(path, data, where, tasks, loader)
         if data.votes:
             raise InputError(f"data.votes names a column, but {path} is not a CSV file.")
         known = tasks.names if tasks else data.tasks
-        return ClassFolders(path, known) if os.path.isdir(path) else TfdsClasses(path, data.root, known)
+        return ClassFolders(path, known, loader) if os.path.isdir(path) else TfdsClasses(path, data.root, known, loader)
 
     def demo_dataset(self, name: str) -> DemoImages:
         data = self.settings.data

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from jtrain.data.formats.text import normalise
 from jtrain.data.vocabulary import Vocabulary, describe_characters
 from jtrain.errors import InputError
-from jtrain.schema.core import Config, SplitConfig
+from jtrain.schema.core import Config, ImageSplitConfig
 from jtrain.schema.keys import FIXED, IN_EVAL, TRAINING_PATH, Section, TrainingPath
 from jtrain.schema.types import Count, Fraction, NonNegative, NonNegativeInt, Probability, Rule, between
 
@@ -15,7 +15,7 @@ PATCH = 2
 """The compact encoder folds PATCH x PATCH pixels into channels (space to depth) before its first convolution."""
 
 
-class OcrDataConfig(SplitConfig):
+class OcrDataConfig(ImageSplitConfig):
     """Where the lines come from, and how they are scaled."""
 
     vocabulary: Annotated[str | None, FIXED] = None

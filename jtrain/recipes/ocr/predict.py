@@ -54,7 +54,7 @@ def predict_lines(
                 raise BadInputError(preprocessor.describe_too_wide(width))
             logger.warning("%s is squeezed: it %s.", row["input"], preprocessor.describe_too_wide(width))
         line = preprocessor(image)
-        example = as_example(line, prediction_width(line.width))
+        example = as_example(np.asarray(line), prediction_width(line.width))
         return Request(example, lambda output: describe_output(output, vocabulary))
 
     for row in predict_in_order(image_inputs.expand(inputs), prepare, infer, _CHUNK_SIZE):

@@ -44,7 +44,7 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
     metrics: ClassVar[Directions] = {"cer": "min", "wer": "min", "exact": "max", "per_char": "max"}
 
     def read_dataset(self, name: str, path: str) -> LineDataset:
-        return loading.check_rows(loading.open_dataset(path, self.settings.data), name, self.settings)
+        return loading.check_rows(loading.open_dataset(path, self.settings), name, self.settings)
 
     def demo_dataset(self, name: str) -> LineDataset:
         data = self.settings.data

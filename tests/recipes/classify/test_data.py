@@ -225,7 +225,6 @@ def test_preprocessing_is_a_resize_of_the_short_side_and_a_central_crop(size, sc
     expected = image.resize(scaled, Image.Resampling.BILINEAR).crop((*corner, corner[0] + 32, corner[1] + 32))
     settings = recipe_for(None, "chexpert", data__size=40, data__crop=32).settings
     np.testing.assert_allclose(preprocess(image, settings).astype(int), expected, atol=1)
-    assert len({preprocess(image, settings, np.random.default_rng(seed)).tobytes() for seed in range(9)}) > 5
 
 
 def test_real_x_rays_have_their_published_counts(real_data, tmp_path, messages):

@@ -68,7 +68,8 @@ def test_augmentation_never_cuts_off_ink(change):
         pixels[top : top + 12, left : left + 12] = 0
         pixels[top + 3 : top + 9, left + 3 : left + 9] = 255
     for seed in range(40):
-        line = CHANGES[change](Image.fromarray(pixels), np.random.default_rng(seed))
+        line = CHANGES[change](pixels, np.random.default_rng(seed))
+        line = Image.fromarray(line)
         assert 190 <= line.width <= 208 and line.height == 32
         _, regions = ndimage.label(np.pad(np.asarray(line.convert("L")) > 150, 1, constant_values=True))
         assert regions == 1 + 6
@@ -78,7 +79,7 @@ def test_zoom_enlarges_a_line_that_has_room():
     line = Image.new("RGB", (200, 32), "white")
     line.paste(draw_line("ab").resize((40, 16)), (80, 8))
     zoomed = [
-        augment.augment(line, AugmentConfig(zoom=4 / 3), range(200, 201), np.random.default_rng(seed))
+        augment.augment(np.asarray(line), AugmentConfig(zoom=4 / 3), range(200, 201), np.random.default_rng(seed))
         for seed in range(20)
     ]
     amounts = [(255 - np.asarray(image, float)).sum() / (255 - np.asarray(line, float)).sum() for image in zoomed]
@@ -87,14 +88,14 @@ def test_zoom_enlarges_a_line_that_has_room():
 
 @pytest.mark.parametrize("mode", ["L", "RGB"])
 def test_vietocrs_augmentations_come_at_its_rates(mode):
-    line = draw_line("Việt Nam 12").convert(mode)
+    line = np.asarray(draw_line("Việt Nam 12").convert(mode))
     changed = [
         augment.augment(line, AugmentConfig(vietocr=True), range(0), np.random.default_rng(seed))
         for seed in range(1000)
     ]
-    assert all((image.size, image.mode) == (line.size, mode) for image in changed)
+    assert all((image.shape, image.dtype) == (line.shape, np.uint8) for image in changed)
     assert np.mean([np.median(image) < 128 for image in changed]) == pytest.approx(0.2, abs=0.04)
-    assert np.mean([image == line for image in changed]) == pytest.approx(0.8**4 * 0.5**2, abs=0.03)
+    assert np.mean([np.array_equal(image, line) for image in changed]) == pytest.approx(0.8**4 * 0.5**2, abs=0.03)
 
 
 def test_pages_are_told_from_lines():

@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from jtrain.data.dataset import DEMO, digests
-from jtrain.data.image_dataset import ImageScan
+from jtrain.data.image_cache import Pixels
+from jtrain.data.image_loader import ImageLoader, ImageScan
 from jtrain.errors import InputError
 from jtrain.recipes.classify.data.dataset import UNCERTAIN, LabelledImages, Tasks
 from jtrain.reporting.pictures import FONT_FOLDER
@@ -49,6 +50,10 @@ class DemoImages(LabelledImages):
             self.set_votes(np.column_stack([_RATERS[split] - positive, positive]), votes)
         elif split == "train":
             self.labels[rng.random(self.labels.shape) < 0.05] = UNCERTAIN
+
+    def pixels(self, rows: Sequence[int], loader: ImageLoader) -> list[Pixels]:
+        """These are not cached: they are quick to draw, and their digests leave out which symbols they show."""
+        return [np.asarray(loader.resize.apply(self.image(row))) for row in rows]
 
     def image(self, row: int) -> Image.Image:
         rng = np.random.default_rng([self._seed, row])

@@ -2,14 +2,16 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 
+from jtrain.data.image_cache import Pixels
 from jtrain.data.source import Example
 from jtrain.data.splits import Split, SplitSource
 from jtrain.recipes.classify.config import ClassifyConfig
 from jtrain.recipes.classify.data.dataset import LabelledImages, find_name, task_key
-from jtrain.recipes.classify.data.preprocess import preprocess
+from jtrain.recipes.classify.data.preprocess import choose_loader
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +29,7 @@ class ImageSource(SplitSource[LabelledImages]):
     def __init__(self, split: Split[LabelledImages], config: ClassifyConfig) -> None:
         super().__init__(split)
         self.config, names, totals = config, self.dataset.tasks.names, self.dataset.counts(self.rows).sum(0)
+        self._whole, self._centre = choose_loader(config, training=True), choose_loader(config, training=False)
         if lacking := ", ".join(np.compress(~totals.all(1), names)):
             logger.warning("These lack positives or negatives in %s (-1 is uncertain): %s.", split.name, lacking)
         if split.name == "train":
@@ -37,12 +40,23 @@ class ImageSource(SplitSource[LabelledImages]):
             self.averaged_tasks = _averaged_tasks(config, names)
 
     def example(self, index: int, rng: np.random.Generator | None) -> Example:
+        return self.examples([index], [rng])[0]
+
+    def examples(self, indices: Sequence[int], rngs: Sequence[np.random.Generator | None]) -> list[Example]:
+        images = self.dataset.pixels(self.rows[list(indices)].tolist(), self._whole if rngs[0] else self._centre)
+        return list(map(self._to_example, indices, images, rngs))
+
+    def _to_example(self, index: int, image: Pixels, rng: np.random.Generator | None) -> Example:
         row = self.rows[index]
         labels, weight = self.dataset.labels[row].astype(np.float32), 1
         if self.dataset.votes is not None:
             positive, total = self.dataset.votes[row, 1], self.dataset.votes[row].sum()
             labels[0], weight = (rng.integers(total) < positive, 1) if rng else (positive / total, total)
-        image = preprocess(self.dataset.image(row), self.config, rng)
+        if rng:
+            from jtrain.recipes.classify.data.augment import augment  # Only training needs OpenCV.
+
+            image = augment(image, self.dataset.scan.sizes[row], self.config, rng)
+        image = image if image.ndim == 3 else np.stack([image] * 3, axis=-1)
         return {"image": image, "labels": labels, "weight": np.array(weight, np.float32)}
 
     def fingerprint_v1(self) -> str:

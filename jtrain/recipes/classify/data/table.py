@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jtrain.data.formats import tables, text
-from jtrain.data.image_dataset import scan_files
+from jtrain.data.image_loader import ImageLoader
 from jtrain.errors import InputError
 from jtrain.recipes.classify.config import ClassifyDataConfig
 from jtrain.recipes.classify.data.dataset import NEGATIVE, POSITIVE, LabelledImages, Tasks, find_name, task_key
@@ -38,7 +38,9 @@ class ImageTable(LabelledImages):
         tasks: The model's tasks. With None they are taken from `data.tasks`, or else from the file's columns.
     """
 
-    def __init__(self, file: str, config: ClassifyDataConfig, where: str | None, tasks: Tasks | None) -> None:
+    def __init__(
+        self, file: str, config: ClassifyDataConfig, where: str | None, tasks: Tasks | None, loader: ImageLoader
+    ) -> None:
         self.origin, self.bad_rows, lines = file, [], text.read_lines(file)
         header = tables.find_header(lines, lambda names: len(names) > 1 and any(x in tables.PATH_NAMES for x in names))
         if header is None:
@@ -64,7 +66,7 @@ class ImageTable(LabelledImages):
         else:
             self._read_findings(known or self._find_tasks())
         self._read_groups(paths)
-        self.scan, errors = scan_files(self.names, f"{file} where {where}" if where else file)
+        self.scan, errors = loader.scan_files(self.names, f"{file} where {where}" if where else file)
         self.add_bad_rows({row: f"{self.names[row]} {cause}" for row, cause in errors.items()}, "the image")
         del self._rows  # The data set is pickled for each worker, which does not need the cells.
 

@@ -19,7 +19,7 @@ from jtrain.contract.recipe import Variables
 from jtrain.data import cache
 from jtrain.data.formats import hub
 from jtrain.data.formats.handles import open_hdf5
-from jtrain.data.image_dataset import scan_files
+from jtrain.data.image_loader import ImageLoader
 from jtrain.errors import InputError, TrainingError
 from jtrain.nn.layers.backbones import Resnet
 from jtrain.recipes.clevr.config import FeaturesConfig
@@ -109,7 +109,7 @@ class FeatureExtractor:
         height, width, channels = self.shape
         names = [os.path.basename(files.get(image, "")).encode(errors="replace") for image in range(max(files) + 1)]
         digests = np.zeros(len(names), np.uint64)
-        digests[list(files)] = scan_files(list(files.values()), output)[0].digests
+        digests[list(files)] = ImageLoader().scan_files(list(files.values()), output)[0].digests
         with h5py.File(partial := f"{output}.partial", "w") as opened:
             features = opened.create_dataset("features", (len(names), channels, height, width), np.float32)
             features[-1] = 0

@@ -24,7 +24,7 @@ from jtrain.data import cache
 from jtrain.data.dataset import Digests
 from jtrain.data.formats import images, text
 from jtrain.data.formats.handles import ReopensInWorkers, open_hdf5
-from jtrain.data.image_dataset import scan_files
+from jtrain.data.image_loader import ImageLoader
 from jtrain.data.source import Example
 from jtrain.errors import BadInputError, InputError
 from jtrain.recipes.clevr.data.paths import is_hdf5
@@ -196,7 +196,7 @@ def scan_images(
     if not os.path.isdir(path):
         raise InputError(f"{path} is neither a folder of images nor an .h5 file of features.")
     files = _find_files(used, names, path)
-    scan, causes = scan_files(files, f"{path}, images {used[0]} to {used[-1]}")
+    scan, causes = ImageLoader().scan_files(files, f"{path}, images {used[0]} to {used[-1]}")
     errors = {used[position]: f"{files[position]} {cause}" for position, cause in causes.items()}
     return {image: file for image, file in zip(used, files, strict=True) if image not in errors}, scan.digests, errors
 

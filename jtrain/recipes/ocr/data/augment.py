@@ -1,17 +1,26 @@
-"""Data augmentation for text lines. No transform cuts off any ink, so the label stays true."""
+"""Data augmentation for text lines, with OpenCV. No transform cuts off any ink, so the label stays true.
 
+Coordinates here are of pixels' corners, so an image spans (0, 0) to (width, height). OpenCV's are of their centres.
+"""
+
+import functools
+import math
 from collections.abc import Callable
 
+import cv2
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, UInt8
 from numpy.random import Generator
-from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 
+from jtrain.data import photometric
+from jtrain.data.image_cache import Pixels
 from jtrain.recipes.ocr.config import AugmentConfig
 from jtrain.recipes.ocr.data import ink
 
+_CORNERS = np.array([[0, 0], [1, 0], [0, 1], [1, 1]])
 
-def augment(line: Image.Image, config: AugmentConfig, widths: range, rng: Generator) -> Image.Image:
+
+def augment(line: Pixels, config: AugmentConfig, widths: range, rng: Generator) -> Pixels:
     """Return a randomly changed line of the same height. Its width is either unchanged or within `widths`."""
     if config.colour:
         line = _jitter_colour(line, config.colour, rng)
@@ -27,113 +36,125 @@ def augment(line: Image.Image, config: AugmentConfig, widths: range, rng: Genera
     return line
 
 
-def _jitter_colour(line: Image.Image, amount: float, rng: Generator) -> Image.Image:
-    for enhancer in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color):
-        line = enhancer(line).enhance(rng.uniform(1 - amount, 1 + amount))
-    if line.mode != "RGB":
-        return line
-    hue, saturation, value = line.convert("HSV").split()
-    turned = ((np.arange(256) + round(255 * rng.uniform(-amount, amount))) % 256).tolist()
-    return Image.merge("HSV", (hue.point(turned), saturation, value)).convert("RGB")
+def _jitter_colour(line: Pixels, amount: float, rng: Generator) -> Pixels:
+    for adjust in (photometric.adjust_brightness, photometric.adjust_contrast, photometric.adjust_saturation):
+        line = adjust(line, rng.uniform(1 - amount, 1 + amount))
+    return line if line.ndim == 2 else photometric.adjust_hue(line, rng.uniform(-amount, amount))
 
 
-def _zoom(line: Image.Image, factor: float) -> Image.Image:
+def _zoom(line: Pixels, factor: float) -> Pixels:
     """Scale the content about the centre, keeping the image's size."""
-    centre = np.array(line.size) / 2
-    grey = np.asarray(line.convert("L"), np.float32)
-    contrast = np.abs(grey - np.median(grey))
-    rows, columns = np.nonzero(contrast > 0.1 * contrast.max())
-    if len(rows):
+    height, width = line.shape[:2]
+    if factor > 1:
         # Enlarge only as far as the blank margins allow.
-        reach = np.abs(np.stack([columns, rows], axis=1) + 0.5 - centre).max(0) + 0.5
-        factor = min(factor, (centre / reach).min())
-    return _affine_transform(line, line.size, np.eye(2) * factor, centre * (1 - factor))
+        contrast = _contrast(line)
+        left, top, ink_width, ink_height = cv2.boundingRect((contrast > contrast.max() // 10).view(np.uint8))
+        for size, start, length in ((width, left, ink_width), (height, top, ink_height)) if ink_width else ():
+            factor = min(factor, size / 2 / max(size / 2 - start, start + length - size / 2))
+    return _affine_transform(line, width, np.eye(2) * factor, np.array([width, height]) / 2 * (1 - factor))
 
 
-def _warp(line: Image.Image, widths: range, rng: Generator) -> Image.Image:
+def _warp(line: Pixels, widths: range, rng: Generator) -> Pixels:
     """Apply a random shear, tilt, margin and width, and blur a fifth of the lines."""
-    width, height = line.size
+    height, width = line.shape[:2]
     slant, tilt = rng.uniform(-0.15, 0.15), rng.uniform(-0.1, 0.1) * height / max(width, 3 * height)
     skew = np.array([[1, slant], [tilt, 1]])
-    corners = np.array([[0, 0], [width, 0], [0, height], [width, height]]) @ skew.T
+    corners = _CORNERS * (width, height) @ skew.T
     before, after = rng.random((2, 2)) ** 2 * height * (0.15, 0.1)
     low, high = corners.min(0) - before, corners.max(0) + after
     new_width = _jitter_width(width, widths, rng)
     scale = (new_width, height) / (high - low)
-    line = _affine_transform(line, (new_width, height), scale[:, None] * skew, -low * scale)
-    return line.filter(ImageFilter.GaussianBlur(rng.uniform(0.3, 1) * height / 32)) if rng.random() < 0.2 else line
+    line = _affine_transform(line, new_width, scale[:, None] * skew, -low * scale)
+    return cv2.GaussianBlur(line, (0, 0), rng.uniform(0.3, 1) * height / 32) if rng.random() < 0.2 else line
 
 
-def _distort(line: Image.Image, widths: range, rng: Generator) -> Image.Image:
+def _distort(line: Pixels, widths: range, rng: Generator) -> Pixels:
     """Imitate another writer: give each vertical strip its own slant, height and width, and vary the stroke weight."""
-    width, height = line.size
+    height, width = line.shape[:2]
     strips = max(round(width / height), 1)
-    xs = np.linspace(0, width, strips + 1)
+    xs = np.arange(strips + 1) * (width / strips)
     lean = (rng.uniform(-0.35, 0.35) + rng.normal(0, 0.08, strips + 1)).clip(-0.45, 0.45) * height / 2
-    xs[[0, -1]] += np.abs(lean[[0, -1]]) * (-1, 1)
+    xs[0], xs[-1] = xs[0] - abs(lean[0]), xs[-1] + abs(lean[-1])
     lean[1:-1] *= min(width / strips / height, 1)
     # A strip's upper and lower edges may move inwards only as far as the ink near them allows.
-    tops, bottoms = ink.column_extents(ink.find_ink(line))
-    near = np.abs(np.arange(width) - xs[:, None]) <= np.diff(xs).max() + height / 2
+    contrast = _contrast(line)
+    tops, bottoms = ink.column_extents(contrast > int(ink.threshold(contrast.max())))
+    reach = (xs[1:] - xs[:-1]).max() + height / 2
+    near = np.column_stack([np.ceil(xs - reach), np.floor(xs + reach) + 1]).clip(0, width).astype(int).ravel()
     top, bottom = (rng.normal(0, 0.06, (2, 1)) + rng.normal(0, 0.05, (2, strips + 1))).clip(-0.2, 0.2) * height
-    top = np.minimum(top, np.where(near, tops, np.inf).min(1))
-    bottom = np.maximum(height + bottom, np.where(near, bottoms, -np.inf).max(1))
-    shares = np.r_[0, np.cumsum(np.exp(rng.normal(0, 0.12, strips)))]
-    edges = np.rint(shares / shares[-1] * _jitter_width(width, widths, rng))
-    line = ink.resample(line, edges, height, np.column_stack([xs + lean, top]), np.column_stack([xs - lean, bottom]))
+    top = np.minimum(top, np.minimum.reduceat(np.append(tops, np.inf), near)[::2])
+    bottom = np.maximum(height + bottom, np.maximum.reduceat(np.append(bottoms, -np.inf), near)[::2])
+    shares = np.append(0, np.exp(rng.normal(0, 0.12, strips)).cumsum())
+    new_width = _jitter_width(width, widths, rng)
+    edges, columns = np.rint(shares / shares[-1] * new_width), np.arange(new_width) + 0.5
+    # Each output column samples the line from a point on the upper edge to a point on the lower one.
+    map_x, map_y = (
+        _row_weights(height) @ np.array([np.interp(columns, edges, end - 0.5) for end in ends], np.float32)
+        for ends in ((xs + lean, xs - lean), (top, bottom))
+    )
+    line = cv2.remap(line, map_x, map_y, cv2.INTER_CUBIC, borderValue=ink.background_colour(line))
     # A gamma curve shifts the soft edges of strokes, which makes them bolder or thinner.
-    curve = np.rint(255 * np.linspace(0, 1, 256) ** np.exp(rng.uniform(-0.5, 0.7))).astype(int)
-    return line.point(curve.tolist() * len(line.getbands()))
+    return photometric.apply_curve(line, 255 * (photometric.LEVELS / 255) ** math.exp(rng.uniform(-0.5, 0.7)))
+
+
+@functools.cache
+def _row_weights(height: int) -> Float[np.ndarray, "height 2"]:
+    """Return the weights that interpolate each row between the upper and the lower edge."""
+    down = (np.arange(height, dtype=np.float32) + 0.5) / height
+    return np.column_stack([1 - down, down])
 
 
 def _jitter_width(width: int, widths: range, rng: Generator) -> int:
     """Scale a width by up to about 20% either way, within `widths`."""
-    return max(min(round(width * np.exp(rng.uniform(-0.2, 0.2))), widths.stop - 1), widths.start)
+    return max(min(round(width * math.exp(rng.uniform(-0.2, 0.2))), widths.stop - 1), widths.start)
 
 
 def _affine_transform(
-    line: Image.Image, size: tuple[int, int], matrix: Float[np.ndarray, "2 2"], offset: Float[np.ndarray, " 2"]
-) -> Image.Image:
+    line: Pixels, width: int, matrix: Float[np.ndarray, "2 2"], offset: Float[np.ndarray, " 2"]
+) -> Pixels:
     """Move each point p to `matrix @ p + offset`, and fill what is uncovered with the background colour."""
-    inverse = np.linalg.inv(matrix)
-    coefficients = np.column_stack([inverse, -inverse @ offset]).ravel().tolist()
-    background = ink.background_colour(line)
-    return line.transform(size, Image.Transform.AFFINE, coefficients, Image.Resampling.BILINEAR, fillcolor=background)
+    centred = np.column_stack([matrix, offset + (matrix.sum(1) - 1) / 2])
+    return cv2.warpAffine(line, centred, (width, len(line)), borderValue=ink.background_colour(line))
 
 
-def _motion_blur(line: Image.Image, rng: Generator) -> Image.Image:
-    kernel, end = np.zeros(9), int(rng.integers(4))
-    kernel[[end, 4, 8 - end]] = 1  # Horizontal, vertical or diagonal.
-    return line.filter(ImageFilter.Kernel((3, 3), kernel.tolist()))
+def _contrast(line: Pixels) -> UInt8[np.ndarray, "height width"]:
+    """Return how far each pixel is from the median shade."""
+    grey = line if line.ndim == 2 else cv2.cvtColor(line, cv2.COLOR_RGB2GRAY)
+    median = cv2.calcHist([grey], [0], None, [256], [0, 256]).cumsum().searchsorted(grey.size / 2)
+    return cv2.absdiff(grey, np.full_like(grey, median))
 
 
-def _brightness_contrast(line: Image.Image, rng: Generator) -> Image.Image:
-    levels = np.arange(256) * rng.uniform(0.8, 1.2) + 255 * rng.uniform(-0.2, 0.2)
-    return line.point(np.rint(levels.clip(0, 255)).astype(int).tolist() * len(line.getbands()))
+def _motion_blur(line: Pixels, rng: Generator) -> Pixels:
+    kernel, end = np.zeros(9, np.float32), int(rng.integers(4))
+    kernel[[end, 4, 8 - end]] = 1 / 3  # Horizontal, vertical or diagonal.
+    return cv2.filter2D(line, -1, kernel.reshape(3, 3))
 
 
-def _perspective(line: Image.Image, rng: Generator) -> Image.Image:
+def _brightness_contrast(line: Pixels, rng: Generator) -> Pixels:
+    return photometric.apply_curve(line, photometric.LEVELS * rng.uniform(0.8, 1.2) + 255 * rng.uniform(-0.2, 0.2))
+
+
+def _perspective(line: Pixels, rng: Generator) -> Pixels:
     """Move the corners outwards at random. VietOCR's move inwards, which can cut off the first or last letter."""
-    corners = np.array([[0, 0], [1, 0], [0, 1], [1, 1]])
-    moved = (corners + (2 * corners - 1) * np.abs(rng.normal(0, rng.uniform(0.01, 0.05), (4, 2)))) * line.size
-    return ink.resample(line, np.array([0, line.width]), line.height, moved[:2], moved[2:])
+    size = line.shape[1], line.shape[0]
+    moved = _CORNERS + (2 * _CORNERS - 1) * np.abs(rng.normal(0, rng.uniform(0.01, 0.05), (4, 2)))
+    matrix = cv2.getPerspectiveTransform(*((corners * size - 0.5).astype(np.float32) for corners in (moved, _CORNERS)))
+    return cv2.warpPerspective(line, matrix, size, borderValue=ink.background_colour(line))
 
 
-def _random_stroke(line: Image.Image, rng: Generator) -> Image.Image:
-    start, end = rng.random((2, 2)) * line.size
-    colour, thickness = tuple(rng.integers(256, size=len(line.getbands())).tolist()), int(rng.integers(1, 5))
-    length = float(np.linalg.norm(end - start))
+def _random_stroke(line: Pixels, rng: Generator) -> Pixels:
+    start, end = rng.random((2, 2)) * line.shape[1::-1]
+    colour, thickness = rng.integers(256, size=np.atleast_3d(line).shape[2]).tolist(), int(rng.integers(1, 5))
+    length = math.dist(start, end)
     mark, period = [(length, length + 1), (10, 20), (thickness, 10)][rng.integers(3)]  # Solid, dashed or dotted.
-    line = line.copy()
-    for along in np.arange(0, length, period):
-        ends = start + np.outer([along, min(along + mark, length)], (end - start) / length)
-        ImageDraw.Draw(line).line(ends.ravel().tolist(), colour, thickness)
-    return line
+    along = np.minimum(np.arange(0, length, period)[:, None] + (0, mark), length)
+    marks = (start + along[..., None] * (end - start) / length).astype(np.int32)
+    return cv2.polylines(line.copy(), list(marks), False, colour, thickness)
 
 
 # VietOCR's transforms in its order, each with its probability.
-_VIETOCR: tuple[tuple[float, Callable[[Image.Image, Generator], Image.Image]], ...] = (
-    (0.2, lambda line, _: ImageOps.invert(line)),
+_VIETOCR: tuple[tuple[float, Callable[[Pixels, Generator], Pixels]], ...] = (
+    (0.2, lambda line, _: 255 - line),
     (0.2, lambda line, rng: _jitter_colour(line, 0.2, rng)),
     (0.2, _motion_blur),
     (0.2, _brightness_contrast),

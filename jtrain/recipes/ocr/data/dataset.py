@@ -3,7 +3,7 @@
 import abc
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,11 @@ from jtrain.data import cache
 from jtrain.data.bad_rows import BadRow
 from jtrain.data.dataset import Rows, digests
 from jtrain.data.formats import images, text
-from jtrain.data.image_dataset import Crop, ImageDataset, ImageScan, scan_images
+from jtrain.data.image_cache import Pixels
+from jtrain.data.image_dataset import ImageDataset
+from jtrain.data.image_loader import ImageLoader, ImageScan
+from jtrain.recipes.ocr.config import OcrDataConfig
+from jtrain.recipes.ocr.data.preprocess import choose_crop
 
 # Zero-width spaces, direction marks and byte-order marks. The two joiners are kept, since they change letters' shapes.
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
@@ -47,24 +51,30 @@ class SyntheticLines(LineDataset):
     """
 
     def __init__(
-        self, origin: str, texts: Sequence[str], styles: Sequence[Any], sizes: Sequence[tuple[int, int]], crop: Crop
+        self,
+        origin: str,
+        texts: Sequence[str],
+        styles: Sequence[Any],
+        sizes: Sequence[tuple[int, int]],
+        data: OcrDataConfig,
     ) -> None:
-        self.origin, self.texts, self.crop = origin, texts, crop
+        self.origin, self.texts, self.crop = origin, texts, choose_crop(data)
         self._styles, self._drawn_sizes = styles, sizes
         self.names = [f"drawn-{number}" for number in range(1, len(texts) + 1)]
         identities = [repr(pair).encode() for pair in zip(texts, styles, strict=True)]
         self.scan = ImageScan(np.array(sizes), digests(identities), np.fromiter(map(zlib.crc32, identities), np.uint32))
-        if crop.name:
-            name = f"synthetic lines {crop.name} {Image.__version__} {cache.digest(self.scan.digests)}"
-            entry = cache.cached(name, lambda: {"sizes": scan_images(len(texts), self.content, origin, crop)[0].sizes})
+        if self.crop.name:
+            name = f"synthetic lines {self.crop.name} {Image.__version__} {cache.digest(self.scan.digests)}"
+            loader = ImageLoader(self.crop, workers=data.workers)
+            entry = cache.cached(name, lambda: {"sizes": loader.scan(len(texts), self.content, origin)[0].sizes})
             self.scan = self.scan._replace(sizes=entry["sizes"])
 
     @abc.abstractmethod
     def draw(self, row: int) -> Image.Image:
         """Return the line before it is cropped."""
 
-    def image(self, row: int) -> Image.Image:
-        return self.crop.apply(self.draw(row))
+    def read(self, rows: Sequence[int]) -> Iterator[tuple[int, Image.Image]]:
+        return ((int(self.scan.digests[row]), self.crop.apply(self.draw(row))) for row in rows)
 
     def content(self, row: int) -> bytes:
         return images.encode_png(self.draw(row))
@@ -84,6 +94,12 @@ class ConcatenatedLines(LineDataset):
     def image(self, row: int) -> Image.Image:
         lines, row = self._locate(row)
         return lines.image(row)
+
+    def pixels(self, rows: Sequence[int], loader: ImageLoader) -> list[Pixels]:
+        count = len(self._first)
+        first = iter(self._first.pixels([row for row in rows if row < count], loader))
+        second = iter(self._second.pixels([row - count for row in rows if row >= count], loader))
+        return [next(first if row < count else second) for row in rows]
 
     def bad_row(self, row: int, cause: str) -> BadRow:
         lines, row = self._locate(row)

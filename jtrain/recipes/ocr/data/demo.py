@@ -13,7 +13,6 @@ from jtrain.data.dataset import DEMO
 from jtrain.recipes.ocr.config import OcrDataConfig
 from jtrain.recipes.ocr.data import fonts
 from jtrain.recipes.ocr.data.dataset import SyntheticLines
-from jtrain.recipes.ocr.data.preprocess import choose_crop
 
 _HEIGHT, _BASELINE = 32, 25
 _MAX_TEXT_LENGTH = 22
@@ -82,7 +81,7 @@ class DemoLines(SyntheticLines):
         texts = compose_texts(split, count, rng)
         styles = [_choose_style(text, rng) for text in texts]
         sizes = [(_width(text, style), _HEIGHT) for text, style in zip(texts, styles, strict=True)]
-        super().__init__(DEMO, texts, styles, sizes, choose_crop(data))
+        super().__init__(DEMO, texts, styles, sizes, data)
 
     def draw(self, row: int) -> Image.Image:
         # Pasting cached glyphs is many times faster than having FreeType lay out each line.

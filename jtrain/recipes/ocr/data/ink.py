@@ -21,10 +21,10 @@ _MIN_PAGE_HEIGHT = 48
 PAGE_ADVICE = "jtrain reads one line at a time: cut pages into lines first, with a segmenter such as kraken's."
 
 
-def background_colour(line: Image.Image) -> tuple[int, ...]:
+def background_colour(line: Image.Image | np.ndarray) -> tuple[int, ...]:
     """Return the median of the top and bottom rows."""
-    border = np.atleast_3d(np.asarray(line))[[0, -1]].reshape(2 * line.width, -1)
-    return tuple(np.sort(border, axis=0)[line.width].tolist())
+    border = np.concatenate(np.atleast_3d(np.asarray(line))[[0, -1]])
+    return tuple(np.sort(border, axis=0, kind="stable")[len(border) // 2].tolist())
 
 
 def find_ink(line: Image.Image) -> Bool[np.ndarray, "h w"]:
@@ -32,7 +32,12 @@ def find_ink(line: Image.Image) -> Bool[np.ndarray, "h w"]:
     grey = line.convert("L")
     median = np.searchsorted(np.cumsum(grey.histogram()), line.width * line.height / 2)
     contrast = np.abs(np.asarray(grey, np.int16) - np.int16(median))
-    return contrast > max(_INK_THRESHOLD * contrast.max(), _MIN_CONTRAST)
+    return contrast > threshold(contrast.max())
+
+
+def threshold(strongest: float) -> float:
+    """Return the contrast above which a pixel is ink, given the strongest in its image."""
+    return max(_INK_THRESHOLD * strongest, _MIN_CONTRAST)
 
 
 def column_extents(ink: Bool[np.ndarray, "h w"]) -> tuple[Float[np.ndarray, " w"], Float[np.ndarray, " w"]]:

@@ -11,13 +11,13 @@ from jtrain.data.formats import records
 from jtrain.data.splits import Split
 from jtrain.data.vocabulary import Vocabulary, describe_characters
 from jtrain.errors import InputError
-from jtrain.recipes.ocr.config import OcrConfig, OcrDataConfig
+from jtrain.recipes.ocr.config import OcrConfig
 from jtrain.recipes.ocr.data.dataset import LineDataset
 from jtrain.recipes.ocr.data.formats.annotations import AnnotatedLines
 from jtrain.recipes.ocr.data.formats.pairs import PairedLines
 from jtrain.recipes.ocr.data.formats.records import LMDB_FILE, LmdbRecords, RecordLines
 from jtrain.recipes.ocr.data.ink import PAGE_ADVICE
-from jtrain.recipes.ocr.data.preprocess import Preprocessor, choose_crop
+from jtrain.recipes.ocr.data.preprocess import Preprocessor
 
 logger = logging.getLogger(__name__)
 
@@ -26,15 +26,17 @@ _MAX_LABEL_LENGTH = 1000
 _MAX_CHARACTERS_PER_SQUARE = 25
 
 
-def open_dataset(path: str, data: OcrDataConfig) -> LineDataset:
+def open_dataset(path: str, config: OcrConfig) -> LineDataset:
     """Read a TFDS split, an LMDB folder, a folder of image and text pairs, or an annotation file."""
-    crop = choose_crop(data)
+    data = config.data
+    # The scan caches lines at the usual stretch. If the labels turn out to need another, they are resized again.
+    loader = Preprocessor(config, data.stretch or 1.0).loader()
     if path.startswith(records.PREFIX):
-        return RecordLines(records.TfdsSplit(path, data.root), path, crop)
+        return RecordLines(records.TfdsSplit(path, data.root), path, loader)
     folder = os.path.dirname(path) if os.path.basename(path) == LMDB_FILE else path
     if os.path.isfile(os.path.join(folder, LMDB_FILE)):
-        return RecordLines(LmdbRecords(folder), folder, crop)
-    return PairedLines(path, crop) if os.path.isdir(path) else AnnotatedLines(path, data, crop)
+        return RecordLines(LmdbRecords(folder), folder, loader)
+    return PairedLines(path, loader) if os.path.isdir(path) else AnnotatedLines(path, data, loader)
 
 
 def check_rows(lines: LineDataset, split: str, config: OcrConfig) -> LineDataset:

@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Int
 from PIL import Image, ImageOps
 
-from jtrain.data.image_dataset import UNCROPPED, Crop
+from jtrain.data.image_cache import Pixels
+from jtrain.data.image_loader import UNCHANGED, ImageLoader, Transform
 from jtrain.data.source import Example
 from jtrain.recipes.ocr.config import OcrConfig, OcrDataConfig
 from jtrain.recipes.ocr.data import ink
@@ -23,6 +24,13 @@ class Preprocessor:
     def __call__(self, image: Image.Image) -> Image.Image:
         line = self.resize(image)
         return ImageOps.mirror(line) if self.config.data.right_to_left else line
+
+    def loader(self) -> ImageLoader:
+        """Return a loader that crops lines and passes them through this preprocessor."""
+        data = self.config.data
+        sizes = data.height, data.width_step, data.min_width, data.max_width, float(self.stretch)
+        resize = Transform(f"line {sizes} {self.config.model.is_compact} {data.right_to_left}", self)
+        return ImageLoader(choose_crop(data), resize, data.cache_gb, data.workers)
 
     def resize(self, image: Image.Image) -> Image.Image:
         size = int(self.widths(np.array(image.size))), self.config.data.height
@@ -47,18 +55,20 @@ class Preprocessor:
         )
 
 
-def choose_crop(data: OcrDataConfig) -> Crop:
+def choose_crop(data: OcrDataConfig) -> Transform:
     """Return the crop that `data.trim` and `data.straighten` ask for."""
     if not (data.trim or data.straighten):
-        return UNCROPPED
-    return Crop("straighten" if data.straighten else "trim", functools.partial(ink.trim, straighten=data.straighten))
+        return UNCHANGED
+    name = "straighten" if data.straighten else "trim"
+    return Transform(name, functools.partial(ink.trim, straighten=data.straighten))
 
 
-def as_example(line: Image.Image, padded_width: int) -> Example:
+def as_example(line: Pixels, padded_width: int) -> Example:
     """Return the line's pixels, padded on the right, and its unpadded width."""
-    pixels = np.zeros((line.height, padded_width, len(line.getbands())), np.uint8)
-    pixels[:, : line.width] = np.atleast_3d(np.asarray(line))
-    return {"image": pixels, "width": np.array(line.width, np.int32)}
+    height, width, channels = (line := np.atleast_3d(line)).shape
+    pixels = np.zeros((height, padded_width, channels), np.uint8)
+    pixels[:, :width] = line
+    return {"image": pixels, "width": np.array(width, np.int32)}
 
 
 def prediction_width(width: int) -> int:

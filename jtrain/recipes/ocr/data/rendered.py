@@ -21,7 +21,6 @@ from jtrain.recipes.ocr.config import OcrDataConfig
 from jtrain.recipes.ocr.data.dataset import ConcatenatedLines, LineDataset, SyntheticLines, clean_label
 from jtrain.recipes.ocr.data.demo import compose_texts, validation_size
 from jtrain.recipes.ocr.data.fonts import Font, open_fonts
-from jtrain.recipes.ocr.data.preprocess import choose_crop
 
 logger = logging.getLogger(__name__)
 
@@ -152,7 +151,7 @@ class RenderedLines(SyntheticLines):
         texts = list(itertools.islice(itertools.cycle(drawable), count))
         styles, sizes = zip(*(_choose_style(text, drawable[text], rng) for text in texts), strict=True)
         origin = "rendered lines" if split == "train" else "rendered lines (easier than real ones)"
-        super().__init__(origin, texts, styles, sizes, choose_crop(data))
+        super().__init__(origin, texts, styles, sizes, data)
 
     def draw(self, row: int) -> Image.Image:
         text, style = self.texts[row], self._styles[row]

@@ -3,17 +3,18 @@
 import hashlib
 import logging
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from jtrain.data.image_cache import Pixels
 from jtrain.data.pipeline.buckets import choose_boundaries, round_up
 from jtrain.data.source import Example
 from jtrain.data.splits import Split, SplitSource
 from jtrain.data.vocabulary import END, Vocabulary
 from jtrain.errors import InputError
 from jtrain.recipes.ocr.config import OcrConfig
-from jtrain.recipes.ocr.data.augment import augment
 from jtrain.recipes.ocr.data.dataset import LineDataset
 from jtrain.recipes.ocr.data.preprocess import Preprocessor, as_example
 
@@ -44,6 +45,7 @@ class LineSource(SplitSource[LineDataset]):
                 "The first is %s. A larger data.stretch gives them more.",
                 *(len(narrow), len(self), self.dataset.place(narrow[0])),
             )
+        self._loader = preprocessor.loader()
         self._widths = choose_boundaries(widths, max_buckets, _WIDTH_MULTIPLE).tolist()
         self._buckets = np.searchsorted(self._widths, widths)
         lengths = np.array([len(label) + 1 for label in self.texts])
@@ -57,13 +59,21 @@ class LineSource(SplitSource[LineDataset]):
         return f"{len(self)} lines with checksum {hashlib.sha256(content).hexdigest()[:12]}"
 
     def example(self, index: int, rng: np.random.Generator | None) -> Example:
+        return self.examples([index], [rng])[0]
+
+    def examples(self, indices: Sequence[int], rngs: Sequence[np.random.Generator | None]) -> list[Example]:
+        lines = self.dataset.pixels(self.rows[list(indices)].tolist(), self._loader)
+        return list(map(self._to_example, indices, lines, rngs))
+
+    def _to_example(self, index: int, line: Pixels, rng: np.random.Generator | None) -> Example:
         label, bucket, config = self.texts[index], self._buckets[index], self.preprocessor.config
-        line = self.preprocessor(self.dataset.image(self.rows[index]))
-        if line.width > self._widths[bucket]:
+        if (width := line.shape[1]) > self._widths[bucket]:
             raise InputError(f"{self.dataset.place(self.rows[index])}: the image has changed since the run began.")
         if rng is not None:
+            from jtrain.recipes.ocr.data.augment import augment  # Only training needs OpenCV.
+
             # Augmentation may not make a line too narrow for CTC, or too wide for its bucket.
-            narrowest = min(line.width, max(_ctc_frames(label) * config.model.stride_x, config.data.min_width))
+            narrowest = min(width, max(_ctc_frames(label) * config.model.stride_x, config.data.min_width))
             line = augment(line, config.augment, range(narrowest, self._widths[bucket] + 1), rng)
         targets = np.zeros(self._lengths[bucket], np.int32)
         targets[: len(label) + 1] = [*self.vocabulary.encode(label), END]

@@ -6,7 +6,7 @@ import numpy as np
 
 from jtrain.data.bad_rows import BadRow
 from jtrain.data.formats import tables, text
-from jtrain.data.image_dataset import Crop, scan_files
+from jtrain.data.image_loader import ImageLoader
 from jtrain.errors import InputError
 from jtrain.recipes.ocr.config import OcrDataConfig
 from jtrain.recipes.ocr.data.dataset import LineDataset, clean_label
@@ -17,8 +17,8 @@ _TEXT_NAMES = ("text", "label", "transcription", "transcript", "words", "ground_
 class AnnotatedLines(LineDataset):
     """The lines that a file lists. Image paths are relative to `data.root`, or else to the file's folder."""
 
-    def __init__(self, file: str, data: OcrDataConfig, crop: Crop) -> None:
-        self.origin, self.crop = file, crop
+    def __init__(self, file: str, data: OcrDataConfig, loader: ImageLoader) -> None:
+        self.origin, self.crop = file, loader.crop
         lines = text.read_lines(file)
         header, (path_column, text_column) = _read_header(file, lines, data)
         folder = data.root or os.path.dirname(file)
@@ -35,7 +35,7 @@ class AnnotatedLines(LineDataset):
                 paths.append(text.resolve_path(cells[path_column], folder))
                 texts.append(clean_label(cells[text_column]))
         self.line_numbers, self.names, self.texts = np.array(numbers, int), paths, texts
-        self.scan, errors = scan_files(paths, f"{file} in {data.root}" if data.root else file, crop)
+        self.scan, errors = loader.scan_files(paths, f"{file} in {data.root}" if data.root else file)
         if 0 in errors and not header.number and not os.path.splitext(paths[0])[1]:
             errors[0] += "; if this row is a header, name its columns in data.path_column and data.text_column"
         self.bad_rows = bad_rows + self.image_errors(errors)

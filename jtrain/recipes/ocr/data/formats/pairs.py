@@ -7,7 +7,7 @@ import os
 from jtrain.data.bad_rows import BadRow
 from jtrain.data.formats import images, text
 from jtrain.data.formats.folders import find_files
-from jtrain.data.image_dataset import Crop, scan_files
+from jtrain.data.image_loader import ImageLoader
 from jtrain.errors import BadInputError, InputError
 from jtrain.recipes.ocr.data.dataset import LineDataset, clean_label
 
@@ -21,8 +21,8 @@ _FORMS = ("", ".bin", ".nrm", ".raw")
 class PairedLines(LineDataset):
     """The lines in and below a folder, in name order. Images with no label file are left out with a warning."""
 
-    def __init__(self, folder: str, crop: Crop) -> None:
-        self.origin, self.crop = folder, crop
+    def __init__(self, folder: str, loader: ImageLoader) -> None:
+        self.origin, self.crop = folder, loader.crop
         labels, image_files = _list_files(folder)
         if not labels:
             raise InputError(
@@ -45,7 +45,7 @@ class PairedLines(LineDataset):
                 "%d images have no %s and are left out, such as %s.", len(unlabelled), _SUFFIX, unlabelled[0]
             )
         self.names, self.texts = paths, texts
-        self.scan, errors = scan_files(paths, folder, crop)
+        self.scan, errors = loader.scan_files(paths, folder)
         self.bad_rows = bad_rows + self.image_errors(errors)
 
     def bad_row(self, row: int, cause: str) -> BadRow:

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import lmdb
+import numpy as np
 
 from jtrain.data import cache
 from jtrain.data.formats.handles import ReopensInWorkers
 from jtrain.data.formats.records import Record, TfdsSplit
-from jtrain.data.image_dataset import Crop, ImageScan, scan_images
+from jtrain.data.image_loader import ImageLoader, ImageScan
 from jtrain.data.splits import Split
 from jtrain.errors import InputError
 from jtrain.recipes.ocr.data.dataset import LineDataset, clean_label
@@ -91,9 +92,9 @@ class LmdbRecords(ReopensInWorkers):
 class RecordLines(LineDataset):
     """The lines of a record store. Their labels and scan are cached, so a later run starts without reading any."""
 
-    def __init__(self, store: TfdsSplit | LmdbRecords, origin: str, crop: Crop) -> None:
-        self._store, self.origin, self.crop = store, origin, crop
-        entry = cache.cached(f"line records {crop.name} {origin}", self._read_all, store.stamp())
+    def __init__(self, store: TfdsSplit | LmdbRecords, origin: str, loader: ImageLoader) -> None:
+        self._store, self.origin, self.crop = store, origin, loader.crop
+        entry = cache.cached(f"line records {self.crop.name} {origin}", lambda: self._read_all(loader), store.stamp())
         self.names, self.texts = entry["names"], entry["texts"]
         self.scan = ImageScan._make(entry[field] for field in ImageScan._fields)
         self.bad_rows = self.image_errors(dict(entry["errors"]))
@@ -101,10 +102,9 @@ class RecordLines(LineDataset):
     def content(self, row: int) -> bytes:
         return self._store[row]["image"]
 
-    def _read_all(self) -> cache.Entry:
+    def _read_all(self, loader: ImageLoader) -> cache.Entry:
         names, texts, label_errors = [], [], {}
-
-        def read(row: int) -> bytes:
+        for row in range(len(self._store)):
             record = self._store[row]
             if not all(isinstance(record.get(name), bytes) for name in ("image", "text")):
                 found = ", ".join(sorted(record))
@@ -115,9 +115,8 @@ class RecordLines(LineDataset):
                 texts.append("")
                 label_errors[row] = "has a label that is not UTF-8"
             names.append(record.get("name", b"the image").decode(errors="replace"))
-            return record["image"]
-
-        scan, errors = scan_images(len(self._store), read, self.origin, self.crop)
+        stamps = np.arange(len(texts), dtype=np.uint64) ^ np.uint64(cache.digest(str(self._store.stamp())))
+        scan, errors = loader.scan(len(texts), self.content, self.origin, stamps)
         return scan._asdict() | {"names": names, "texts": texts, "errors": list((label_errors | errors).items())}
 
 

@@ -1,0 +1,83 @@
+"""`ImageLoader`: decoding, cropping and resizing each image once, in the scan that checks it."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int, UInt32, UInt64
+from PIL import Image
+
+from jtrain.data import cache
+from jtrain.data.formats import images
+from jtrain.data.image_cache import ImageCache, Pixels
+
+
+class ImageScan(NamedTuple):
+    """What is known of each image without opening it again. The rows of images that cannot be read are zeros."""
+
+    sizes: Int[np.ndarray, "n 2"]
+    """Width and height, after cropping."""
+    digests: UInt64[np.ndarray, " n"]
+    crc32s: UInt32[np.ndarray, " n"]
+    """What identified an image in format version 1. Only runs that began in that version use them."""
+
+
+class Transform(NamedTuple):
+    """A fixed change to an image. `name` is part of cache keys, so it must hold every setting of `apply`."""
+
+    name: str
+    apply: Callable[[Image.Image], Image.Image]
+
+
+def _unchanged(image: Image.Image) -> Image.Image:
+    return image
+
+
+UNCHANGED = Transform("", _unchanged)
+
+
+class ImageLoader:
+    """Scans images, and keeps their resized pixels in the image cache.
+
+    Args:
+        crop: What is done to an image as soon as it is decoded. A scan records the size that results.
+        resize: What is done to it next, before it is cached.
+        cache_gb: The key `data.cache_gb`.
+        workers: The key `data.workers`.
+    """
+
+    def __init__(
+        self, crop: Transform = UNCHANGED, resize: Transform = UNCHANGED, cache_gb: float = 0, workers: int | None = 0
+    ) -> None:
+        self.crop, self.resize, self.workers = crop, resize, workers
+        self.cache = ImageCache(f"images {crop.name} {resize.name} {Image.__version__}", cache_gb)
+        self._caches = cache_gb > 0
+
+    def prepare(self, digest: int, cropped: Image.Image) -> Pixels:
+        """Resize an image and cache it."""
+        self.cache.add(digest, pixels := np.asarray(self.resize.apply(cropped)))
+        return pixels
+
+    def scan(
+        self, count: int, read: Callable[[int], bytes], origin: str, stamps: UInt64[np.ndarray, " n"] | None = None
+    ) -> tuple[ImageScan, dict[int, str]]:
+        """Decode `count` images, and return their scan and the causes of the failures, by row.
+
+        `read` may run in worker processes. `stamps` are those of `cache.scan`: without them, the scan is not cached.
+        """
+
+        def measure(row: int) -> tuple[tuple[int, int], int, int]:
+            content = read(row)
+            image, digest = self.crop.apply(images.decode(content)), cache.digest(content)
+            if self._caches:
+                self.prepare(digest, image)
+            return image.size, digest, zlib.crc32(content)
+
+        scan = ImageScan(np.zeros((count, 2), np.int32), np.zeros(count, np.uint64), np.zeros(count, np.uint32))
+        return scan, cache.scan(f"images {self.crop.name} {origin}", origin, scan, measure, stamps, self.workers)
+
+    def scan_files(self, paths: Sequence[str], origin: str) -> tuple[ImageScan, dict[int, str]]:
+        """Scan image files, opening only those that are new or changed since the last scan of this `origin`."""
+        stamps = np.fromiter(map(cache.file_stamp, paths), np.uint64, len(paths))
+        return self.scan(len(paths), lambda row: images.read_file(paths[row]), origin, stamps)
