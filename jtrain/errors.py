@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from typing import Any
 
 EXTRAS = {
+    "check": ["jax[cuda12-local]", "nvidia-cuda-nvcc-cu12"],
+    "tpu": ["jax[tpu]"],
     "torch": ["torch>=2.7"],
     "dicom": ["pydicom>=3"],
     "onnx": ["onnx>=1.16", "onnxruntime"],

@@ -46,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             rest, flags = _split_overrides(rest, "--", but=("--", "--checkpoint", "--help"))
             overrides |= {f"predict.{name}": value for name, value in flags.items()}
         options = _parser().parse_args(rest)
-        with contextlib.nullcontext() if options.command is _list else _tuned_process():
+        with contextlib.nullcontext() if options.command is _list else _tuned_process(options.command is _check):
             options.command(options, overrides)
     except (InputError, TrainingError) as error:
         print(f"Error: {error}", file=sys.stderr)
@@ -105,6 +105,9 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("folder", metavar="FOLDER")
     pack = add("pack", _pack, "write the data as a sharded TFDS data set")
     pack.add_argument("folder", metavar="FOLDER")
+    check = add("check", _check, "compile the steps for absent hardware, and print their memory and collectives")
+    check.add_argument("--target", required=True, help="h100, a100, cpu, or a TPU topology such as v5e:4x4")
+    check.add_argument("--devices", type=int, metavar="N", help="default: 1, or all of a TPU topology")
     add("show", _show, "print every key of a config, with its value and meaning")
     summary = "print the shipped configs, with a line each"
     commands.add_parser("list", help=summary, description=summary).set_defaults(command=_list)
@@ -156,14 +159,14 @@ def _complete_switches(arguments: Sequence[str]) -> list[str]:
     return [f"{x}=True" if x in switches and after.lower() not in BOOLEANS else x for x, after in pairs]
 
 
-def _tuned_process() -> contextlib.AbstractContextManager[None]:
+def _tuned_process(gpu_compiler: bool) -> contextlib.AbstractContextManager[None]:
     from PIL import Image
 
     from jtrain.runtime import process
 
     # jtrain's own limit on an image's size is lower than Pillow's, and gives an error.
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-    return process.tuned()
+    return process.tuned(gpu_compiler)
 
 
 def _workdir(options: argparse.Namespace, config: Any) -> str:
@@ -228,6 +231,15 @@ def _pack(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     from jtrain.commands.pack import pack
 
     pack(jtrain.get_config(options.config, overrides), options.folder)
+
+
+def _check(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    from jtrain.commands.check import check
+    from jtrain.runtime.targets import find_target
+
+    # The target comes first, since a user's config or recipe may start JAX when it is imported.
+    target = find_target(options.target, options.devices)
+    _print({"target": options.target} | check(jtrain.get_config(options.config, overrides), target))
 
 
 def _show(options: argparse.Namespace, overrides: dict[str, Any]) -> None:

@@ -1,17 +1,53 @@
 """`jtrain check`: compiling a config's steps for hardware that is not there, to see their memory and collectives."""
 
 import functools
+import logging
+import math
+import os
 from collections.abc import Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
+from jtrain.config.loading import ConfigLike, resolve_config
+from jtrain.contract.checks import reporting_user_errors
 from jtrain.data.pipeline.batches import BatchReader, HostBatch
 from jtrain.data.source import Source
+from jtrain.errors import InputError
 from jtrain.evaluation.evaluator import eval_step
+from jtrain.runtime.hlo import collectives
+from jtrain.runtime.targets import Target
 from jtrain.training import steps
 from jtrain.training.job import Job
+
+logger = logging.getLogger(__name__)
+
+
+def check(config: ConfigLike, target: Target) -> dict[str, Any]:
+    """Compile a config's steps for a target, and describe them. It reads the data, but makes and fetches no weights."""
+    resolved = resolve_config(config)
+    if resolved.settings.parallel == "pmap":
+        raise InputError("check compiles the steps as jit runs them. Give --config.parallel=jit.")
+    with reporting_user_errors(resolved.recipe_class):
+        job = Job(resolved, check_start=False, devices=target.devices)
+        for name, fact in job.summary().items():
+            logger.info("%-8s %s", f"{name}:", fact)
+        traced = trace_steps(job)
+    state_bytes = _bytes_on_a_device(job.templates)
+    described = {name: _describe(name, step, target, state_bytes) for name, step in traced.items()}
+    needs = [step["memory_gb"] for step in described.values()]
+    memory = None if None in needs else max(needs)
+    capacity = target.capacity and _gigabytes(target.capacity)
+    return {
+        "devices": job.devices.count,
+        "memory_gb": memory,
+        "capacity_gb": capacity,
+        "fits": memory is not None and (capacity is None or memory <= capacity),
+        "state_gb": _gigabytes(state_bytes),
+        "collectives": [{"step": name} | x for name, step in described.items() for x in step.pop("collectives")],
+        "steps": described,
+    }
 
 
 def trace_steps(job: Job) -> dict[str, jax.stages.Traced]:
@@ -43,3 +79,41 @@ def _largest_row(sources: Iterable[Source], seed: int | None) -> HostBatch:
         for first in np.unique(source.buckets(), return_index=True)[1]
     )
     return max(rows, key=lambda row: sum(x.nbytes for x in row.values()))
+
+
+def _describe(name: str, step: jax.stages.Traced, target: Target, state_bytes: int) -> dict[str, Any]:
+    logger.info("Compiling the %s step.", name)
+    _, batch = step.args_info[0]
+    facts: dict[str, Any] = {"batch": {field: list(x.shape) for field, x in batch.items()}}
+    began = _cpu_seconds()
+    try:
+        compiled = step.lower().compile(target.compiler_options)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) or target.capacity is not None:
+            raise
+        logger.warning("The %s step does not fit: %s", name, error)
+        return facts | {"memory_gb": None, "collectives": []}
+    memory = compiled.memory_analysis()
+    assert memory is not None
+    # The whole state stays on the device, even while a step runs that reads only part of it.
+    held = state_bytes + sum(math.prod(x.shape) * x.dtype.itemsize for x in batch.values()) // len(target.devices)
+    made = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return facts | {
+        "memory_gb": _gigabytes(held + made),
+        "scratch_gb": _gigabytes(memory.temp_size_in_bytes),
+        "compile_cpu_seconds": round(_cpu_seconds() - began, 1),
+        "collectives": [x._asdict() for x in collectives(compiled.as_text() or "")],
+    }
+
+
+def _bytes_on_a_device(templates: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(templates))
+
+
+def _cpu_seconds() -> float:
+    """Return the time of this process and its children, since the GPU's assembler is a program of its own."""
+    return sum(os.times()[:4])
+
+
+def _gigabytes(size: int) -> float:
+    return round(size / 1e9, 6)
