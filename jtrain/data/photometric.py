@@ -3,6 +3,9 @@
 A factor of 1 changes nothing.
 """
 
+import contextlib
+from collections.abc import Iterator
+
 import cv2
 import numpy as np
 from jaxtyping import Float
@@ -13,6 +16,17 @@ LEVELS = np.arange(256, dtype=np.float32)
 
 _LUMA = np.array([0.299, 0.587, 0.114])
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
+
+
+@contextlib.contextmanager
+def single_threaded() -> Iterator[None]:
+    """Keep OpenCV on the calling thread. On small images its idle threads spin for longer than the work takes."""
+    threads = cv2.getNumThreads()
+    cv2.setNumThreads(1)
+    try:
+        yield
+    finally:
+        cv2.setNumThreads(threads)
 
 
 def apply_curve(image: Pixels, curve: Float[np.ndarray, " 256"]) -> Pixels:

@@ -5,10 +5,11 @@ import numpy as np
 from jaxtyping import Int
 
 from jtrain.data.image_cache import Pixels
-from jtrain.data.photometric import adjust_brightness, adjust_contrast, adjust_sharpness
+from jtrain.data.photometric import adjust_brightness, adjust_contrast, adjust_sharpness, single_threaded
 from jtrain.recipes.classify.config import ClassifyConfig
 
 
+@single_threaded()
 def augment(
     image: Pixels, original_size: Int[np.ndarray, " 2"], config: ClassifyConfig, rng: np.random.Generator
 ) -> Pixels:

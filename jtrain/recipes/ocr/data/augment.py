@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import cv2
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Int, UInt8
 from numpy.random import Generator
 
 from jtrain.data import photometric
@@ -20,6 +20,7 @@ from jtrain.recipes.ocr.data import ink
 _CORNERS = np.array([[0, 0], [1, 0], [0, 1], [1, 1]])
 
 
+@photometric.single_threaded()
 def augment(line: Pixels, config: AugmentConfig, widths: range, rng: Generator) -> Pixels:
     """Return a randomly changed line of the same height. Its width is either unchanged or within `widths`."""
     if config.colour:
@@ -47,7 +48,7 @@ def _zoom(line: Pixels, factor: float) -> Pixels:
     height, width = line.shape[:2]
     if factor > 1:
         # Enlarge only as far as the blank margins allow.
-        contrast = _contrast(line)
+        contrast = _contrast(line, ink.background_colour(line))
         left, top, ink_width, ink_height = cv2.boundingRect((contrast > contrast.max() // 10).view(np.uint8))
         for size, start, length in ((width, left, ink_width), (height, top, ink_height)) if ink_width else ():
             factor = min(factor, size / 2 / max(size / 2 - start, start + length - size / 2))
@@ -77,24 +78,32 @@ def _distort(line: Pixels, widths: range, rng: Generator) -> Pixels:
     xs[0], xs[-1] = xs[0] - abs(lean[0]), xs[-1] + abs(lean[-1])
     lean[1:-1] *= min(width / strips / height, 1)
     # A strip's upper and lower edges may move inwards only as far as the ink near them allows.
-    contrast = _contrast(line)
-    tops, bottoms = ink.column_extents(contrast > int(ink.threshold(contrast.max())))
-    reach = (xs[1:] - xs[:-1]).max() + height / 2
-    near = np.column_stack([np.ceil(xs - reach), np.floor(xs + reach) + 1]).clip(0, width).astype(int).ravel()
+    background, reach = ink.background_colour(line), (xs[1:] - xs[:-1]).max() + height / 2
+    tops, bottoms = _ink_extents(_contrast(line, background), xs - reach, xs + reach)
     top, bottom = (rng.normal(0, 0.06, (2, 1)) + rng.normal(0, 0.05, (2, strips + 1))).clip(-0.2, 0.2) * height
-    top = np.minimum(top, np.minimum.reduceat(np.append(tops, np.inf), near)[::2])
-    bottom = np.maximum(height + bottom, np.maximum.reduceat(np.append(bottoms, -np.inf), near)[::2])
+    top, bottom = np.minimum(top, tops), np.maximum(height + bottom, bottoms)
     shares = np.append(0, np.exp(rng.normal(0, 0.12, strips)).cumsum())
     new_width = _jitter_width(width, widths, rng)
-    edges, columns = np.rint(shares / shares[-1] * new_width), np.arange(new_width) + 0.5
+    edges, columns = np.rint(shares * (new_width / shares[-1])), np.arange(0.5, new_width)
     # Each output column samples the line from a point on the upper edge to a point on the lower one.
-    map_x, map_y = (
-        _row_weights(height) @ np.array([np.interp(columns, edges, end - 0.5) for end in ends], np.float32)
-        for ends in ((xs + lean, xs - lean), (top, bottom))
-    )
-    line = cv2.remap(line, map_x, map_y, cv2.INTER_CUBIC, borderValue=ink.background_colour(line))
+    ends = np.array([np.interp(columns, edges, x) for x in (xs + lean, xs - lean, top, bottom)], np.float32)
+    # OpenCV is several times slower where it samples near an edge, so the line gets a margin.
+    margin = height // 2
+    line = cv2.copyMakeBorder(line, margin, margin, margin, margin, cv2.BORDER_CONSTANT, value=background)
+    map_x, map_y = _row_weights(height) @ (ends + (margin - 0.5)).reshape(2, 2, new_width)
+    line = cv2.remap(line, map_x, map_y, cv2.INTER_CUBIC, borderValue=background)
     # A gamma curve shifts the soft edges of strokes, which makes them bolder or thinner.
     return photometric.apply_curve(line, 255 * (photometric.LEVELS / 255) ** math.exp(rng.uniform(-0.5, 0.7)))
+
+
+def _ink_extents(
+    contrast: UInt8[np.ndarray, "height width"], starts: Float[np.ndarray, " k"], ends: Float[np.ndarray, " k"]
+) -> tuple[Int[np.ndarray, " k"], Int[np.ndarray, " k"]]:
+    """Return the top and bottom edge of the ink in each range of columns. With no ink, they are the height and 0."""
+    _, is_ink = cv2.threshold(contrast, ink.threshold(contrast.max()), 1, cv2.THRESH_BINARY)
+    sums = cv2.integral(is_ink)
+    above = sums.take((ends + 1).astype(int), 1, mode="clip") - sums.take(starts.astype(int), 1, mode="clip")
+    return (above[1:] == 0).sum(0), (above < above[-1]).sum(0)
 
 
 @functools.cache
@@ -117,11 +126,10 @@ def _affine_transform(
     return cv2.warpAffine(line, centred, (width, len(line)), borderValue=ink.background_colour(line))
 
 
-def _contrast(line: Pixels) -> UInt8[np.ndarray, "height width"]:
-    """Return how far each pixel is from the median shade."""
-    grey = line if line.ndim == 2 else cv2.cvtColor(line, cv2.COLOR_RGB2GRAY)
-    median = cv2.calcHist([grey], [0], None, [256], [0, 256]).cumsum().searchsorted(grey.size / 2)
-    return cv2.absdiff(grey, np.full_like(grey, median))
+def _contrast(line: Pixels, background: tuple[int, ...]) -> UInt8[np.ndarray, "height width"]:
+    """Return how far each pixel is from the background colour."""
+    difference = cv2.absdiff(line, (*background, 0, 0, 0)[:4])
+    return difference if line.ndim == 2 else cv2.cvtColor(difference, cv2.COLOR_RGB2GRAY)
 
 
 def _motion_blur(line: Pixels, rng: Generator) -> Pixels:

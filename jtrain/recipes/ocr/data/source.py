@@ -49,6 +49,7 @@ class LineSource(SplitSource[LineDataset]):
         self._widths = choose_boundaries(widths, max_buckets, _WIDTH_MULTIPLE).tolist()
         self._buckets = np.searchsorted(self._widths, widths)
         lengths = np.array([len(label) + 1 for label in self.texts])
+        self._frames = np.array([_ctc_frames(label) for label in self.texts])
         self._lengths = [round_up(lengths[self._buckets == bucket].max(), 4) for bucket in range(len(self._widths))]
 
     def buckets(self) -> Int[np.ndarray, " n"]:
@@ -73,7 +74,7 @@ class LineSource(SplitSource[LineDataset]):
             from jtrain.recipes.ocr.data.augment import augment  # Only training needs OpenCV.
 
             # Augmentation may not make a line too narrow for CTC, or too wide for its bucket.
-            narrowest = min(width, max(_ctc_frames(label) * config.model.stride_x, config.data.min_width))
+            narrowest = min(width, max(int(self._frames[index]) * config.model.stride_x, config.data.min_width))
             line = augment(line, config.augment, range(narrowest, self._widths[bucket] + 1), rng)
         targets = np.zeros(self._lengths[bucket], np.int32)
         targets[: len(label) + 1] = [*self.vocabulary.encode(label), END]
