@@ -30,11 +30,16 @@ def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if not given.json:
         print(page.HEADER, flush=True)
+    by_config: list[str] = []
     for name in given.names or BENCHMARKS:
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             result = process.submit(measure, name, options).result()
         print(json.dumps(result) if given.json else page.format_row(result), flush=True)
+        if name == "input" and not given.json:
+            by_config = ["", "Examples for each CPU-second:", "", page.INPUT_HEADER, *page.format_input_rows(result)]
         page.update_page(Path(given.page), result, [*BENCHMARKS])
+    for line in by_config:
+        print(line)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ BENCHMARKS: dict[str, tuple[Any, ...]] = {
     "layout_train": ("layout_train:run",),
     "csg_train": ("csg:train",),
     "csg_render": ("csg:render",),
+    "input": ("input_speed:run",),
     "clevr_probe": ("clevr_probe:run",),
     "ocr_tesseract": ("ocr_tesseract:run",),
     "device_scaling": ("scaling:run",),

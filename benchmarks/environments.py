@@ -18,7 +18,7 @@ _INSTALLS = {
     "vietocr": [
         ["torch==2.14.1", "torchvision==0.29.1", "einops"],
         ["numpy==1.26.4", "albumentations==1.4.2", "opencv-python-headless<4.11", "lmdb", "matplotlib"],
-        ["numpy==1.26.4", "gdown", "six", "shapely", "prefetch_generator"],
+        ["numpy==1.26.4", "gdown", "six", "shapely", "prefetch_generator", "h5py"],
         ["--no-deps", "vietocr==0.3.13", "imgaug==0.4.0"],
     ],
 }

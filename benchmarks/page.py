@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 _COLUMNS = ("Benchmark", "jtrain", "Peer", "`ratio`", "Against `torch.compile`", "Compiling", "Peak GB", "Matmul share")
 _RATIO, _COMPILED = 3, 4
 HEADER = f"| {' | '.join(_COLUMNS)} |\n{'|---' * len(_COLUMNS)}|"
+INPUT_HEADER = "| Config | Inputs | jtrain | Peer | Ratio |\n|---|---|---|---|---|"
 
 
 def format_row(result: Mapping[str, Any]) -> str:
@@ -30,19 +31,44 @@ def format_row(result: Mapping[str, Any]) -> str:
     return f"| {' | '.join([*cells, both('peak_mb', '{:.1f}', 1000), both('matmul_share', '{:.0%}')])} |"
 
 
+def format_input_rows(result: Mapping[str, Any]) -> list[str]:
+    """Return a row for each config of the `input` benchmark, with examples for each CPU-second."""
+    rows = []
+    for name, ours in result["examples_per_cpu_second"].items():
+        peer, ratio = result["peer_examples_per_cpu_second"][name], result["ratios"][name]
+        cells = [
+            f"`{name}`",
+            result["inputs"][name],
+            f"{ours:,}",
+            *([f"{peer:,}", f"{ratio:.2f}"] if ratio else ["", ""]),
+        ]
+        rows.append(f"| {' | '.join(cells)} |")
+    return rows
+
+
 def update_page(page: Path, result: Mapping[str, Any], order: Sequence[str]) -> None:
     chart = page.with_suffix(".png")
     text = page.read_text("utf-8") if page.exists() else ""
     if HEADER not in text:
         text += f"\n![The ratios in the table below]({chart.name})\n\n{HEADER}\n"
-    before, _, rest = text.partition(f"{HEADER}\n")
+    text, rows = _replace_rows(text, HEADER, [format_row(result)], order)
+    if rates := result.get("examples_per_cpu_second"):
+        if INPUT_HEADER not in text:
+            text += f"\nExamples for each CPU-second:\n\n{INPUT_HEADER}\n"
+        text, _ = _replace_rows(text, INPUT_HEADER, format_input_rows(result), [*rates])
+    page.parent.mkdir(parents=True, exist_ok=True)
+    page.write_text(text, "utf-8")
+    _draw([[cell.strip(" `") for cell in row.split("|")[1:]] for row in rows]).savefig(chart, dpi=110)
+
+
+def _replace_rows(text: str, header: str, new: Sequence[str], order: Sequence[str]) -> tuple[str, list[str]]:
+    """Put rows into the table under `header`, by the name in their first cell. Return the text and all its rows."""
+    before, _, rest = text.partition(f"{header}\n")
     lines = rest.splitlines(keepends=True)
     old = [*itertools.takewhile(lambda line: line.startswith("|"), lines)]
-    by_name = {row.split("`")[1]: row for row in [*old, format_row(result) + "\n"]}
+    by_name = {row.split("`")[1]: row for row in [*old, *(f"{row}\n" for row in new)]}
     rows = [by_name[name] for name in order if name in by_name]
-    page.parent.mkdir(parents=True, exist_ok=True)
-    page.write_text("".join([before, f"{HEADER}\n", *rows, *lines[len(old) :]]), "utf-8")
-    _draw([[cell.strip(" `") for cell in row.split("|")[1:]] for row in rows]).savefig(chart, dpi=110)
+    return "".join([before, f"{header}\n", *rows, *lines[len(old) :]]), rows
 
 
 def _draw(rows: list[list[str]]) -> Figure:

@@ -89,7 +89,7 @@ def compare(ours: Callable[[], object], sides: dict[str, Ask], rounds: int) -> d
     return conclude(measures.time_in_turns({"ours": ours} | works(sides), rounds), sides)
 
 
-def works(sides: dict[str, Ask]) -> dict[str, Callable[[], object]]:
+def works(sides: dict[str, Ask]) -> dict[str, Callable[[], Any]]:
     return {side: lambda ask=ask: ask("work") for side, ask in sides.items()}  # type: ignore[misc]
 
 

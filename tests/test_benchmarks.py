@@ -7,7 +7,7 @@ import jax
 import pytest
 from PIL import Image
 
-from benchmarks import accelerator, measures, page
+from benchmarks import accelerator, cpu_time, input_files, input_speed, measures, page
 from benchmarks.catalogue import BENCHMARKS
 from benchmarks.options import Options
 from benchmarks.short_runs import GROUPS
@@ -59,6 +59,46 @@ def test_a_benchmarks_keys_and_batch_still_fit_its_recipe(name, monkeypatch):
     function, *arguments = BENCHMARKS[name]
     monkeypatch.setattr(f"benchmarks.{function.partition(':')[0]}.time_updates", trace)
     assert pkgutil.resolve_name(f"benchmarks.{function}")(Options(), *arguments)["norm"] == ()
+
+
+def test_an_examples_cost_is_cpu_time_over_the_examples_of_whole_batches(monkeypatch):
+    monkeypatch.setattr(cpu_time.time, "process_time", iter([10, 10.5, 11.5]).__next__)
+    assert cpu_time.seconds_per_example(iter([4, 2, 100]), 1) == 1.5 / 6
+
+
+def test_input_reports_every_config_and_the_worst_ratio(monkeypatch, tmp_path):
+    def measure(name, options):
+        peer = {"chexpert": [8], "ocr_print": [3]}.get(name)
+        rates = {"examples_per_cpu_second": 1500} | ({"peer_examples_per_cpu_second": 9} if peer else {})
+        return measures.summarise({"ours": [2]} | ({"peer": peer} if peer else {})) | rates | {"inputs": "some"}
+
+    monkeypatch.setattr(input_speed, "measure", measure)
+    result = {"name": "input"} | input_speed.run(Options())
+    assert result["ratio"] == 1.5 and result["examples_per_cpu_second"] == dict.fromkeys(input_speed.CONFIGS, 1500)
+    for _ in range(2):
+        page.update_page(file := tmp_path / "page.md", json.loads(json.dumps(result)), ["input"])
+    rows = [line for line in file.read_text().splitlines() if line.startswith("| `")]
+    assert len(rows) == 1 + len(input_speed.CONFIGS)
+    assert {"| `chexpert` | some | 1,500 | 9 | 4.00 |", "| `ocr` | some | 1,500 |  |  |"} < set(rows)
+    assert "benchmark/float32/input" in accelerator.list_parts(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", input_speed.CONFIGS)
+def test_input_runs_offline_on_generated_files_and_leaves_nothing_behind(name, monkeypatch, tmp_path):
+    monkeypatch.delenv("JTRAIN_DATA", raising=False)
+    monkeypatch.setenv("JTRAIN_CACHE", str(tmp_path))
+    monkeypatch.setattr(input_files, "COUNTS", dict.fromkeys(input_files.COUNTS, 3))
+    monkeypatch.setattr(input_speed, "CPU_SECONDS_A_ROUND", 0.01)
+    result = input_speed.measure(name, Options(offline=True))
+    assert result["examples_per_cpu_second"] > 0 and "generated" in result["inputs"] and not [*tmp_path.iterdir()]
+    # These two peers need only what the tests do.
+    assert result["ratio"] or name not in ("clevr_engine_full", "caption_clotho")
+
+
+def test_input_takes_real_lines_where_there_are_some(real_data, tmp_path):
+    inputs = input_files.handwriting(tmp_path, get_config("ocr_handwriting"))
+    assert "real lines" in inputs.description and inputs.keys["data.train"].is_file()
 
 
 def test_the_accelerator_command_trains_every_recipe_and_checks_each_originals_parity(tmp_path):
