@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from jtrain.errors import InputError
 from jtrain.schema.core import Config, SplitConfig
-from jtrain.schema.keys import FIXED, IN_EVAL, DataPath, Section, TrainingPath
+from jtrain.schema.keys import FIXED, IN_EVAL, ON_RESUME, DataPath, Section, TrainingPath
 from jtrain.schema.types import (
     Count,
     Fraction,
@@ -53,6 +53,8 @@ class CaptionDataConfig(SplitConfig):
     """A longer clip is refused."""
     buckets: Count = 3
     """How many padded lengths are compiled for training. Evaluation uses at most two."""
+    cache_gb: Annotated[NonNegative, ON_RESUME] = 32.0
+    """The most disk space, in GB, for the cache of log-mel features, which images share. 0 turns it off."""
     demo_examples: Count = 3000
     """The number of training clips in the demo data."""
 

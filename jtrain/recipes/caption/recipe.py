@@ -31,6 +31,7 @@ from jtrain.recipes.caption.data.captions import Captions, read_captions, read_v
 from jtrain.recipes.caption.data.dataset import ClipDataset
 from jtrain.recipes.caption.data.demo import MAX_EVAL_CLIPS, DemoAudio
 from jtrain.recipes.caption.data.frontend import FrontEnd
+from jtrain.recipes.caption.data.loader import FeatureLoader
 from jtrain.recipes.caption.data.preprocess import Preprocessor, fit_scaler
 from jtrain.recipes.caption.data.source import ClipSource
 from jtrain.recipes.caption.figures import draw_example, draw_results
@@ -63,13 +64,13 @@ class CaptionRecipe(DatasetRecipe[CaptionConfig, ClipDataset, ClipSource]):
         data = self.settings.data
         captions, own = self._read_captions(path), {"valid": data.valid_audio, "test": data.test_audio}.get(name)
         index = AudioIndex(own or data.audio or data.root or os.path.dirname(path), data.root)
-        return ClipDataset(name, path, self._front_end, captions, index.find)
+        return ClipDataset(name, path, self._loader, captions, index.find)
 
     def demo_dataset(self, name: str) -> ClipDataset:
         count = self.settings.data.demo_examples
         audio = [DemoAudio(name, number) for number in range(count if name == "train" else min(count, MAX_EVAL_CLIPS))]
         clips = [x.clip() for x in audio]
-        return ClipDataset(name, DEMO, self._front_end, (clips, []), lambda clip: audio[clip.line - 1])
+        return ClipDataset(name, DEMO, self._loader, (clips, []), lambda clip: audio[clip.line - 1])
 
     def make_source(self, split: Split[ClipDataset]) -> ClipSource:
         settings, dataset = self.settings, split.dataset
@@ -203,6 +204,10 @@ class CaptionRecipe(DatasetRecipe[CaptionConfig, ClipDataset, ClipSource]):
     @cached_property
     def _front_end(self) -> FrontEnd:
         return FrontEnd(**vars(self.settings.audio), max_seconds=self.settings.data.max_seconds)
+
+    @cached_property
+    def _loader(self) -> FeatureLoader:
+        return FeatureLoader(self._front_end, self.settings.data.cache_gb, self.settings.data.workers)
 
     @cached_property
     def _preprocess(self) -> Preprocessor:

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from jtrain.data import cache
 from jtrain.data.formats.word_vectors import read_word_vectors
+from jtrain.data.pipeline.batches import BatchReader
 from jtrain.data.splits import warn_of_overlap
 from jtrain.data.vocabulary import Vocabulary
 from jtrain.errors import InputError
@@ -222,10 +222,46 @@ def test_a_copy_of_a_training_clip_is_reported_but_one_with_the_same_crc_is_not(
     assert len(fingerprints) == 2
 
 
+@pytest.mark.parametrize(("gigabytes", "reads"), [(1, 0), (0, 4), (1.5e-5, 2)])
+def test_the_cache_keeps_to_its_limit_and_changes_no_feature(tmp_path, monkeypatch, gigabytes, reads):
+    monkeypatch.setenv("JTRAIN_CACHE", str(tmp_path / "cache"))
+    file, read, opened = write_clips(tmp_path), FrontEnd.read, []
+    expected = [FRONT_END.log_mel(FRONT_END.read(str(tmp_path / name))) for name in CLIPS]
+    source = recipe_for(file, data__cache_gb=gigabytes, data__standardise=False).training_data()
+    monkeypatch.setattr(FrontEnd, "read", lambda self, path: opened.append(path) or read(self, path))
+    np.testing.assert_equal(frames_of(source), expected)
+    assert len(opened) == reads
+    assert sum(path.stat().st_size for path in (tmp_path / "cache").glob("images/*/*")) <= gigabytes * 1e9
+
+
+def test_a_batch_is_its_clips_standardised_and_padded_with_zeros_and_augmenting_leaves_the_cache_alone(tmp_path):
+    source = recipe_for(write_clips(tmp_path), augment__share=1).training_data()
+    clips = [FRONT_END.log_mel(FRONT_END.read(str(tmp_path / name))) for name in CLIPS]
+    mean, deviation = np.concatenate(clips).mean(0, float), np.concatenate(clips).std(0, float)
+    augmented, again, plain = (BatchReader(source, [np.arange(4)], range(4), seed)(0) for seed in (0, 0, None))
+    np.testing.assert_equal(augmented, again)
+    assert (augmented["frames"] != plain["frames"]).any()
+    for padded, frames in zip(plain["frames"], clips, strict=True):
+        np.testing.assert_allclose(padded[: len(frames)], (frames - mean) / deviation, atol=1e-4)
+        assert not padded[len(frames) :].any()
+
+
+def test_workers_scan_the_clips_and_fill_the_cache(tmp_path, monkeypatch):
+    for number in range(70):
+        soundfile.write(tmp_path / f"{number}.wav", tone(100 + 50 * number, 0.1), 16_000)
+    (tmp_path / "69.wav").write_text("damaged")
+    (file := tmp_path / "a.csv").write_text("file_name,caption\n" + "".join(f"{n}.wav,a tone\n" for n in range(70)))
+    expected = [FRONT_END.log_mel(FRONT_END.read(str(tmp_path / f"{number}.wav"))) for number in range(69)]
+    monkeypatch.setattr(FrontEnd, "read", None)  # Only another process can now read a file.
+    source = recipe_for(file, data__workers=1, data__skip_bad_rows=True, data__standardise=False).training_data()
+    np.testing.assert_equal(frames_of(source), expected)
+
+
 def test_a_source_pickles_and_outlives_its_cached_features(tmp_path, monkeypatch):
+    monkeypatch.setenv("JTRAIN_CACHE", str(tmp_path / "cache"))
     source = recipe_for(write_clips(tmp_path)).training_data()
     expected = frames_of(source)
-    monkeypatch.setattr(cache, "cache_folder", lambda: tmp_path / "empty")
+    shutil.rmtree(tmp_path / "cache")
     np.testing.assert_equal(frames_of(pickle.loads(pickle.dumps(source))), expected)
     (tmp_path / "shrill.wav").write_text("damaged")
     with pytest.raises(InputError, match=r"shrill.wav cannot be read.*intact when checked"):

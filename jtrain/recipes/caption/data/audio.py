@@ -1,9 +1,7 @@
 """The places where a clip can be: an audio file, or precomputed features in an HDF5 file or a Kaldi archive."""
 
 import abc
-import contextlib
 import dataclasses
-import io
 import os
 from pathlib import Path
 
@@ -24,15 +22,6 @@ class Audio(abc.ABC):
     @abc.abstractmethod
     def frames(self, front_end: FrontEnd) -> Frames:
         """Return its log-mel features, or raise `BadInputError`."""
-
-    def cached_frames(self, front_end: FrontEnd) -> Frames:
-        """Return `frames` from the cache, computing them if needed. A plain .npy file loads fastest."""
-        file = cache.cache_file(f"{self.stamp()} {front_end}", ".npy")
-        with contextlib.suppress(OSError, ValueError, EOFError):
-            return np.load(file)
-        np.save(content := io.BytesIO(), frames := self.frames(front_end))
-        cache.write_file(file, content.getvalue())
-        return frames
 
     def stamp(self) -> str:
         """Return a text that changes when the audio does, without reading it."""
@@ -76,8 +65,6 @@ class Hdf5Matrix(Audio):
         except OSError as error:
             raise BadInputError(f"cannot be read ({os.strerror(error.errno) if error.errno else error})") from None
 
-    cached_frames = frames  # A copy in the cache would be no faster to read.
-
 
 @dataclasses.dataclass(frozen=True)
 class KaldiMatrix(Audio):
@@ -104,8 +91,6 @@ class KaldiMatrix(Audio):
             return _finite(matrix.numpy())
         except RuntimeError:
             raise BadInputError("is not a Kaldi matrix, or is cut short") from None
-
-    cached_frames = frames
 
 
 def _check_shape(shape: tuple[int, ...] | None, front_end: FrontEnd) -> None:

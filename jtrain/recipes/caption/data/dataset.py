@@ -1,8 +1,9 @@
 """`ClipDataset`: the clips of a caption file, each matched with its audio and checked once."""
 
+import functools
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from jtrain.data.dataset import Dataset, Digests, GroupKeys, Rows, digests
 from jtrain.errors import BadInputError, InputError
 from jtrain.recipes.caption.data.audio import Audio
 from jtrain.recipes.caption.data.captions import Captions, Clip, Words
-from jtrain.recipes.caption.data.frontend import Frames, FrontEnd
+from jtrain.recipes.caption.data.frontend import Frames
+from jtrain.recipes.caption.data.loader import FeatureLoader
 
 
 class AudioScan(NamedTuple):
@@ -35,7 +37,7 @@ class ClipDataset(Dataset):
     Args:
         name: The split, as in `data.NAME`.
         origin: The caption file.
-        front_end: Computes the features.
+        loader: Computes and caches the features.
         captions: The clips and bad rows of that file.
         find: Returns a clip's audio, or raises `BadInputError`.
     """
@@ -44,9 +46,9 @@ class ClipDataset(Dataset):
     min_held_out = 2  # CIDEr is undefined on one clip.
 
     def __init__(
-        self, name: str, origin: str, front_end: FrontEnd, captions: Captions, find: Callable[[Clip], Audio]
+        self, name: str, origin: str, loader: FeatureLoader, captions: Captions, find: Callable[[Clip], Audio]
     ) -> None:
-        self.origin, self._front_end, (listed, bad_rows) = origin, front_end, captions
+        self.origin, self._loader, (listed, bad_rows) = origin, loader, captions
         self.clips, self.audio, missing = [], [], []
         for clip in listed:
             try:
@@ -57,10 +59,13 @@ class ClipDataset(Dataset):
         if missing and not self.clips:
             key = "audio" if name == "train" else f"{name}_audio"
             raise InputError(f"{missing[0]}. No clip of that file was found. Say where they are in data.{key}.")
-        dtypes = np.int32, np.uint64, np.uint32, bool, (float, (2, front_end.mels))
+        dtypes = np.int32, np.uint64, np.uint32, bool, (float, (2, loader.front_end.mels))
         self.scan = AudioScan(*(np.zeros(len(self), dtype) for dtype in dtypes))
         stamps = digests(audio.stamp() for audio in self.audio)
-        errors = cache.scan(f"audio {name} {origin} {front_end}", origin, self.scan, self._measure, stamps)
+        # Workers get this function, and need neither the captions nor the scan.
+        measure = functools.partial(_measure, loader, self.audio)
+        key = f"audio {name} {origin} {loader.front_end}"
+        errors = cache.scan(key, origin, self.scan, measure, stamps, loader.workers)
         unreadable = [self.clips[row].bad_row(f"{self.audio[row]} {cause}", row) for row, cause in errors.items()]
         self.bad_rows = bad_rows + missing + unreadable
 
@@ -70,7 +75,7 @@ class ClipDataset(Dataset):
     def frames(self, row: int) -> Frames:
         """Return the log-mel features of a good row."""
         try:
-            return self.audio[row].cached_frames(self._front_end)
+            return self._loader.frames(self.audio[row])
         except BadInputError as error:
             raise InputError(f"{self.audio[row]} {error}. It was intact when checked.") from None
 
@@ -91,7 +96,9 @@ class ClipDataset(Dataset):
         """Hold clips out by name, so that the choice is the same for audio files and for precomputed features."""
         return np.array([zlib.crc32(self.clips[row].name.encode(errors="replace")) for row in rows])
 
-    def _measure(self, row: int) -> tuple:
-        frames = self.audio[row].cached_frames(self._front_end)
-        content, sums = self.audio[row].content(frames), (frames.sum(0, float), np.square(frames, dtype=float).sum(0))
-        return len(frames), cache.digest(content), zlib.crc32(content), np.ptp(frames) < 1e-3, sums
+
+def _measure(loader: FeatureLoader, audio: Sequence[Audio], row: int) -> tuple:
+    """Return a clip's row of `AudioScan`."""
+    frames = loader.frames(audio[row])
+    content, sums = audio[row].content(frames), (frames.sum(0, float), np.square(frames, dtype=float).sum(0))
+    return len(frames), cache.digest(content), zlib.crc32(content), np.ptp(frames) < 1e-3, sums

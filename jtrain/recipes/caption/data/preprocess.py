@@ -31,12 +31,19 @@ class Preprocessor(NamedTuple):
     """The number of frames in one step of the encoder's output."""
 
     def __call__(self, frames: Frames, size: int) -> Example:
+        return self.write(frames, np.empty((size, frames.shape[1]), np.float32))
+
+    def write(self, frames: Frames, padded: Frames) -> Example:
+        """Make the inputs with `padded` as their `frames`, overwriting all of it."""
+        if len(frames) < self.stride:
+            # A clip shorter than one step would give the decoder no input, so it is repeated.
+            frames = np.resize(frames, (self.stride, frames.shape[1]))
+        own = padded[: len(frames)]
+        own[:], padded[len(frames) :] = frames, 0
         if self.scaler:
-            mean, deviation = np.array([self.scaler["mean"], self.scaler["deviation"]], np.float32)
-            frames = (frames - mean) / deviation
-        # A clip shorter than one step would give the decoder no input, so it is repeated.
-        frames = np.resize(frames, (max(len(frames), self.stride), frames.shape[1]))
-        return {"frames": np.pad(frames, ((0, size - len(frames)), (0, 0))), "length": np.array(len(frames), np.int32)}
+            own -= np.array(self.scaler["mean"], np.float32)
+            own /= np.array(self.scaler["deviation"], np.float32)
+        return {"frames": padded, "length": np.array(len(frames), np.int32)}
 
 
 def spec_augment(frames: Frames, config: AugmentConfig, rng: np.random.Generator) -> None:

@@ -12,6 +12,7 @@ from jtrain.data.splits import Split, SplitSource
 from jtrain.data.vocabulary import END, PAD, Vocabulary
 from jtrain.recipes.caption.config import CaptionConfig
 from jtrain.recipes.caption.data.dataset import ClipDataset
+from jtrain.recipes.caption.data.frontend import Frames
 from jtrain.recipes.caption.data.preprocess import Preprocessor, spec_augment
 
 _MAX_EVAL_BUCKETS = 2
@@ -55,9 +56,18 @@ class ClipSource(SplitSource[ClipDataset]):
         return self._buckets[[clip for clip, _ in self._pairs]]
 
     def example(self, index: int, rng: np.random.Generator | None) -> Example:
+        return self.examples([index], [rng])[0]
+
+    def examples(self, indices: Sequence[int], rngs: Sequence[np.random.Generator | None]) -> list[Example]:
+        """Pad all clips in one array. The system would fault in an array for each clip one small page at a time."""
+        sizes = [self._shapes[self._buckets[self._pairs[index][0]]][0] for index in indices]
+        padded = np.split(np.empty((sum(sizes), self.settings.audio.mels), np.float32), np.cumsum(sizes)[:-1])
+        return list(map(self._example, indices, rngs, padded))
+
+    def _example(self, index: int, rng: np.random.Generator | None, padded: Frames) -> Example:
         clip, number = self._pairs[index]
-        captions, (size, count, words) = self.captions[clip], self._shapes[self._buckets[clip]]
-        example = self.preprocess(self.dataset.frames(self.rows[clip]), size)
+        captions, (_, count, words) = self.captions[clip], self._shapes[self._buckets[clip]]
+        example = self.preprocess.write(self.dataset.frames(self.rows[clip]), padded)
         if rng:
             spec_augment(example["frames"][: example["length"]], self.settings.augment, rng)
         example["targets"] = pad_ids([[*self.vocabulary.encode(captions[number]), END]], 1, words + 1)[0]
