@@ -72,4 +72,5 @@ def _features(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     config = jtrain.get_config(options.config, overrides)
     if config.recipe != "clevr":
         raise jtrain.InputError(f"{options.config} is not a CLEVR config. Leave --config out.")
-    FeatureExtractor(ClevrRecipe(config).settings.features).write(images_by_index(options.images), options.output)
+    settings = ClevrRecipe(config).settings
+    FeatureExtractor(settings.features, settings.data.workers).write(images_by_index(options.images), options.output)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from jtrain.errors import InputError
 from jtrain.nn.layers.backbones import RESNET_BLOCKS
 from jtrain.recipes.clevr.programs import MAX_TOKENS
-from jtrain.schema.core import Config, SplitConfig
+from jtrain.schema.core import Config, ImageSplitConfig
 from jtrain.schema.keys import FIXED, IN_EVAL, DataPath, Section, TrainingPath
 from jtrain.schema.types import Count, Fraction, NonNegative, NonNegativeInt, Positive, Rule, at_least, between
 
@@ -13,7 +13,7 @@ Size = tuple[Count, Count]
 Widths = Annotated[tuple[Count, ...], Rule(bool, "not empty")]
 
 
-class ClevrDataConfig(SplitConfig):
+class ClevrDataConfig(ImageSplitConfig):
     """The question files, and the files that go with each of them."""
 
     images: TrainingPath = None

@@ -99,7 +99,7 @@ class Predictor:
         # No row may be skipped, because a submission's rows must match the file's.
         split = Split("predict", dataset, np.arange(len(dataset)))
         report_bad_rows(dataset.bad_rows, None)
-        files, bad_rows = dataset.check_images(split.rows)
+        files, bad_rows = dataset.check_images(split.rows, self._recipe.preprocessor.loader)
         report_bad_rows(bad_rows, None)
         store = open_images(dataset, files, settings, self._recipe.preprocessor) if settings.uses_images else None
         needs_generator = self._takes_programs and (flags.generator or "functions" not in dataset.tokens)

@@ -60,14 +60,16 @@ class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
 
     @functools.cached_property
     def preprocessor(self) -> Preprocessor:
-        shape = tuple(self.assets.get("image_shape", ()))
-        return Preprocessor(bool(self.assets.get("from_pixels")), shape, FeatureExtractor(self.settings.features))
+        settings, from_pixels = self.settings, bool(self.assets.get("from_pixels"))
+        data, shape = settings.data, tuple(self.assets.get("image_shape", ()))
+        loader = images.Resizer(settings.model.pixels.size, data.cache_gb if from_pixels else 0, data.workers)
+        return Preprocessor(from_pixels, shape, FeatureExtractor(settings.features, data.workers), loader)
 
     def read_dataset(self, name: str, path: str) -> QuestionDataset:
         data = self.settings.data
         dataset = questions.read_questions(path, data.vocabulary, self._assets or self._inherited)
         image_path = paths.find_companion(data, name, "images") if self.settings.uses_images else None
-        return dataclasses.replace(dataset, name=name, image_path=image_path)
+        return dataclasses.replace(dataset, name=name, image_path=image_path, workers=data.workers)
 
     def demo_dataset(self, name: str) -> QuestionDataset:
         return demo.DemoData(name, self.settings.data.demo_examples).questions(self.settings.model.task)

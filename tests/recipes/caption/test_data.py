@@ -222,7 +222,7 @@ def test_a_copy_of_a_training_clip_is_reported_but_one_with_the_same_crc_is_not(
     assert len(fingerprints) == 2
 
 
-@pytest.mark.parametrize(("gigabytes", "reads"), [(1, 0), (0, 4), (1.5e-5, 2)])
+@pytest.mark.parametrize(("gigabytes", "reads"), [(1, 0), (0, 4), (6e-6, 2)])
 def test_the_cache_keeps_to_its_limit_and_changes_no_feature(tmp_path, monkeypatch, gigabytes, reads):
     monkeypatch.setenv("JTRAIN_CACHE", str(tmp_path / "cache"))
     file, read, opened = write_clips(tmp_path), FrontEnd.read, []

@@ -15,6 +15,7 @@ import safetensors.numpy
 import torch
 from PIL import Image, ImageOps
 
+from jtrain.data.formats import images
 from jtrain.errors import InputError
 from jtrain.main import main
 from jtrain.recipes.clevr.data import features as extraction
@@ -169,6 +170,45 @@ def test_bad_rows_are_listed_together_or_skipped(release, tmp_path, messages):
     assert source.rows.tolist() == [2, 3] and "Skipped 4 bad rows" in messages.text and damaged.name in messages.text
     expected = Image.open(second).resize((24, 16), Image.BICUBIC)
     np.testing.assert_array_equal(source.example(0, None)["image"], expected)
+
+
+@pytest.mark.parametrize(("gigabytes", "decodes"), [(1, 0), (0, 8)])
+def test_images_are_decoded_once_unless_the_cache_is_off(release, tmp_path, monkeypatch, gigabytes, decodes):
+    def check(source):
+        files = sorted((tmp_path / "images/train").iterdir())
+        expected = [
+            Image.open(files[image]).resize(source.store.shape[1::-1], Image.BICUBIC) for image in source.images
+        ]
+        np.testing.assert_array_equal([source.example(index, None)["image"] for index in range(8)], expected)
+
+    monkeypatch.setenv("JTRAIN_CACHE", str(tmp_path / "cache"))
+    source, decode, decoded = (
+        recipe_for("engine", release[0], data__cache_gb=gigabytes).training_data(),
+        images.decode,
+        [],
+    )
+    monkeypatch.setattr(images, "decode", lambda content: decoded.append(content) or decode(content))
+    check(pickle.loads(pickle.dumps(source)))
+    assert len(decoded) == decodes
+    ImageOps.mirror(Image.open(file := tmp_path / "images/train/CLEVR_train_000001.png")).save(file)
+    for size in ([16, 24], [24, 16]):
+        check(recipe_for("engine", release[0], data__cache_gb=gigabytes, model__pixels__size=size).training_data())
+
+
+def test_workers_scan_images_and_features(release, tmp_path, monkeypatch):
+    def fingerprints(workers):
+        monkeypatch.setenv("JTRAIN_CACHE", str(tmp_path / f"cache {workers}"))
+        keys = [{"data__images": path, "data__workers": workers} for path in (tmp_path / "images/train", features)]
+        return [recipe_for("engine", release[0], **own).training_data().fingerprint() for own in keys]
+
+    with h5py.File(features := tmp_path / "features.h5", "w") as opened:
+        opened["features"] = np.random.default_rng(0).random((4, 5, 3, 4), np.float32)
+    monkeypatch.setattr("jtrain.data.cache._SCAN_CHUNK", 2)
+    expected = fingerprints(0)
+    # Only another process can now read either.
+    monkeypatch.setattr(images, "decode", None)
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", None)
+    assert fingerprints(1) == expected
 
 
 def test_only_the_images_in_use_are_needed(release, tmp_path):
@@ -326,3 +366,14 @@ def test_an_extracted_file_is_fingerprinted_by_its_images_and_not_by_its_numbers
     with h5py.File(other := extract("other.h5"), "r+") as opened, h5py.File(first) as original:
         opened["features"][...] = original["features"][()]
     assert fingerprint(other) != fingerprint(first)
+
+
+@pytest.mark.slow
+def test_workers_decode_the_images_for_extraction(release, resnet, tmp_path, monkeypatch):
+    (features, keys), folder = resnet, tmp_path / "images/train"
+    monkeypatch.setattr(extraction, "_BATCH_SIZE", 3)
+    monkeypatch.setattr("jtrain.data.cache._SCAN_CHUNK", 2)
+    monkeypatch.setattr(images, "decode", None)
+    assert main(["features", str(folder), str(tmp_path / "out.h5"), *flags(keys | {"data.workers": 1})]) == 0
+    with h5py.File(tmp_path / "out.h5") as written:
+        assert_near(written["features"][()], [features(path) for path in sorted(folder.iterdir())])

@@ -10,6 +10,7 @@ from jaxtyping import Int
 from jtrain.data import cache
 from jtrain.data.bad_rows import BadRow
 from jtrain.data.dataset import Dataset, Digests, GroupKeys, Rows
+from jtrain.data.image_loader import ImageLoader
 from jtrain.recipes.clevr.data.images import scan_images
 from jtrain.recipes.clevr.data.tokens import Tokens
 
@@ -40,7 +41,10 @@ class QuestionDataset(Dataset):
     """The key under `data` that names the file."""
     image_path: str | None = None
     """The folder of images or the file of features. It is None for demo data, and for a model without images."""
-    _image_digests: dict[int, int] = dataclasses.field(default_factory=dict)
+    workers: int | None = 0
+    """The key `data.workers`."""
+    image_digests: dict[int, int] = dataclasses.field(default_factory=dict)
+    """The digest of each image that has been checked."""
 
     def __len__(self) -> int:
         return len(self.images)
@@ -54,13 +58,13 @@ class QuestionDataset(Dataset):
         faults = dict.fromkeys(unindexed, "it has no image_index") | self.faults
         return [BadRow(self.place(row), 0, cause, row) for row, cause in faults.items()]
 
-    def check_images(self, rows: Rows) -> tuple[dict[int, str], list[BadRow]]:
+    def check_images(self, rows: Rows, loader: ImageLoader) -> tuple[dict[int, str], list[BadRow]]:
         """Return the files of these rows' images by index, and the rows whose image is missing or damaged."""
         if not self.image_path:
             return {}, []
         used = np.unique(self.images[rows]).tolist()
-        files, digests, errors = scan_images(self.image_path, used, self.image_names, self.origin)
-        self._image_digests |= zip(used, digests.tolist(), strict=True)
+        files, digests, errors = scan_images(self.image_path, used, self.image_names, self.origin, loader)
+        self.image_digests |= zip(used, digests.tolist(), strict=True)
         bad = rows[np.isin(self.images[rows], list(errors))].tolist()
         return files, [BadRow(self.place(row), 0, errors[self.images[row]], row) for row in bad]
 
@@ -72,9 +76,9 @@ class QuestionDataset(Dataset):
         if not self.image_path:
             return self.tokens["words"].digests(rows) + rows.astype(np.uint64)
         images = self.images[rows].tolist()
-        if set(images) - self._image_digests.keys():
-            self.check_images(rows)
-        return np.array([self._image_digests[image] for image in images], np.uint64)
+        if set(images) - self.image_digests.keys():
+            self.check_images(rows, ImageLoader(workers=self.workers))
+        return np.array([self.image_digests[image] for image in images], np.uint64)
 
     def label_digest(self, rows: Rows) -> int:
         columns = [column.digests(rows) for column in self.tokens.values()]

@@ -19,11 +19,11 @@ from jtrain.contract.recipe import Variables
 from jtrain.data import cache
 from jtrain.data.formats import hub
 from jtrain.data.formats.handles import open_hdf5
-from jtrain.data.image_loader import ImageLoader
+from jtrain.data.pipeline.prefetch import prefetch
 from jtrain.errors import InputError, TrainingError
 from jtrain.nn.layers.backbones import Resnet
 from jtrain.recipes.clevr.config import FeaturesConfig
-from jtrain.recipes.clevr.data.images import DIGESTS, DONE, NAMES, ImageFiles
+from jtrain.recipes.clevr.data.images import DIGESTS, DONE, NAMES, ImageFiles, Resizer
 from jtrain.storage import weights
 from jtrain.storage.torch_import import StateDictConverter, read_pytorch
 
@@ -38,10 +38,14 @@ Pixels = UInt8[np.ndarray | jax.Array, "b height width 3"]
 
 
 class FeatureExtractor:
-    """The first stages of a pretrained ResNet. Its weights are read when they are first needed."""
+    """The first stages of a pretrained ResNet. Its weights are read when they are first needed.
 
-    def __init__(self, settings: FeaturesConfig) -> None:
+    `workers` is the key `data.workers`: they decode the images that are written to a file.
+    """
+
+    def __init__(self, settings: FeaturesConfig, workers: int | None = 0) -> None:
         self._settings, self.size = settings, (settings.size, settings.size)
+        self._loader = Resizer(self.size, workers=workers)
         self._net = Resnet(kind=settings.backbone or "resnet101", stages=settings.stages)
         self._compiled = jax.jit(self._apply)
 
@@ -109,7 +113,7 @@ class FeatureExtractor:
         height, width, channels = self.shape
         names = [os.path.basename(files.get(image, "")).encode(errors="replace") for image in range(max(files) + 1)]
         digests = np.zeros(len(names), np.uint64)
-        digests[list(files)] = ImageLoader().scan_files(list(files.values()), output)[0].digests
+        digests[list(files)] = self._loader.scan_files(list(files.values()), output)[0].digests
         with h5py.File(partial := f"{output}.partial", "w") as opened:
             features = opened.create_dataset("features", (len(names), channels, height, width), np.float32)
             features[-1] = 0
@@ -119,19 +123,27 @@ class FeatureExtractor:
         os.replace(partial, output)
 
     def _fill(self, files: Mapping[int, str], output: str, done: int) -> None:
-        order, store = sorted(files), ImageFiles(files, self.size)
+        order, store = sorted(files), ImageFiles(files, self._loader, {})
         gigabytes = len(order) * np.prod(self.shape) * 4e-9
         logger.info("Writing features of %d images, %.1f GB, to %s; %d are done.", len(order), gigabytes, output, done)
-        with h5py.File(output, "r+") as opened, tqdm.tqdm(total=len(order), initial=done, disable=None) as progress:
-            for start in range(done, len(order), _BATCH_SIZE):
-                chunk = order[start : start + _BATCH_SIZE]
-                pixels = [store.example(image)["image"] for image in chunk]
-                # A short last chunk is padded, to avoid a second compilation.
-                features = np.asarray(self(np.resize(pixels, (min(len(order), _BATCH_SIZE), *store.shape))))
+        chunks = [order[start : start + _BATCH_SIZE] for start in range(done, len(order), _BATCH_SIZE)]
+        # A short last chunk is padded, to avoid a second compilation.
+        shape = (min(len(order), _BATCH_SIZE), *store.shape)
+
+        def read(number: int) -> np.ndarray:
+            return np.resize([store.example(image)["image"] for image in chunks[number]], shape)
+
+        with (
+            prefetch(read, range(len(chunks)), self._loader.workers) as batches,
+            h5py.File(output, "r+") as opened,
+            tqdm.tqdm(total=len(order), initial=done, disable=None) as progress,
+        ):
+            for chunk, pixels in zip(chunks, batches, strict=True):
+                features = np.asarray(self(pixels))
                 for image, maps in zip(chunk, features, strict=False):
                     opened["features"][image] = np.moveaxis(maps, -1, 0)
                 opened.flush()
-                opened.attrs.modify(DONE, start + len(chunk))
+                opened.attrs.modify(DONE, done := done + len(chunk))
                 progress.update(len(chunk))
             del opened.attrs[DONE]
 
@@ -143,6 +155,8 @@ class Preprocessor(NamedTuple):
     shape: tuple[int, ...]
     """The height, width and channels of the model's input."""
     extractor: FeatureExtractor
+    loader: Resizer
+    """Checks image files and, for a model that takes pixels, caches them."""
 
     @property
     def input_size(self) -> tuple[int, ...]:

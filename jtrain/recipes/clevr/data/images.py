@@ -24,7 +24,7 @@ from jtrain.data import cache
 from jtrain.data.dataset import Digests
 from jtrain.data.formats import images, text
 from jtrain.data.formats.handles import ReopensInWorkers, open_hdf5
-from jtrain.data.image_loader import ImageLoader
+from jtrain.data.image_loader import ImageLoader, Transform
 from jtrain.data.source import Example
 from jtrain.errors import BadInputError, InputError
 from jtrain.recipes.clevr.data.paths import is_hdf5
@@ -63,18 +63,32 @@ class ImageArray:
         return Image.fromarray(self._pixels[image])
 
 
-class ImageFiles:
-    """Image files by index, which are resized to `size` as they are read."""
+class Resizer(ImageLoader):
+    """Loads images as RGB, at the height and width in `size`."""
 
-    def __init__(self, files: Mapping[int, str], size: Sequence[int]) -> None:
-        self._files, self.shape = files, (*size, 3)
+    def __init__(self, size: Sequence[int], cache_gb: float = 0, workers: int | None = 0) -> None:
+        self.size = tuple(size)
+        resizing = Transform(f"clevr {self.size}", functools.partial(_resized, size=self.size))
+        super().__init__(resize=resizing, cache_gb=cache_gb, workers=workers)
+
+
+class ImageFiles:
+    """Image files by index. The `loader` resizes them, and finds them in its cache by their `digests`."""
+
+    def __init__(self, files: Mapping[int, str], loader: Resizer, digests: Mapping[int, int]) -> None:
+        self._files, self._loader, self._digests, self.shape = files, loader, digests, (*loader.size, 3)
 
     def example(self, image: int) -> Example:
-        return {"image": resize(self.photo(image), self.shape)}
+        pixels = self._loader.cache.get(self._digests[image]) if image in self._digests else None
+        return {"image": self._loader.prepare(*self._read(image)) if pixels is None else pixels}
 
     def photo(self, image: int) -> Image.Image:
+        return self._read(image)[1]
+
+    def _read(self, image: int) -> tuple[int, Image.Image]:
+        """Return the image with the digest of what was read, since its file may have changed."""
         try:
-            return images.decode(images.read_file(self._files[image]))
+            return cache.digest(content := images.read_file(self._files[image])), images.decode(content)
         except BadInputError as error:
             raise InputError(f"{self._files[image]} {error}.") from None
 
@@ -93,11 +107,15 @@ class Hdf5Array(ReopensInWorkers):
     def array(self) -> h5py.Dataset:
         return open_hdf5(self._file).get(self._key)
 
-    def digests(self, rows: list[int]) -> Digests:
+    def digests(self, rows: list[int], workers: int | None = 0) -> Digests:
         """Digest about eight evenly spaced slices of each row, because such files reach 100 GB. It is cached."""
         name, step = f"{self._file}, {self._key} rows {rows[0]} to {rows[-1]}", max(self.array.shape[1] // 8, 1)
         digests, stamps = np.zeros(len(rows), np.uint64), np.array(rows, np.uint64) ^ cache.file_stamp(self._file)
-        cache.scan(name, name, [digests], lambda index: [cache.digest(self.array[rows[index], ::step])], stamps)
+
+        def measure(index: int) -> list[int]:
+            return [cache.digest(self.array[rows[index], ::step])]
+
+        cache.scan(name, name, [digests], measure, stamps, workers)
         return digests
 
 
@@ -148,9 +166,10 @@ class FeatureFile(Hdf5Array):
         row = self._mapped.get(image)
         return {"features": np.asarray(self.array[image], np.float32) if row is None else row}
 
-    def digests(self, rows: list[int]) -> Digests:
+    def digests(self, rows: list[int], workers: int | None = 0) -> Digests:
         """Use the images' own digests if the file has them. Features differ in their last bits between machines."""
-        return self.array.file[DIGESTS][()][rows] if DIGESTS in self.array.file else super().digests(rows)
+        opened = self.array.file
+        return opened[DIGESTS][()][rows] if DIGESTS in opened else super().digests(rows, workers)
 
     def photo(self, image: int) -> Image.Image | None:
         return self._photos.photo(image) if self._photos else None
@@ -182,7 +201,7 @@ ImageStore = ImageArray | ImageFiles | FeatureFile
 
 
 def scan_images(
-    path: str, used: list[int], names: Mapping[int, str], origin: str
+    path: str, used: list[int], names: Mapping[int, str], origin: str, loader: ImageLoader
 ) -> tuple[dict[int, str], Digests, dict[int, str]]:
     """Check the `used` images of a folder or a file of features, which the questions in `origin` ask about.
 
@@ -192,17 +211,21 @@ def scan_images(
     if is_hdf5(path):
         store = FeatureFile(path)
         errors = store.check(used, names, origin)
-        return {}, store.digests(used), errors
+        return {}, store.digests(used, loader.workers), errors
     if not os.path.isdir(path):
         raise InputError(f"{path} is neither a folder of images nor an .h5 file of features.")
     files = _find_files(used, names, path)
-    scan, causes = ImageLoader().scan_files(files, f"{path}, images {used[0]} to {used[-1]}")
+    scan, causes = loader.scan_files(files, f"{path}, images {used[0]} to {used[-1]}")
     errors = {used[position]: f"{files[position]} {cause}" for position, cause in causes.items()}
     return {image: file for image, file in zip(used, files, strict=True) if image not in errors}, scan.digests, errors
 
 
 def resize(image: Image.Image, size: Sequence[int]) -> UInt8[np.ndarray, "h w 3"]:
-    return np.asarray(image.convert("RGB").resize((size[1], size[0]), Image.Resampling.BICUBIC))
+    return np.asarray(_resized(image, size))
+
+
+def _resized(image: Image.Image, size: Sequence[int]) -> Image.Image:
+    return image.convert("RGB").resize((size[1], size[0]), Image.Resampling.BICUBIC)
 
 
 def index_in_name(name: str) -> int | None:

@@ -118,7 +118,7 @@ def build_source(
         if not (split := split.select(np.isin(dataset.families[split.rows], families))):
             raise InputError(f"No question of {dataset.origin} has a question_family_index that {file} lists.")
     split = split.select(slice({"train": data.first, "valid": data.valid_first}.get(split.name)))
-    files, bad_rows = dataset.check_images(split.rows)
+    files, bad_rows = dataset.check_images(split.rows, preprocessor.loader)
     split = split.without(bad_rows, data.skip_bad_rows)
     source = QuestionSource(split, vocabularies, settings.columns(is_training), data.buckets if is_training else 1)
     source.warn_of_unknown_tokens()
@@ -160,7 +160,7 @@ def open_images(
             raise InputError(f"{path} holds features, but this model reads pixels. Name a folder of images.")
         store = images.FeatureFile(images.local_copy(path, data.local_copy) if data.local_copy else path)
     else:
-        store = images.ImageFiles(files, size)
+        store = images.ImageFiles(files, preprocessor.loader, dataset.image_digests)
         if not preprocessor.from_pixels:
             store = images.FeatureFile(preprocessor.extractor.cached(files), store)
     preprocessor.check(store.shape, f"The images of {dataset.origin}")
