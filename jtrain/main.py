@@ -18,6 +18,7 @@ from typing import Any
 import jtrain.recipes
 from jtrain.config.files import describe_config, find_run, shipped_configs
 from jtrain.errors import InputError, Interrupted, TrainingError
+from jtrain.runtime.plugins import skipping_idle_cuda
 
 logger = logging.getLogger("jtrain.main")
 
@@ -39,15 +40,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.path.append(os.getcwd())
     try:
         given = list(sys.argv[1:] if arguments is None else arguments)
-        rest, overrides = _split_overrides(_complete_switches(given) if given[:1] == ["predict"] else given)
-        if (rest and rest[0].startswith("--") and rest[0] != "--help") or (overrides and not rest):
-            rest = ["train", *rest]
-        if rest[:1] == ["predict"]:
-            rest, flags = _split_overrides(rest, "--", but=("--", "--checkpoint", "--help"))
-            overrides |= {f"predict.{name}": value for name, value in flags.items()}
-        options = _parser().parse_args(rest)
-        with contextlib.nullcontext() if options.command is _list else _tuned_process(options.command is _check):
-            options.command(options, overrides)
+        with contextlib.nullcontext() if given[:1] == ["check"] else skipping_idle_cuda():
+            _run(given)
     except (InputError, TrainingError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -59,6 +53,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return 0
+
+
+def _run(given: list[str]) -> None:
+    rest, overrides = _split_overrides(_complete_switches(given) if given[:1] == ["predict"] else given)
+    if (rest and rest[0].startswith("--") and rest[0] != "--help") or (overrides and not rest):
+        rest = ["train", *rest]
+    if rest[:1] == ["predict"]:
+        rest, flags = _split_overrides(rest, "--", but=("--", "--checkpoint", "--help"))
+        overrides |= {f"predict.{name}": value for name, value in flags.items()}
+    options = _parser().parse_args(rest)
+    with contextlib.nullcontext() if options.command in (_list, _check) else _tuned_process():
+        options.command(options, overrides)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -159,14 +165,14 @@ def _complete_switches(arguments: Sequence[str]) -> list[str]:
     return [f"{x}=True" if x in switches and after.lower() not in BOOLEANS else x for x, after in pairs]
 
 
-def _tuned_process(gpu_compiler: bool) -> contextlib.AbstractContextManager[None]:
+def _tuned_process() -> contextlib.AbstractContextManager[None]:
     from PIL import Image
 
     from jtrain.runtime import process
 
     # jtrain's own limit on an image's size is lower than Pillow's, and gives an error.
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-    return process.tuned(gpu_compiler)
+    return process.tuned()
 
 
 def _workdir(options: argparse.Namespace, config: Any) -> str:
@@ -237,9 +243,10 @@ def _check(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     from jtrain.commands.check import check
     from jtrain.runtime.targets import find_target
 
-    # The target comes first, since a user's config or recipe may start JAX when it is imported.
+    # The target comes first. A user's config may start JAX, and a tuned process would not load the GPU compiler.
     target = find_target(options.target, options.devices)
-    _print({"target": options.target} | check(jtrain.get_config(options.config, overrides), target))
+    with _tuned_process():
+        _print({"target": options.target} | check(jtrain.get_config(options.config, overrides), target))
 
 
 def _show(options: argparse.Namespace, overrides: dict[str, Any]) -> None:

@@ -6,13 +6,10 @@ Loading a model and predicting with it change none. docs/python.md says what can
 import contextlib
 import ctypes
 import functools
-import importlib.util
 import logging
 import os
-import pkgutil
 import platform
 import sys
-import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +20,7 @@ from tqdm import tqdm
 from jtrain.data.cache import cache_folder
 from jtrain.logging_guard import keep_root_logger
 from jtrain.runtime import hosts
+from jtrain.runtime.plugins import may_use_accelerator, skipping_idle_cuda
 
 # Options of glibc's `mallopt`, from malloc.h.
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, -1, -3, -4, -8
@@ -31,26 +29,20 @@ _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = 1, 
 _KEEP_FREED_MEMORY = {_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_MXFAST: 0}
 # After any `mallopt`, glibc stops adapting its two thresholds. These are the highest values that it would give them.
 _DEFAULTS = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 64 << 20, _M_MXFAST: 128}
-# JAX starts its CUDA backend only if one of these exists.
-_NVIDIA_DEVICES = ("/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg")
 
 _is_tuned = False
 
 
 @contextlib.contextmanager
-def tuned(gpu_compiler: bool = False) -> Iterator[None]:
-    """Show jtrain's messages, cache compiled programs and reuse freed memory, until the block ends. It may nest.
-
-    Where there is no GPU, JAX's CUDA plugin is not loaded unless `gpu_compiler` asks for it.
-    """
+def tuned() -> Iterator[None]:
+    """Show jtrain's messages, cache compiled programs and reuse freed memory, until the block ends. It may nest."""
     global _is_tuned
     if _is_tuned:
         yield
         return
     _is_tuned = True
     try:
-        unused = set() if gpu_compiler else _plugins_without_a_gpu()
-        with keep_root_logger(), _show_messages(), _cache_compilations(), _keep_freed_memory(), _skip_plugins(unused):
+        with keep_root_logger(), _show_messages(), _cache_compilations(), _keep_freed_memory(), skipping_idle_cuda():
             yield
     finally:
         _is_tuned = False
@@ -117,30 +109,6 @@ def _keep_freed_memory() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _skip_plugins(names: set[str]) -> Iterator[None]:
-    """Put empty plugins in the place of these. JAX loads all that are installed, and logs a traceback if one fails."""
-    with contextlib.ExitStack() as stack:
-        for name in names - sys.modules.keys():
-            sys.modules[name] = empty = types.ModuleType(name)
-            vars(empty)["initialize"] = lambda: None
-            stack.callback(sys.modules.pop, name)
-        yield
-
-
-def _plugins() -> set[str]:
-    package = importlib.util.find_spec("jax_plugins")
-    folders = package and package.submodule_search_locations
-    return {module.name for module in pkgutil.iter_modules(folders or [], "jax_plugins.")}
-
-
-def _plugins_without_a_gpu() -> set[str]:
-    """Return the CUDA plugins if they can only compile here, as when they were installed for `jtrain check`."""
-    if any(map(os.path.exists, _NVIDIA_DEVICES)) or jax.config.values["jax_platforms"] not in (None, "", "cpu"):
-        return set()
-    return {name for name in _plugins() if "cuda" in name}
-
-
 def _set_option(stack: contextlib.ExitStack, name: str, value: Any) -> None:
     stack.callback(jax.config.update, name, jax.config.values[name])
     jax.config.update(name, value)
@@ -150,7 +118,5 @@ def _set_option(stack: contextlib.ExitStack, name: str, value: Any) -> None:
 def _glibc() -> ctypes.CDLL | None:
     """Return glibc if we should tune its allocator: the steps run on the CPU, and the user has not tuned it."""
     is_set_by_user = any(name.startswith("MALLOC_") for name in os.environ)
-    # Asking JAX would start its backend, which must wait until the hosts are connected.
-    has_plugin = _plugins() - _plugins_without_a_gpu() or importlib.util.find_spec("libtpu")
-    has_accelerator = has_plugin and jax.config.values["jax_platforms"] != "cpu"
-    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not (is_set_by_user or has_accelerator) else None
+    is_wanted = not (is_set_by_user or may_use_accelerator())
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and is_wanted else None

@@ -11,6 +11,7 @@ import jax
 from jax.experimental import topologies
 
 from jtrain.errors import InputError, name_extra
+from jtrain.runtime.plugins import CUDA_PACKAGES
 
 _GPUS_IN_A_HOST = 8
 # Unless told otherwise, JAX takes this share of a GPU's memory and never more.
@@ -89,7 +90,7 @@ def _cpu_target(count: int) -> Target:
 
 
 def _gpu_target(name: str, count: int) -> Target:
-    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+    if not any(map(importlib.util.find_spec, CUDA_PACKAGES)):
         raise InputError(f"--target={name} needs JAX's GPU compiler, which is {name_extra('check')}")
     gpu, in_a_host = _GPUS[name], count if count <= _GPUS_IN_A_HOST else math.gcd(count, _GPUS_IN_A_HOST)
     topology = f"1x{count // in_a_host}x{in_a_host}"
