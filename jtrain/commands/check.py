@@ -60,7 +60,7 @@ def trace_steps(job: Job) -> dict[str, jax.stages.Traced]:
     def batch(sources: Iterable[Source], seed: int | None = None, micro_batches: int = 1) -> dict[str, Any]:
         return devices.batch_template(_largest_row(sources, seed), settings.batch_size, micro_batches)
 
-    train = devices.jit(steps.train_step, (devices.shardings(state), devices.replicated), donate=True)
+    train = devices.jit_train_step(steps.train_step, state)
     traced = {"train": train.trace(state, batch([job.training], settings.seed, settings.optimizer.accumulate))}
     if validation := [source for source in job.validation.values() if len(source)]:
         evaluate = devices.jit(functools.partial(eval_step, recipe=job.recipe))

@@ -1,6 +1,7 @@
 """The device mesh: sharding batches and parameters over it, and compiling functions for it."""
 
 import collections
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,12 +13,12 @@ from jtrain.data.pipeline.batches import HostBatch
 from jtrain.data.pipeline.buckets import round_up
 from jtrain.errors import InputError
 from jtrain.nn.collectives import DEVICE_AXIS
+from jtrain.runtime.compiler_options import compiler_options
 from jtrain.runtime.training_program import DeviceBatch, TrainingProgram
 from jtrain.schema.core import Config
 
 # Below this many elements, gathering an array costs more than splitting it saves.
 _SMALLEST_SHARDED = 1024
-_YNNPACK = "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 
 
 class Devices:
@@ -33,14 +34,8 @@ class Devices:
         self._by_rows = NamedSharding(self._mesh, PartitionSpec(DEVICE_AXIS))
         self._pmap = config.parallel == "pmap"
         self._shard_weights = config.shard_weights
-        self.compiler_options: dict[str, Any] = {"xla_gpu_deterministic_ops": True} if config.deterministic else {}
-        if self._devices[0].platform == "cpu":
-            # YNNPACK's convolutions run at 60% of the speed of Eigen's. Leaving them off this list selects Eigen's.
-            self.compiler_options["xla_cpu_experimental_ynn_fusion_type"] = _YNNPACK
-        if self.count > 1 and self._devices[0].platform == "cpu":
-            # XLA's default CPU schedule lets a collective inside a loop race one outside it, and devices that take
-            # them in different orders wait for each other for ever. This schedule runs few operations at once.
-            self.compiler_options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+        self._matmul_precision = config.matmul_precision
+        self.compiler_options = compiler_options(self._devices, config.deterministic)
         if self._pmap and (config.shard_weights or jax.process_count() > 1):
             raise InputError("parallel=pmap keeps whole weights on each device of one host. Use parallel=jit.")
 
@@ -88,23 +83,40 @@ class Devices:
     def jit(self, function: Callable, out_shardings: Any = None, donate: bool = False) -> jax.stages.Wrapped:
         """Compile `function`. By default its results are replicated, so that every host can read them."""
         return jax.jit(
-            function,
+            self._with_precision(function),
             out_shardings=self.replicated if out_shardings is None else out_shardings,
             donate_argnums=(0,) if donate else (),
             compiler_options=self.compiler_options,
         )
 
+    def jit_train_step(self, step: Callable, state: Any) -> jax.stages.Wrapped:
+        """Compile `train_step` with `jit`. The state is donated, and the new one is sharded as it was."""
+        return self.jit(step, (self.shardings(state), self.replicated), donate=True)
+
     def training_program(self, step: Callable, state: Any) -> TrainingProgram:
         """Wrap `train_step` in `jit` or `pmap`, as the config asks. The state is donated."""
         if not self._pmap:
-            return TrainingProgram(self.jit(step, (self.shardings(state), self.replicated), donate=True), self.put, {})
+            return TrainingProgram(self.jit_train_step(step, state), self.put, {})
 
         def split(batch: HostBatch) -> DeviceBatch:
             shares = {name: x.reshape(self.count, -1, *x.shape[1:]) for name, x in batch.items()}
             return jax.device_put(shares, self._by_rows)
 
+        step = self._with_precision(step)
         mapped = jax.pmap(step, DEVICE_AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0, devices=self._devices)
         return TrainingProgram(mapped, split, self.compiler_options)
+
+    def _with_precision(self, function: Callable) -> Callable:
+        """Set the matmul precision only while `function` is traced, so that the rest of the process keeps its own."""
+        if self._matmul_precision is None:
+            return function
+
+        @functools.wraps(function)
+        def traced(*arguments: Any) -> Any:
+            with jax.default_matmul_precision(self._matmul_precision):
+                return function(*arguments)
+
+        return traced
 
     def _sharding(self, array: Any) -> NamedSharding:
         divisible = [axis for axis, size in enumerate(array.shape) if size % self.count == 0]

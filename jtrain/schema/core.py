@@ -212,6 +212,8 @@ class Config(Section):
     """Warm start from a run, an export or the original's weight file."""
     precision: Annotated[Literal["float32", "bfloat16"], ANY_TIME] = "float32"
     """What the layers compute in. Parameters, statistics, softmaxes and losses stay float32."""
+    matmul_precision: Annotated[Literal["default", "high", "highest"] | None, ANY_TIME] = None
+    """How an accelerator multiplies float32 arrays. Only `highest` keeps all their bits. Unset, JAX decides."""
     parallel: Annotated[Literal["jit", "pmap"], ANY_TIME] = "jit"
     """How the step is spread over devices. `pmap` is for one host, and differs only in its dropout draws."""
     shard_weights: Annotated[bool, ANY_TIME] = False
@@ -219,7 +221,7 @@ class Config(Section):
     remat: Annotated[bool, ANY_TIME] = False
     """Gradient checkpointing: recompute each layer in the backward pass, instead of keeping its activations."""
     deterministic: Annotated[bool, ANY_TIME] = False
-    """Compile with `xla_gpu_deterministic_ops`."""
+    """On a GPU, use only kernels that give the same bits in every run."""
     profile: Annotated[bool, ANY_TIME | Role.NOT_SAVED] = False
     """Trace five steps into `tensorboard/plugins/profile/`, for TensorBoard or Perfetto."""
     max_skipped: Annotated[Count, ON_RESUME] = 10
