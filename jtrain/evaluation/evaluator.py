@@ -10,20 +10,26 @@ import numpy as np
 from jax import Array
 
 from jtrain.contract.checks import checked_infer, checked_loss
+from jtrain.contract.per_device import ROWS, WHOLE, per_device
 from jtrain.contract.recipe import TUNED, Batch, Outputs, Recipe, Row, Step, Variables
 from jtrain.contract.terms import MetricAccumulator, Terms
 from jtrain.data.pipeline.batches import BatchReader, stack
 from jtrain.data.pipeline.plan import plan_prediction, plan_single_pass
 from jtrain.data.pipeline.prefetch import prefetch
 from jtrain.data.source import Example, Source
+from jtrain.nn.collectives import sum_over_devices
 from jtrain.reporting.pictures import Gallery
 from jtrain.runtime.devices import Devices
 
 
 def eval_step(variables: Variables, batch: Batch, *, recipe: Recipe) -> tuple[Terms, dict[str, Array]]:
     """Return a batch's terms and the model's outputs. It takes variables, not a state, so that exports can use it."""
-    terms, _ = checked_loss(recipe, variables, batch, Step(training=False, key=jax.random.key(0)))
-    return terms, checked_infer(recipe, variables, batch)
+
+    def on_rows(variables: Variables, batch: Batch) -> tuple[Terms, dict[str, Array]]:
+        terms, _ = checked_loss(recipe, variables, batch, Step(training=False, key=jax.random.key(0)))
+        return sum_over_devices(terms), checked_infer(recipe, variables, batch)
+
+    return per_device(on_rows, variables, batch, recipe=recipe, results=(WHOLE, ROWS))
 
 
 class Evaluation(NamedTuple):
@@ -44,7 +50,8 @@ class Evaluator:
     def __init__(self, recipe: Recipe, devices: Devices, batch_size: int) -> None:
         self.recipe, self.devices, self.batch_size = recipe, devices, batch_size
         self._eval_step = devices.jit(functools.partial(eval_step, recipe=recipe))
-        self._infer = devices.jit(functools.partial(checked_infer, recipe))
+        infer = functools.partial(checked_infer, recipe)
+        self._infer = devices.jit(functools.partial(per_device, infer, recipe=recipe, results=ROWS))
         self._read_tuned = devices.jit(lambda variables: variables[TUNED])
 
     def evaluate(

@@ -1,9 +1,14 @@
-"""Operations across devices, for code that must work under both `jit` and `pmap`."""
+"""Operations across devices, for code that sees either the whole batch or one device's rows of it.
+
+It sees one device's rows under `shard_map` and `pmap`. On the whole batch, there is nothing for these to combine.
+"""
 
 from typing import TypeVar
 
+import jax
+import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Int
+from jaxtyping import Int, PRNGKeyArray
 
 DEVICE_AXIS = "devices"
 
@@ -11,16 +16,34 @@ Tree = TypeVar("Tree")
 
 
 def sum_over_devices(tree: Tree) -> Tree:
-    """Under `pmap`, add up the devices' values. Under `jit` a value already covers the whole batch."""
-    return lax.psum(tree, DEVICE_AXIS) if _is_under_pmap() else tree
+    """Add up the devices' values."""
+    return lax.psum(tree, DEVICE_AXIS) if _is_per_device() else tree
+
+
+def gather_rows(tree: Tree) -> Tree:
+    """Join the devices' rows into those of the whole batch. It is for small results, never for activations."""
+    return lax.all_gather(tree, DEVICE_AXIS, tiled=True) if _is_per_device() else tree
 
 
 def device_index() -> Int[Array, ""] | int:
-    """Return this device's index under `pmap`, and 0 otherwise."""
-    return lax.axis_index(DEVICE_AXIS) if _is_under_pmap() else 0
+    """Return which share of the batch this device has, or 0 if it sees all of it."""
+    return lax.axis_index(DEVICE_AXIS) if _is_per_device() else 0
 
 
-def _is_under_pmap() -> bool:
+def device_count() -> int:
+    """Return how many shares the batch is split into."""
+    return lax.axis_size(DEVICE_AXIS) if _is_per_device() else 1
+
+
+def row_keys(key: PRNGKeyArray, rows: int) -> PRNGKeyArray:
+    """Return a key for each of this device's rows. A row gets the same key on any number of devices.
+
+    Every device has the same `key`, so drawing an array of rows straight from it would repeat the draws on each.
+    """
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, device_index() * rows + jnp.arange(rows))
+
+
+def _is_per_device() -> bool:
     try:
         lax.axis_size(DEVICE_AXIS)
     except NameError:

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from jtrain.contract.checks import checked_loss
+from jtrain.contract.per_device import per_device
 from jtrain.contract.recipe import Batch, Step, Variables
 from jtrain.contract.terms import Terms
 from jtrain.nn.collectives import device_index, sum_over_devices
@@ -37,13 +38,11 @@ def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, StepReport]
     If any gradient or loss is not finite, the parameters, optimiser and statistics all stay as they were.
     """
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(state.seed), state.step), device_index())
-    trainable = state.optimizer.trainable(state.params)
-    if state.optimizer.accumulate == 1:
-        gradients, (terms, collections) = _gradients(state, trainable, state.collections, batch, key, None)
-    else:
-        gradients, terms, collections = _accumulate(state, trainable, batch, key)
-    gradients, terms = sum_over_devices((gradients, terms))
+    # The optimiser's state is left out, so that it stays sharded.
+    shared = state.replace(opt_state=None), key
+    gradients, terms, collections = per_device(_summed_gradients, shared, batch, recipe=state.recipe)
 
+    trainable = state.optimizer.trainable(state.params)
     norm = optax.tree.norm(gradients)
     finite = jnp.isfinite(norm + sum(term.total for term in terms.values() if term.weight))
     updates, opt_state = state.tx.update(gradients, state.opt_state, trainable)
@@ -80,7 +79,8 @@ def after_eval(state: TrainState, costs: dict[str, Float[Array, ""]], *, config:
 
 def refresh_step(state: TrainState, batch: Batch) -> TrainState:
     """Apply `Recipe.refresh` to one batch, before a round begins."""
-    return state.replace(collections=state.collections | state.recipe.refresh(state.variables, batch))
+    changed = per_device(state.recipe.refresh, state.variables, batch, recipe=state.recipe)
+    return state.replace(collections=state.collections | changed)
 
 
 def reset_optimizer(state: TrainState) -> TrainState:
@@ -89,6 +89,17 @@ def reset_optimizer(state: TrainState) -> TrainState:
     return state.replace(
         opt_state=opt_state, updates=jnp.int32(0), rate_scale=jnp.float32(1), plateau=BestMetric.fresh()
     )
+
+
+def _summed_gradients(shared: tuple[TrainState, PRNGKeyArray], batch: Batch) -> tuple[Params, Terms, Variables]:
+    """Return the gradients and terms of all micro-batches on all devices, and the new collections."""
+    state, key = shared
+    trainable = state.optimizer.trainable(state.params)
+    if state.optimizer.accumulate == 1:
+        gradients, (terms, collections) = _gradients(state, trainable, state.collections, batch, key, None)
+    else:
+        gradients, terms, collections = _accumulate(state, trainable, batch, key)
+    return *sum_over_devices((gradients, terms)), collections
 
 
 def _forward(
@@ -109,11 +120,11 @@ def _gradients(
     key: PRNGKeyArray,
     counts: Counts | None,
 ) -> tuple[Params, tuple[Terms, Variables]]:
-    """Differentiate this micro-batch's share of the loss. With accumulation, `counts` cover all micro-batches."""
+    """Differentiate this micro-batch's share of the loss. With accumulation, `counts` cover the whole update."""
 
     def partial_loss(trainable: Params) -> tuple[Float[Array, ""], tuple[Terms, Variables]]:
         terms, changed = _forward(state, trainable, collections, batch, key)
-        divisors = lax.stop_gradient(sum_over_devices(counts or _counts(terms)))
+        divisors = lax.stop_gradient(counts or sum_over_devices(_counts(terms)))
         shares = [
             term.weight * term.total / (1 if term.summed else jnp.where(divisors[name] > 0, divisors[name], 1))
             for name, term in terms.items()
@@ -139,7 +150,7 @@ def _accumulate(
         terms, collections = _forward(state, trainable, collections, *part)
         return collections, _counts(terms)
 
-    counts = add_up(lax.scan(count, state.collections, scanned)[1])
+    counts = sum_over_devices(add_up(lax.scan(count, state.collections, scanned)[1]))
 
     # MultiSteps lives only inside the step, so a NaN cannot reach the next update, and no partial sum is ever saved.
     accumulator = optax.MultiSteps(optax.identity(), size, use_grad_mean=False)

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Bool, Float, Int, PRNGKeyArray, Shaped
+
+from jtrain.nn.collectives import row_keys
 
 Tokens = Int[Array, " rows"]
 Limits = Int[Array, " b"]
@@ -110,7 +112,16 @@ def beam_search(
     """
     batch = limits.shape[0]
     limits = jnp.repeat(limits, width)
-    best_rows = jnp.arange(batch) * width
+
+    def by_example(x: Shaped[Array, "rows *rest"]) -> Shaped[Array, "b width *rest"]:
+        return x.reshape(batch, width, *x.shape[1:])
+
+    def take(x: Shaped[Array, "b n *rest"], indices: Int[Array, "b width"]) -> Shaped[Array, "rows *rest"]:
+        """Select within each example. An index into all rows could reach the rows of another device."""
+        return jax.vmap(lambda own, chosen: own[chosen])(x, indices).reshape(-1, *x.shape[2:])
+
+    def kept(x: Shaped[Array, "rows *rest"]) -> Shaped[Array, "kept *rest"]:
+        return x if keep_all else by_example(x)[:, 0]
 
     def step(carry: tuple[_SearchState, Float[Array, " rows"]]) -> tuple[_SearchState, Float[Array, " rows"]]:
         state, scores = carry
@@ -120,19 +131,20 @@ def beam_search(
         finished_scores = jnp.where(jnp.arange(vocab_size) == 0, 0, -jnp.inf)
         token_scores = jnp.where(state.running[:, None], token_scores, finished_scores)
         scores, choices = lax.top_k((scores[:, None] + token_scores).reshape(batch, -1), width)
-        parents, tokens = (best_rows[:, None] + choices // vocab_size).ravel(), (choices % vocab_size).ravel()
-        running, result, cache = jax.tree.map(lambda x: x[parents], (state.running, state.result, cache))
+        parents, tokens = choices // vocab_size, (choices % vocab_size).ravel()
+        running, result, cache = jax.tree.map(
+            lambda x: take(by_example(x), parents), (state.running, state.result, cache)
+        )
         state = state._replace(running=running, result=result, cache=cache)
-        probabilities = jax.nn.softmax(token_scores)[parents, tokens]
+        probabilities = take(jax.nn.softmax(token_scores).reshape(batch, -1), choices)
         return _append_tokens(state, tokens, probabilities, limits, end_id), scores.ravel()
 
     # Each example starts with one live hypothesis. Otherwise the beam would fill with copies.
-    initial_scores = jnp.full(batch * width, -jnp.inf).at[best_rows].set(0)
+    initial_scores = jnp.full((batch, width), -jnp.inf).at[:, 0].set(0).ravel()
     carry = _initial_state(cache, limits, max_length, start_id), initial_scores
     # Scores only decrease, so a best hypothesis that has finished cannot be overtaken.
-    kept = slice(None) if keep_all else best_rows
-    state, _ = lax.while_loop(lambda carry: carry[0].running[kept].any(), step, carry)
-    return jax.tree.map(lambda x: x[kept], state.result)
+    state, _ = lax.while_loop(lambda carry: kept(carry[0].running).any(), step, carry)
+    return jax.tree.map(kept, state.result)
 
 
 def sample(
@@ -147,7 +159,8 @@ def sample(
     def step(carry: tuple[Array, Array, Cache], position: Int[Array, ""]) -> tuple[tuple, tuple[Array, ...]]:
         previous, running, cache = carry
         scores, cache = next_scores(previous, position, cache)
-        tokens = jax.random.categorical(jax.random.fold_in(key, position), lax.stop_gradient(scores))
+        keys = row_keys(jax.random.fold_in(key, position), rows)
+        tokens = jax.vmap(jax.random.categorical)(keys, lax.stop_gradient(scores))
         log_probabilities = jnp.take_along_axis(jax.nn.log_softmax(scores), tokens[:, None], 1)[:, 0]
         emitted = jnp.where(running, tokens, 0), jnp.where(running, log_probabilities, 0), running
         return (tokens, running & (tokens != end_id), cache), emitted

@@ -70,7 +70,7 @@ class Emissions(NamedTuple):
         """Return the log-probability that each token comes next, summed over all alignments (Watanabe et al., 2017)."""
         total = jnp.logaddexp(prefixes.ending_in_blank, prefixes.ending_in_token)
         maximum = total.max(-1, keepdims=True)
-        summed = jnp.exp(total[..., :-1] - maximum) @ jnp.exp(self.log_probabilities)
+        summed = jnp.matmul(jnp.exp(total[..., :-1] - maximum), jnp.exp(self.log_probabilities), precision="highest")
         scores = jnp.log(jnp.maximum(summed, jnp.finfo(jnp.float32).tiny)) + maximum
         repeats = prefixes.ending_in_blank[..., :-1] + self._token_log_probabilities(prefixes.last_token)
         repeat_score = jax.nn.logsumexp(repeats, axis=-1)
@@ -128,9 +128,11 @@ def align(
     repeats = (labels[:, 1:] == labels[:, :-1]) & label_mask[:, 1:]
     fits = label_mask.sum(1) + repeats.sum(1) <= frame_mask.sum(1)
     frame_padding, label_padding = (~frame_mask).astype(jnp.float32), (~label_mask).astype(jnp.float32)
-    losses, ending_in_blank, ending_in_token = optax.ctc_loss_with_forward_probs(
-        logits.astype(jnp.float32), frame_padding, labels, label_padding, blank_id=blank_id, log_epsilon=_LOG_ZERO
-    )
+    # Optax selects log-probabilities by one-hot products, which an accelerator would round to 8 or 11 bits.
+    with jax.default_matmul_precision("highest"):
+        losses, ending_in_blank, ending_in_token = optax.ctc_loss_with_forward_probs(
+            logits.astype(jnp.float32), frame_padding, labels, label_padding, blank_id=blank_id, log_epsilon=_LOG_ZERO
+        )
     ending_in_token = jnp.pad(ending_in_token[..., :-1], ((0, 0), (0, 0), (1, 0)), constant_values=_LOG_ZERO)
     prefixes = Prefixes(
         _prepend_frame_zero(ending_in_blank[..., :-1], jnp.where(jnp.arange(labels.shape[1]) == 0, 0.0, _LOG_ZERO)),

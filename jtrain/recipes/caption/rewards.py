@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from jtrain.data.vocabulary import PAD, Vocabulary
 from jtrain.errors import InputError, import_named
+from jtrain.nn.collectives import device_index, gather_rows, sum_over_devices
 from jtrain.recipes.caption import spice
 from jtrain.recipes.caption.data.captions import RESERVED_WORDS, Words
 from jtrain.recipes.caption.metrics import LENGTH_SIGMA, ORDERS, Cider
@@ -46,9 +47,17 @@ class Reward:
         """Return a reward for each row. `lengths` do not count the end token."""
         scores = [cider_on_device(self._trie, tokens, lengths, references)] if self._trie else []
         if self._scorer:
-            shape = jax.ShapeDtypeStruct(lengths.shape, jnp.float32)
-            scores.append(jax.pure_callback(self._on_host, shape, tokens, lengths, references, mask))
+            scores.append(self._score_on_first_device(tokens, lengths, references, mask))
         return jnp.stack(scores).mean(0)
+
+    def _score_on_first_device(self, *arrays: Shaped[Array, "b ..."]) -> Float[Array, " b"]:
+        """Call the scorer once for all devices' captions. It may be slow to start, or unsafe to run twice at once."""
+        rows, gathered = len(arrays[0]), gather_rows(arrays)
+        zeros = jnp.zeros(len(gathered[0]), jnp.float32)
+        scores = lax.cond(
+            device_index() == 0, lambda: jax.pure_callback(self._on_host, zeros, *gathered), lambda: zeros
+        )
+        return lax.dynamic_slice_in_dim(sum_over_devices(scores), device_index() * rows, rows)
 
     def _on_host(self, *arrays: Array) -> Float[np.ndarray, " b"]:
         tokens, lengths, references, mask = map(np.asarray, arrays)

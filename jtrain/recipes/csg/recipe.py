@@ -16,6 +16,7 @@ from jtrain.contract.terms import Term, Terms
 from jtrain.data.source import Example
 from jtrain.data.splits import Split
 from jtrain.errors import InputError
+from jtrain.nn.collectives import gather_rows, row_keys
 from jtrain.recipes.csg import evaluate, figures, language, renderer
 from jtrain.recipes.csg.compat.torch_import import convert_csgnet
 from jtrain.recipes.csg.config import CsgConfig
@@ -90,7 +91,7 @@ class CsgRecipe(DatasetRecipe[CsgConfig, CsgDataset, CsgSource]):
         elif step.training:
             tokens, iou = (variables[BEST][name][batch["index"]] for name in ("tokens", "iou"))
             key, share = jax.random.fold_in(step.key, 1), self.settings.self_training.real_share
-            is_real = jax.random.bernoulli(key, share, iou.shape)
+            is_real = jax.vmap(jax.random.bernoulli, (0, None))(row_keys(key, len(iou)), share)
             solids = jnp.where(is_real[:, None, None, None], batch["solid"], self._render(tokens))
             mask, terms = mask & (iou > 0), {"best_program_iou": Term.of(iou, mask, 0)}
         else:  # Validation shapes have no labels, so `score` supplies their loss.
@@ -160,7 +161,8 @@ class CsgRecipe(DatasetRecipe[CsgConfig, CsgDataset, CsgSource]):
         programs = decoding.refine(programs, solids, settings.self_training.refine, on_vocabulary=True)
         new = {"tokens": decoding.to_tokens(programs), "iou": renderer.program_iou(programs, solids)}
         is_better = batch["mask"] & (new["iou"] > table["iou"][batch["index"]])
-        rows = jnp.where(is_better, batch["index"], len(table["iou"]))
+        # Each device keeps the whole table, so each needs all the new programs.
+        rows, new = gather_rows((jnp.where(is_better, batch["index"], len(table["iou"])), new))
         return {BEST: {name: table[name].at[rows].set(new[name], mode="drop") for name in table}}
 
     def import_weights(self, tensors: Weights) -> Weights:

@@ -11,6 +11,7 @@ from jaxtyping import Int
 from jtrain.contract.recipe import Batch, Step
 from jtrain.contract.terms import Term, Terms
 from jtrain.data.vocabulary import END, PAD, RESERVED, START, UNKNOWN
+from jtrain.nn.collectives import row_keys
 from jtrain.nn.decoding import autoregressive, ctc
 from jtrain.nn.losses import smoothed_cross_entropy
 from jtrain.recipes.ocr.config import OcrConfig
@@ -48,5 +49,6 @@ def decoder_inputs(targets: Int[Array, "b t"], step: Step, noise: float) -> Int[
     previous = autoregressive.shift_right(targets, START)
     if not (step.training and noise):
         return previous
-    is_masked = jax.random.bernoulli(step.key, noise, previous.shape)
+    keys = row_keys(step.key, len(previous))
+    is_masked = jax.vmap(lambda key: jax.random.bernoulli(key, noise, previous.shape[1:]))(keys)
     return jnp.where(is_masked & (previous >= RESERVED), UNKNOWN, previous)

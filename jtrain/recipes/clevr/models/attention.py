@@ -120,7 +120,8 @@ def _call(kind: Int[Array, "rows 1"], weights: _Params, scene: _Features, first:
     attended = jnp.einsum("bn,bnc->bc", focus, scene.cells)
 
     similarity = jnp.einsum("bnc,bc->bn", scene.cells, weights.query * jnp.where(kind == Kind.SAME, attended, 1))
-    along = weights.query[:, :2] @ scene.coordinates
+    # Relations depend on small differences between these positions.
+    along = jnp.matmul(weights.query[:, :2], scene.coordinates, precision="highest")
     scores = jnp.where(kind == Kind.RELATE, along - (along * focus).sum(-1, keepdims=True), similarity)
     if weights.rank is not None:
         ranked = _score_ranks(weights.rank, objects.reshape(-1, *scene.shape))

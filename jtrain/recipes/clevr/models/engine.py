@@ -1,11 +1,12 @@
 """The execution engine: a stem, a small network for each function, and a classifier."""
 
+import functools
 import math
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
@@ -81,13 +82,11 @@ class Engine(nn.Module):
         conv = len(arities), engine.kernel**2 * width
         sizes = {"first": conv, "second": conv, "merge": (max(arities.count(2), 1), 2 * width)}
         tables = {name: _StackedLayer(*size, width, name=name)() for name, size in sizes.items()}
-        options = executor.Options(arities, engine.kernel, engine.residual, _lanes(len(stem)))
-        return executor.execute(tables, stem, programs, options)
-
-
-def _lanes(rows: int) -> int:
-    """Choose how many rows run side by side.
-
-    An idle lane costs a CPU real work. An accelerator, or a batch that is split over devices, runs all rows at once.
-    """
-    return math.gcd(rows, _CPU_LANES) if jax.default_backend() == "cpu" and jax.device_count() == 1 else rows
+        # An idle lane costs a CPU real work. An accelerator runs all its rows side by side.
+        cpu, accelerator = (
+            functools.partial(
+                executor.execute, options=executor.Options(arities, engine.kernel, engine.residual, lanes)
+            )
+            for lanes in (math.gcd(len(stem), _CPU_LANES), len(stem))
+        )
+        return lax.platform_dependent(tables, stem, programs, cpu=cpu, default=accelerator)

@@ -3,6 +3,8 @@
 Each program's stack is first resolved into slots: a call reads one or two earlier slots and writes the next. Rows then
 run side by side in groups of similar length, each group for as many calls as its longest program has. JAX cannot
 differentiate a loop of dynamic length, so the backward pass is written by hand.
+
+Each device runs its own rows, for as long as they need, and adds up its own gradients of the weight tables.
 """
 
 import functools

@@ -40,7 +40,7 @@ class TextEncoder(nn.Module):
         self.embed = nn.Embed(self.tokens, settings.embedding, self.dtype, embedding_init=nn.initializers.normal(1))
         inputs = [self.context_size + settings.embedding, *[settings.hidden] * (settings.layers - 1)]
         self.lstm = [Lstm(size, settings.hidden, self.dtype) for size in inputs]
-        self.dropout = Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout, batch_axis=-2)  # A whole sequence has time as its first axis.
 
     def __call__(self, ids: Ids, context: Vector | None, training: bool) -> Float[Array, "t b d"]:
         x = self.lstm[0].run_on_embeddings(self.embed.embedding, ids.T, context)

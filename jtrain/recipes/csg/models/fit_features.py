@@ -73,9 +73,11 @@ class PrimitiveTable:
     def sum_over(self, fields: Cells) -> Float[Array, "*n primitives"]:
         """Return the dot product of each field with every primitive's cells."""
         flat = fields.reshape(-1, CELLS**2, CELLS)
-        slices = (flat.swapaxes(1, 2).reshape(-1, CELLS**2) @ self._footprints.T).reshape(len(flat), CELLS, -1)
-        prisms = jnp.einsum("iz,nzf->nif", self._intervals, slices).reshape(len(flat), -1)
-        sums = jnp.concatenate([flat.reshape(len(flat), -1) @ self._spheres.T, prisms[:, self._prism_index]], 1)
+        # Neighbouring primitives differ by a few cells in thousands, which an accelerator's default would round away.
+        with jax.default_matmul_precision("highest"):
+            slices = (flat.swapaxes(1, 2).reshape(-1, CELLS**2) @ self._footprints.T).reshape(len(flat), CELLS, -1)
+            prisms = jnp.einsum("iz,nzf->nif", self._intervals, slices).reshape(len(flat), -1)
+            sums = jnp.concatenate([flat.reshape(len(flat), -1) @ self._spheres.T, prisms[:, self._prism_index]], 1)
         return sums.reshape(*fields.shape[:-3], PRIMITIVES)
 
     def shape_sums(self, shape: Cells) -> Float[Array, "*n 2 primitives"]:

@@ -124,8 +124,11 @@ class Matcher(nn.Module):
 
     def _score_primitives(self, x: Float[Array, "*n d"], features: FitFeatures) -> Float[Array, "*n primitives"]:
         """Return each primitive's log-probability, given that the next token is a primitive."""
-        logits = jnp.einsum("...m,...mp->...p", _LOGIT_SCALE * self.feature_weights(x), features)
-        return jax.nn.log_softmax(logits + self.attribute_bias(x) @ _attributes()[:PRIMITIVES].T)
+        weights, biases = _LOGIT_SCALE * self.feature_weights(x), self.attribute_bias(x)
+        # The first product needs all the features' digits, and the second is a look-up.
+        with jax.default_matmul_precision("highest"):
+            logits = jnp.einsum("...m,...mp->...p", weights, features) + biases @ _attributes()[:PRIMITIVES].T
+        return jax.nn.log_softmax(logits)
 
 
 def _features_of(features: FitFeatures, tokens: Int[Array, "*n"]) -> Float[Array, "*n features"]:

@@ -63,7 +63,8 @@ class WhereOutput(NamedTuple):
         """Return the box head's prediction: the weighted mean of a box from each cell, offset by the cell's centre."""
         offsets = jnp.pad(jax.scipy.special.logit(jnp.asarray(grid.centres).clip(0.02, 0.98)), ((0, 0), (0, 2)))
         proposals = nn.sigmoid(self.cell_outputs + offsets)
-        return jnp.einsum("btc,btcf->btf", nn.softmax(self.cell_logits), proposals)
+        # These are the coordinates that a user gets, so an accelerator must not round them.
+        return jnp.einsum("btc,btcf->btf", nn.softmax(self.cell_logits), proposals, precision="highest")
 
 
 class WhatDecoder(nn.Module):
@@ -160,7 +161,8 @@ class LayoutModel(nn.Module):
         rows = jnp.concatenate([state.rows, previous], 1)
         masks = self.grid.new_pixels(previous, rows[:, :-1])
         added = self.canvas.stem_output(previous[..., 0].ravel(), _join_steps(masks))
-        sums = jnp.tri(steps, dtype=self.dtype) @ added.reshape(batch, steps, -1)
+        # A running sum, which must equal the one that decoding adds up step by step.
+        sums = jnp.matmul(jnp.tri(steps, dtype=self.dtype), added.reshape(batch, steps, -1), precision="highest")
         stem_sums = state.stem_sum[:, None] + sums.reshape(batch, steps, *added.shape[1:])
         x = self.canvas(_join_steps(stem_sums))
         if self.config.additions:
