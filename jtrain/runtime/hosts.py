@@ -1,16 +1,29 @@
-"""Multi-host training: connecting the processes, and running side effects on the first host only."""
+"""Multi-host training: connecting the processes, and sharing values and errors among them.
 
-import zlib
-from collections.abc import Callable
+Every host must call `gather`, `broadcast`, `together` and `on_first` in the same order. On one host they cost nothing.
+"""
+
+import contextlib
+import ipaddress
+import json
+import logging
+import socket
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jaxtyping import UInt8
 
-from jtrain.errors import InputError, TrainingError
+from jtrain.errors import InputError, Interrupted, TrainingError
+from jtrain.runtime import lost_hosts, slurm
 from jtrain.schema.core import HostsConfig
 
-_SHARED_ERRORS = (InputError, TrainingError)
+logger = logging.getLogger(__name__)
+
+_SHARED_ERRORS = (InputError, TrainingError, Interrupted)
+_LARGEST_MESSAGE = 1 << 24
 
 
 def connect(config: HostsConfig) -> None:
@@ -22,14 +35,23 @@ def connect(config: HostsConfig) -> None:
         raise InputError("Give all of hosts.coordinator, hosts.count and hosts.id, or else set hosts.detect=True.")
     if config.id is not None and config.count is not None and config.id >= config.count:
         raise InputError(f"hosts.id is {config.id}, but {config.count} hosts have ids 0 to {config.count - 1}.")
-    if config.coordinator is not None and not config.coordinator.rpartition(":")[2].isdigit():
-        raise InputError(f"hosts.coordinator is {config.coordinator!r}, but must be HOST:PORT.")
-    jax.distributed.initialize(
-        *explicit,
-        cluster_detection_method=None if config.detect else "deactivate",
-        # By default, the coordinator listens on every interface.
-        coordinator_bind_address=config.bind or config.coordinator,
-    )
+    for key, address in (("coordinator", config.coordinator), ("bind", config.bind)):
+        if address is not None and not address.rpartition(":")[2].isdigit():
+            raise InputError(f"hosts.{key} is {address!r}, but must be HOST:PORT.")
+    if config.coordinator and not config.bind and not config.id:
+        _warn_of_loopback(config.coordinator)
+    # This service would swallow SIGTERM for the rest of the process. `signals.py` does its job.
+    jax.config.update("jax_enable_preemption_service", False)
+    logger.info("Waiting for the other hosts.")
+    with lost_hosts.connecting():
+        jax.distributed.initialize(
+            *explicit,
+            local_device_ids=slurm.own_gpus() if config.detect else None,
+            cluster_detection_method=None if config.detect else "deactivate",
+            heartbeat_timeout_seconds=lost_hosts.HEARTBEAT_SECONDS,
+            # By default, the coordinator listens on every interface.
+            coordinator_bind_address=config.bind or config.coordinator,
+        )
 
 
 def is_first() -> bool:
@@ -42,25 +64,68 @@ def is_quiet() -> bool:
     return jax.distributed.is_initialized() and not is_first()
 
 
+def gather(value: Any) -> list[Any]:
+    """Return each host's value, in the order of the hosts. The values travel as JSON."""
+    if jax.process_count() == 1:
+        return [value]
+    text = b"" if value is None else json.dumps(value).encode()
+    if not (longest := int(multihost_utils.process_allgather(np.int32(len(text))).max())):
+        return [None] * jax.process_count()
+    rows = multihost_utils.process_allgather(np.frombuffer(text.ljust(_padded(longest)), np.uint8))
+    return [json.loads(row.tobytes().strip() or b"null") for row in rows]
+
+
+def broadcast(content: UInt8[np.ndarray, " bytes"], sender: int) -> UInt8[np.ndarray, " bytes"]:
+    """Return the sender's bytes on every host. The others pass an array of the same length."""
+    size, received = min(_padded(len(content)), _LARGEST_MESSAGE), np.empty_like(content)
+    for start in range(0, len(content), size):
+        part = content[start : start + size]
+        sent = multihost_utils.broadcast_one_to_all(np.pad(part, (0, size - len(part))), jax.process_index() == sender)
+        received[start : start + size] = sent[: len(part)]
+    return received
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Wait for every host at the end of the block. An error or a stop signal that ends it on one ends it on all.
+
+    The block itself must not communicate with other hosts, since one of them may have left it.
+    """
+    try:
+        yield
+    except _SHARED_ERRORS as error:
+        kind = next(number for number, shared in enumerate(_SHARED_ERRORS) if isinstance(error, shared))
+        gather([kind, str(error), *([error.signal_number] if isinstance(error, Interrupted) else [])])
+        raise
+    for host, failure in enumerate(gather(None)):
+        if failure:
+            kind, message, *details = failure
+            raise _SHARED_ERRORS[kind](f"Host {host} has stopped: {message}", *details)
+
+
 def on_first(action: Callable[[], object]) -> None:
     """Run `action` on the first host while the others wait. If it fails there, it fails on all."""
-    if jax.process_count() == 1:
-        action()
-        return
-    failure = None
-    try:
+    with together():
         if is_first():
             action()
-    except _SHARED_ERRORS as error:
-        failure = error
-    kind = int(multihost_utils.broadcast_one_to_all(np.int32(_SHARED_ERRORS.index(type(failure)) if failure else -1)))
-    if kind >= 0:
-        raise failure or _SHARED_ERRORS[kind]("Host 0 has stopped; its output says why.")
 
 
-def agree(text: str) -> bool:
-    """Tell whether all hosts hold the same text."""
-    if jax.process_count() == 1:
-        return True
-    checksums = multihost_utils.process_allgather(np.uint32(zlib.crc32(text.encode())))
-    return len(set(checksums.tolist())) == 1
+def _padded(length: int) -> int:
+    """Round a message's length up to one of a few sizes, since each size is compiled."""
+    return max(4096, 1 << (length - 1).bit_length())
+
+
+def _warn_of_loopback(coordinator: str) -> None:
+    """Warn if the coordinator's name means loopback here, as a machine's own name does on Debian and Ubuntu."""
+    name, _, port = coordinator.rpartition(":")
+    try:
+        addresses = {str(entry[4][0]) for entry in socket.getaddrinfo(name.strip("[]"), None)}
+    except (OSError, UnicodeError):
+        return  # A scheduler may publish the name later, and JAX keeps trying.
+    is_meant = name == "localhost" or name.strip("[]") in addresses
+    if not is_meant and all(ipaddress.ip_address(address).is_loopback for address in addresses):
+        logger.warning(
+            "On this machine %s means %s, so host 0 listens on loopback only and other machines cannot join. "
+            "Give hosts.coordinator as an IP address, or pass --config.hosts.bind=0.0.0.0:%s.",
+            *(name, min(addresses), port),
+        )

@@ -1,47 +1,102 @@
-"""SIGTERM and Ctrl-C as requests to save and stop."""
+"""SIGTERM and Ctrl-C as requests to stop, which all hosts act on at the same point."""
 
 import contextlib
-import os
+import functools
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 import jax
-from jax.experimental import multihost_utils
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Int32
+
+from jtrain.errors import Interrupted
+from jtrain.runtime import hosts
 
 
 class StopRequest:
-    """Remembers a stop signal until the loop can act on it, between two steps."""
+    """Remembers a stop signal until the run can act on it. Every host must call the methods in the same order."""
 
     def __init__(self) -> None:
         self.signal_number: int | None = None
+        self._is_interruptible = False
+        self._poll: Int32[Array, ""] | None = None
 
-    def is_due(self, step: int) -> bool:
-        """Tell whether to stop after this step. Every host must ask at every step, and all get the same answer."""
-        if not jax.distributed.is_initialized():
+    def is_due(self) -> bool:
+        """Tell whether to stop after this step. All hosts get the same answer."""
+        if jax.process_count() == 1:
             return self.signal_number is not None
-        return multihost_utils.reached_preemption_sync_point(step)
+        # Each poll is read a step after it was started, so that the host does not wait for the device. JAX's own
+        # agreement on a step is not used: it loses a signal that comes before the first step, and all later ones too.
+        previous, self._poll = self._poll, _highest(_on_own_devices(self.signal_number or 0))
+        if previous is None or not (number := int(previous)):
+            return False
+        self.signal_number = number
+        return True
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Run a part of start-up under `hosts.together`. A signal ends it at once, as there is nothing to save yet."""
+        with hosts.together():
+            try:
+                self._is_interruptible = True
+                self._interrupt()
+                yield
+            finally:
+                self._is_interruptible = False
+            self._interrupt()  # Python drops an exception that is raised while it collects garbage.
+
+    def check(self) -> None:
+        """End start-up on all hosts, if any has had a signal."""
+        with hosts.together():
+            self._interrupt()
+
+    def _interrupt(self) -> None:
+        if self.signal_number:
+            self._is_interruptible = False
+            raise Interrupted("Stopped before the first step. Run the same command again to go on.", self.signal_number)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         self.signal_number = number
         # A second Ctrl-C need not wait for the step.
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        if jax.distributed.is_initialized():
-            os.kill(os.getpid(), signal.SIGTERM)
+        if self._is_interruptible:
+            self._interrupt()
 
 
 @contextlib.contextmanager
 def catch_stop_signals() -> Iterator[StopRequest]:
     """Install the signal handlers, and put the earlier ones back afterwards."""
     request = StopRequest()
-    # With several hosts, JAX handles SIGTERM itself: it tells the other hosts, and picks a step that none has passed.
-    numbers = [signal.SIGINT] if jax.distributed.is_initialized() else [signal.SIGINT, signal.SIGTERM]
-    if threading.current_thread() is not threading.main_thread():
-        numbers = []  # Python delivers signals to the main thread alone.
-    previous = {number: signal.signal(number, request._receive) for number in numbers}
-    try:
+    with _handling(request._receive):
         yield request
+
+
+def die_on_stop_signals() -> contextlib.AbstractContextManager[None]:
+    """Let a signal kill the process, during a long call into a library, where Python's handlers cannot run."""
+    return _handling(signal.SIG_DFL)
+
+
+@contextlib.contextmanager
+def _handling(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> Iterator[None]:
+    # Python delivers signals to the main thread alone.
+    numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
+_highest = jax.jit(jnp.max)
+
+
+@functools.cache
+def _on_own_devices(number: int) -> Int32[Array, " devices"]:
+    sharding = NamedSharding(Mesh(jax.devices(), ("devices",)), PartitionSpec("devices"))
+    return jax.make_array_from_callback((jax.device_count(),), sharding, lambda _: np.int32([number]))

@@ -2,6 +2,8 @@
 
 `checkpoints/STEP/` holds `weights` (all that prediction reads), `training` (the rest of the state) and `notes` (JSON:
 validation metrics, the unlogged training sums, and a checksum of each of the other two).
+
+With several hosts, all must call the same functions. They get the same answers, whatever each of them can see or read.
 """
 
 import contextlib
@@ -10,11 +12,13 @@ import itertools
 import json
 import logging
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from etils import epath
 from jax import Array, lax
 from jaxtyping import UInt32
 
@@ -22,13 +26,16 @@ from jtrain.errors import InputError
 from jtrain.logging_guard import keep_root_logger
 from jtrain.runtime import hosts
 from jtrain.storage.ranking import Criterion, Metrics
-from jtrain.storage.run_folder import RunFolder, json_line, writing
+from jtrain.storage.run_folder import RunFolder, cause_of, json_line, reading, writing
 from jtrain.storage.weights import Variables, check_fit
 
 with keep_root_logger():
     import orbax.checkpoint as ocp
 
 logger = logging.getLogger(__name__)
+
+Leaves = dict[str, Any]
+"""Arrays, or their templates, by dotted name."""
 
 
 class Checkpoint(NamedTuple):
@@ -45,15 +52,21 @@ class _DamagedError(Exception):
     """A checkpoint cannot be parsed, or fails its checksum."""
 
 
+class _UnreadableError(InputError):
+    """A checkpoint's files cannot be read just now. Taken for damage, this could get an intact checkpoint deleted."""
+
+
 def saved_steps(folder: RunFolder) -> list[int]:
-    """List the finished checkpoints. Orbax renames a checkpoint to its step only when it is complete."""
-    entries = folder.checkpoints.iterdir() if folder.checkpoints.exists() else ()
-    # A bucket cannot rename a folder, so there Orbax marks a finished one with a file.
-    return sorted(
-        int(entry.name)
-        for entry in entries
-        if entry.name.isdecimal() and (folder.is_local or ocp.utils.is_checkpoint_finalized(entry))
-    )
+    """List the finished checkpoints that any host sees. Orbax renames a checkpoint to its step once it is complete."""
+    with hosts.together(), reading(folder.checkpoints):
+        entries = folder.checkpoints.iterdir() if folder.checkpoints.exists() else ()
+        # A bucket cannot rename a folder, so there Orbax marks a finished one with a file.
+        steps = [
+            int(entry.name)
+            for entry in entries
+            if entry.name.isdecimal() and (folder.is_local or ocp.utils.is_checkpoint_finalized(entry))
+        ]
+    return sorted(set().union(*hosts.gather(steps)))
 
 
 def saved_metrics(folder: RunFolder) -> dict[int, Metrics]:
@@ -125,7 +138,11 @@ class CheckpointWriter:
     def __init__(self, folder: RunFolder, criterion: Criterion, keep: int) -> None:
         self._folder = folder
         self._policy = _BestAndLatest(criterion, keep, saved_metrics(folder))
-        options = ocp.CheckpointManagerOptions(preservation_policy=self._policy, cleanup_tmp_directories=True)
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=self._policy,
+            cleanup_tmp_directories=True,
+            lightweight_initialize=True,  # Otherwise every host must be able to read every checkpoint.
+        )
         with self._writing():
             self._manager = ocp.CheckpointManager(folder.checkpoints, options=options)
 
@@ -180,7 +197,7 @@ def _is_not_from_orbax(record: logging.LogRecord) -> bool:
     return not any("orbax" in frame.filename for frame in frames)
 
 
-def _named_leaves(tree: Any) -> dict[str, Any]:
+def _named_leaves(tree: Any) -> Leaves:
     """Flatten a tree to dotted names, so that the stored format does not depend on our classes."""
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
 
@@ -200,31 +217,113 @@ def _checksum(leaves: Mapping[str, Array]) -> UInt32[Array, ""]:
 
 def _read_notes(folder: RunFolder, step: int) -> dict[str, Any]:
     path = folder.checkpoints / str(step)
-    try:
-        notes = json.loads((path / "notes" / "metadata").read_bytes())
-        return {key: notes[key] for key in ("metrics", "unlogged", "checksums")}
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-        raise _DamagedError(f"The checkpoint {path} is damaged: its notes cannot be read.") from None
-    except OSError as error:
-        # This error may be temporary. Treated as damage, it would rank the checkpoint last and get it deleted.
-        raise InputError(f"The checkpoint {path} cannot be read ({error.strerror}). Fix that and try again.") from None
+
+    def read() -> dict[str, Any]:
+        try:
+            notes = json.loads((path / "notes" / "metadata").read_bytes())
+            return {key: notes[key] for key in ("metrics", "unlogged", "checksums")}
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            raise _DamagedError(f"The checkpoint {path} is damaged: its notes cannot be read.") from None
+        except Exception as error:
+            raise _unreadable(path, error) from None
+
+    notes, faults = _try_on_each_host(read)
+    sender = _first_without(faults)
+    return hosts.gather(notes)[sender]
 
 
 def _restore(folder: RunFolder, step: int, item: str, templates: Any) -> Any:
     path = folder.checkpoints / str(step)
     expected, checksum = _named_leaves(templates), _read_notes(folder, step)["checksums"][item]
-    try:
-        with ocp.StandardCheckpointer() as reader:
-            found = reader.handler.metadata(path / item).tree
-            check_fit(found, expected, path, "The model's code has changed. Start a new run with init_from.")
-            leaves = reader.restore(path / item, expected)
-    except (InputError, MemoryError, jax.errors.JaxRuntimeError):
-        raise
-    except Exception as error:  # Each of the parsers involved raises its own kind of error on a damaged file.
-        raise _DamagedError(f"The checkpoint {path} is damaged: its {item} cannot be read.") from error
-    if int(_checksum(leaves)) != checksum:
-        raise _DamagedError(f"The checkpoint {path} is damaged: the checksum of its {item} item is wrong.")
+    leaves, faults = _try_on_each_host(lambda: _read_arrays(path, item, expected))
+    if not any(faults):
+        found = int(_checksum(leaves))
+        _, faults = _try_on_each_host(lambda: _compare_checksums(path, item, found, checksum))
+    if fault := next(filter(None, faults), None):
+        if jax.process_count() == 1:
+            raise fault
+        del leaves  # The devices may have no room for two copies.
+        leaves = _restore_through_one_host(path, item, expected, checksum)
     return jax.tree.unflatten(jax.tree.structure(templates), [leaves[name] for name in expected])
+
+
+def _restore_through_one_host(path: epath.Path, item: str, expected: Leaves, checksum: int) -> Leaves:
+    """Have every host try to read all of the item, and not just its shards. One that can sends it to the others."""
+    blank = {name: np.zeros(x.shape, x.dtype) for name, x in expected.items()}
+
+    def read() -> Leaves:
+        arrays = {name: np.asarray(x) for name, x in _read_arrays(path, item, blank).items()}
+        found = sum(int(x.view(f"uint{8 * x.itemsize}").sum(dtype=np.uint32)) for x in arrays.values())
+        _compare_checksums(path, item, found % 2**32, checksum)
+        return arrays
+
+    arrays, faults = _try_on_each_host(read)
+    sender, leaves = _first_without(faults), {}
+    for host in (host for host, fault in enumerate(faults) if fault):
+        logger.warning("Host %d cannot read %s, so host %d sends it.", host, path / item, sender)
+    for name, template in expected.items():
+        received = hosts.broadcast((arrays or blank)[name].ravel().view(np.uint8), sender)
+        array = received.view(template.dtype).reshape(template.shape)
+        leaves[name] = jax.make_array_from_callback(template.shape, template.sharding, array.__getitem__)
+    return leaves
+
+
+def _try_on_each_host(read: Callable[[], Any]) -> tuple[Any, list[Exception | None]]:
+    """Return what `read` gives on this host, if anything, and each host's fault, if any."""
+    result = fault = None
+    with hosts.together():
+        try:
+            result = read()
+        except (_DamagedError, _UnreadableError) as error:
+            fault = isinstance(error, _DamagedError), str(error)
+    return result, [x and (_DamagedError if x[0] else _UnreadableError)(x[1]) for x in hosts.gather(fault)]
+
+
+def _first_without(faults: Sequence[Exception | None]) -> int:
+    """Return the first host that had no fault, or raise one. A checkpoint is damaged only if all hosts find it so."""
+    if None in faults:
+        return faults.index(None)
+    raise max(filter(None, faults), key=lambda fault: isinstance(fault, _UnreadableError))
+
+
+def _read_arrays(path: epath.Path, item: str, templates: Leaves) -> Leaves:
+    """Read this host's shards. Orbax's `Checkpointer` would then wait for the other hosts, even one that has failed."""
+    for is_retry in (False, True):
+        try:
+            with contextlib.closing(ocp.StandardCheckpointHandler()) as handler:
+                found = handler.metadata(path / item).tree
+                check_fit(found, templates, path, "The model's code has changed. Start a new run with init_from.")
+                return handler.restore(path / item, args=ocp.args.StandardRestore(templates))
+        except (InputError, MemoryError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception:  # Each of the parsers involved raises its own kind of error, whatever the cause.
+            if not is_retry:
+                _check_readable(path, path / item)
+    raise _DamagedError(f"The checkpoint {path} is damaged: its {item} cannot be read.")
+
+
+def _check_readable(checkpoint: epath.Path, path: epath.Path) -> None:
+    """Read all files under `path`, to tell a fault of the disk, the network or the permissions from damage."""
+    try:
+        if not path.is_dir():
+            path.read_bytes()
+            return
+        entries = list(path.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except Exception as error:
+        raise _unreadable(checkpoint, error) from None
+    for entry in entries:
+        _check_readable(checkpoint, entry)
+
+
+def _unreadable(path: epath.Path, error: Exception) -> _UnreadableError:
+    return _UnreadableError(f"The checkpoint {path} cannot be read ({cause_of(error)}). Fix that and try again.")
+
+
+def _compare_checksums(path: epath.Path, item: str, found: int, expected: int) -> None:
+    if found != expected:
+        raise _DamagedError(f"The checkpoint {path} is damaged: the checksum of its {item} item is wrong.")
 
 
 def _rename_damaged(folder: RunFolder, steps: Sequence[int]) -> None:

@@ -111,13 +111,26 @@ def writing(path: PathLike, failures: tuple[type[Exception], ...] = (OSError,)) 
     try:
         yield
     except failures as error:
-        # TensorStore's message runs to many lines, with the system's error number among them.
-        number = re.search(r"os_error_code='(\d+)'", str(error))
-        cause = os.strerror(int(number[1])) if number else getattr(error, "strerror", None) or error
         raise TrainingError(
-            f"Cannot write {os.fspath(path)}: {cause}. Earlier checkpoints, if any, are intact. "
+            f"Cannot write {os.fspath(path)}: {cause_of(error)}. Earlier checkpoints, if any, are intact. "
             "Free some space or fix the permissions, then run the same command again."
         ) from error
+
+
+@contextlib.contextmanager
+def reading(path: PathLike) -> Iterator[None]:
+    """Turn a failed read of `path` into an `InputError` that gives the cause."""
+    try:
+        yield
+    except Exception as error:  # A bucket's client has many kinds of its own.
+        raise InputError(f"{os.fspath(path)} cannot be read: {cause_of(error)}") from error
+
+
+def cause_of(error: BaseException) -> str:
+    """Say briefly why reading or writing failed."""
+    # TensorStore's message runs to many lines, with the system's error number among them.
+    number = re.search(r"os_error_code='(\d+)'", str(error))
+    return os.strerror(int(number[1])) if number else getattr(error, "strerror", None) or str(error)
 
 
 def write_atomically(file: epath.Path, content: bytes) -> None:

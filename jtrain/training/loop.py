@@ -22,7 +22,7 @@ from jtrain.data.pipeline.workers import count_workers
 from jtrain.errors import Interrupted, TrainingError
 from jtrain.reporting.console import Progress
 from jtrain.runtime import process
-from jtrain.runtime.signals import catch_stop_signals
+from jtrain.runtime.signals import StopRequest
 from jtrain.runtime.training_program import DeviceBatch
 from jtrain.storage.checkpoints import Checkpoint, CheckpointWriter
 from jtrain.storage.ranking import SUSPECT
@@ -59,9 +59,9 @@ class Loop:
             )
         )
 
-    def run(self, is_new: bool) -> None:
+    def run(self, is_new: bool, stop: StopRequest) -> None:
         """Train until the last step, early stopping or a stop signal. `is_new` is false for a resumed run."""
-        with contextlib.closing(self._progress), catch_stop_signals() as stop:
+        with contextlib.closing(self._progress):
             if is_new and (self._job.config.warm_starts or not self._job.steps):
                 # The start is ranked with later checkpoints, so that fine-tuning cannot end worse than it began.
                 self._save(self._evaluate())
@@ -71,7 +71,7 @@ class Loop:
             with prefetch(self._job.reader(), remaining, self._config.data.workers, self._train_step.put) as batches:
                 for _ in self._profiled(remaining):
                     self._update(batches)
-                    interrupted = stop.is_due(self.step) and self.step < self._job.steps
+                    interrupted = stop.is_due() and self.step < self._job.steps
                     if self._log_evaluate_save(interrupted):
                         return
                     if interrupted:

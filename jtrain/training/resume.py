@@ -7,6 +7,7 @@ from jtrain.config.loading import resolve_config
 from jtrain.config.resolved import ResolvedConfig
 from jtrain.data.splits import matches_fingerprint
 from jtrain.errors import InputError
+from jtrain.runtime import hosts
 from jtrain.schema.keys import Role
 from jtrain.storage import checkpoints
 from jtrain.storage.run_folder import RunFolder, RunRecord
@@ -17,22 +18,9 @@ logger = logging.getLogger(__name__)
 
 def find_resumable(folder: RunFolder, config: ResolvedConfig) -> RunRecord | None:
     """Return the record of the run in `folder`, or None if it has saved nothing. Refuse a config that does not fit."""
-    if folder.weights_file.exists():
-        raise InputError(
-            f"{folder} holds exported or imported weights, not a run to resume. "
-            f"To train from them, pass --config.init_from={folder} with another --workdir."
-        )
     has_checkpoints = bool(checkpoints.saved_steps(folder))
-    # The record is read even without checkpoints, in order to refuse a config.json that another program wrote.
-    record = folder.read_record() if has_checkpoints or folder.config_file.exists() else None
-    if record is None and any((folder.path / name).exists() for name in ("metrics.jsonl", "report.html")):
-        raise InputError(f"{folder} holds logs that are not a jtrain run's. Name another --workdir.")
-    if record is None or not has_checkpoints:
-        return None
-    differences = _differences(resolve_config(record.config), config)
-    if lines := [line for name, line in differences.items() if not config.keys[name].on_resume]:
-        raise InputError(f"The run in {folder} was started with another config:\n{''.join(lines)}{_remedy(folder)}")
-    return record
+    with hosts.together():
+        return _read_resumable(folder, config, has_checkpoints)
 
 
 def check_continuation(folder: RunFolder, record: RunRecord, job: Job) -> None:
@@ -50,6 +38,24 @@ def check_continuation(folder: RunFolder, record: RunRecord, job: Job) -> None:
     if (before := job.length_of(saved.settings)) != job.steps:
         reshaped = " The learning-rate schedule is reshaped to fit." if job.optimizer.depends_on_length else ""
         logger.info("The run's length changes from %d to %d steps.%s", before, job.steps, reshaped)
+
+
+def _read_resumable(folder: RunFolder, config: ResolvedConfig, has_checkpoints: bool) -> RunRecord | None:
+    if folder.weights_file.exists():
+        raise InputError(
+            f"{folder} holds exported or imported weights, not a run to resume. "
+            f"To train from them, pass --config.init_from={folder} with another --workdir."
+        )
+    # The record is read even without checkpoints, in order to refuse a config.json that another program wrote.
+    record = folder.read_record() if has_checkpoints or folder.config_file.exists() else None
+    if record is None and any((folder.path / name).exists() for name in ("metrics.jsonl", "report.html")):
+        raise InputError(f"{folder} holds logs that are not a jtrain run's. Name another --workdir.")
+    if record is None or not has_checkpoints:
+        return None
+    differences = _differences(resolve_config(record.config), config)
+    if lines := [line for name, line in differences.items() if not config.keys[name].on_resume]:
+        raise InputError(f"The run in {folder} was started with another config:\n{''.join(lines)}{_remedy(folder)}")
+    return record
 
 
 def _differences(saved: ResolvedConfig, config: ResolvedConfig) -> dict[str, str]:

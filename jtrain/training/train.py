@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import logging
+import zlib
 
 from jtrain.config.loading import ConfigLike, resolve_config
 from jtrain.config.resolved import ResolvedConfig
@@ -12,7 +13,7 @@ from jtrain.contract.terms import MetricAccumulator
 from jtrain.errors import InputError, Interrupted, TrainingError
 from jtrain.evaluation.run import Run
 from jtrain.reporting.logs import RunLogs, copy_messages, open_logs
-from jtrain.runtime import hosts, process
+from jtrain.runtime import hosts, lost_hosts, process, signals
 from jtrain.storage import checkpoints
 from jtrain.storage.run_folder import PathLike, RunFolder, RunRecord
 from jtrain.training import resume
@@ -45,37 +46,46 @@ def train(config: ConfigLike, workdir: PathLike) -> Run:
     """
     with process.tuned():
         resolved = resolve_config(config)
-        hosts.connect(resolved.settings.hosts)
+        with signals.die_on_stop_signals():
+            hosts.connect(resolved.settings.hosts)
         with checks.reporting_user_errors(resolved.recipe_class), contextlib.ExitStack() as stack:
-            return _train(resolved, RunFolder(workdir), stack)
+            try:
+                with lost_hosts.watching():
+                    return _train(resolved, RunFolder(workdir), stack)
+            except (Interrupted, TrainingError) as error:
+                logger.info("%s", error, extra={"shown_elsewhere": True})
+                raise
 
 
 def _train(config: ResolvedConfig, folder: RunFolder, stack: contextlib.ExitStack) -> Run:
-    hosts.on_first(lambda: stack.enter_context(folder.locked()))
-    # train.log cannot be opened until the step to resume from is known, so the first messages are kept for it.
-    with copy_messages(first_messages := io.StringIO()):
-        saved = resume.find_resumable(folder, config)
-        record = (job := Job(config, saved)).record()
-        settings = job.config.settings
-        if not hosts.agree(json.dumps([record.data, record.assets, job.steps, settings.seed, settings.batch_size])):
-            raise InputError("The hosts differ in their data, seed, length or batch size. Give all the same.")
-        for name, fact in job.summary().items():
-            logger.info("%-8s %s", f"{name}:", fact)
-        state, unlogged = _restore(folder, saved, job) if saved else (job.first_state(), MetricAccumulator())
+    with signals.catch_stop_signals() as stop:
+        # The first collective on CPUs gives up after 30 seconds, so it must come before any wait for a lease.
+        stop.check()
+        with stop.interruptible():
+            if hosts.is_first():
+                stack.enter_context(folder.locked())
+        # train.log cannot be opened until the step to resume from is known, so the first messages are kept for it.
+        with copy_messages(first_messages := io.StringIO()):
+            saved = resume.find_resumable(folder, config)
+            with stop.interruptible():
+                record = (job := Job(config, saved)).record()
+            _check_hosts_agree(job, record)
+            for name, fact in job.summary().items():
+                logger.info("%-8s %s", f"{name}:", fact)
+            state, unlogged = _restore(folder, saved, job) if saved else (job.first_state(), MetricAccumulator())
+        stop.check()
 
-    logs: list[RunLogs] = []
-    opening = open_logs(folder, int(state.step) if saved else None, first_messages.getvalue())
-    hosts.on_first(lambda: folder.write_record(record))
-    hosts.on_first(lambda: logs.append(stack.enter_context(opening)))
-    metric_writer = MetricWriter(job, folder, logs[0] if logs else None)
-    try:
+        logs: list[RunLogs] = []
+        opening = open_logs(folder, int(state.step) if saved else None, first_messages.getvalue())
+        hosts.on_first(lambda: folder.write_record(record))
+        _check_folder_is_shared(folder)
+        hosts.on_first(lambda: logs.append(stack.enter_context(opening)))
+        metric_writer = MetricWriter(job, folder, logs[0] if logs else None)
+        settings = job.config.settings
         with checkpoints.open_writer(folder, job.criteria["checkpoint"], settings.checkpoint.keep) as writer:
             loop = Loop(job, state, unlogged, metric_writer, writer)
             del state  # The loop donates it.
-            loop.run(is_new=not saved)
-    except (Interrupted, TrainingError) as error:
-        logger.info("%s", error, extra={"shown_elsewhere": True})
-        raise
+            loop.run(is_new=not saved, stop=stop)
 
     variables, best_step = checkpoints.read_weights(folder, job.templates.variables, job.criteria["checkpoint"])
     if metric_writer.gallery_step != best_step:
@@ -87,8 +97,24 @@ def _train(config: ResolvedConfig, folder: RunFolder, stack: contextlib.ExitStac
     return Run(job.config, record, job.evaluator, variables, best_step, job.validation)
 
 
+def _check_hosts_agree(job: Job, record: RunRecord) -> None:
+    settings = job.config.settings
+    facts = json.dumps([record.data, record.assets, job.steps, settings.seed, settings.batch_size])
+    if len(set(hosts.gather(zlib.crc32(facts.encode())))) > 1:
+        raise InputError("The hosts differ in their data, seed, length or batch size. Give all the same.")
+
+
+def _check_folder_is_shared(folder: RunFolder) -> None:
+    """Each host writes its own part of a checkpoint, so in folders of their own they would save nothing usable."""
+    with hosts.together():
+        # Listing the folder makes an NFS client forget that the file was missing a moment ago.
+        if not (folder.path.exists() and folder.config_file in folder.path.iterdir()):
+            raise InputError(f"Host 0's files are not in {folder}. Name a --workdir that all hosts share.")
+
+
 def _restore(folder: RunFolder, saved: RunRecord, job: Job) -> tuple[TrainState, MetricAccumulator]:
-    resume.check_continuation(folder, saved, job)
+    with hosts.together():
+        resume.check_continuation(folder, saved, job)
     latest = checkpoints.read_latest(folder, job.templates.variables, job.templates.with_variables({}))
     state = latest.training.with_variables(latest.weights)
     action = "Resuming from" if state.step < job.steps else "Nothing is left to train: the run is at"

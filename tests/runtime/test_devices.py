@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import jtrain
-from jtrain.runtime import hosts
 from jtrain.storage.run_folder import RunFolder
 from jtrain.storage.weights import by_path
 from jtrain.training.job import Job
@@ -149,22 +148,6 @@ def test_hosts_train_the_ocr_model_and_gather_its_text(ocr_run, tmp_path):
     )
     finish_all(start_hosts(*arguments, devices=1))
     assert [(row["step"], row["count"], row["exact"]) for row in rows(tmp_path, "valid")] == [(0, 8, 1), (2, 8, 1)]
-
-
-@pytest.mark.parametrize(
-    ("keys", "method", "bind"),
-    [
-        ({"coordinator": "127.0.0.1:7", "count": 2, "id": 1}, "deactivate", "127.0.0.1:7"),
-        ({"coordinator": "localhost:7", "count": 2, "id": 1, "bind": "127.0.0.1:7"}, "deactivate", "127.0.0.1:7"),
-        ({"detect": True}, None, None),
-    ],
-)
-def test_cluster_detection_runs_only_when_asked_for(keys, method, bind, monkeypatch):
-    calls = []
-    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: calls.append(options))
-    hosts.connect(toy().hosts)
-    hosts.connect(toy(**{f"hosts__{key}": value for key, value in keys.items()}).hosts)
-    assert [(call["cluster_detection_method"], call["coordinator_bind_address"]) for call in calls] == [(method, bind)]
 
 
 @pytest.mark.parametrize(
