@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 
 from jtrain.config.loading import ConfigLike, resolve_config
-from jtrain.data.formats import records
+from jtrain.data.formats import packs, records
 from jtrain.errors import InputError
 from jtrain.storage.run_folder import PathLike, writing
 
@@ -25,7 +25,7 @@ def pack(config: ConfigLike, folder: PathLike) -> None:
     splits = recipe.records()
     # ArrayRecord's writer reports a full disk as a RuntimeError.
     with writing(target, (OSError, RuntimeError)):
-        sizes = records.write_splits(target, re.sub(r"\W", "_", recipe.config.recipe.lower()), splits)
+        sizes = packs.write_splits(target, re.sub(r"\W", "_", recipe.config.recipe.lower()), splits)
     flags = [f"--config.data.{split}={records.PREFIX}{folder}:{split}" for split in sizes]
     logger.info("Packed %s.", " and ".join(f"{size:,} {split} records" for split, size in sizes.items()))
     logger.info("Train on them with: %s", shlex.join(flags))

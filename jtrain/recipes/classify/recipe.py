@@ -26,6 +26,7 @@ from jtrain.recipes.classify.config import DENSE_METRICS, ClassifyConfig
 from jtrain.recipes.classify.data.classes import ClassFolders, TfdsClasses
 from jtrain.recipes.classify.data.dataset import LabelledImages, Tasks, task_key
 from jtrain.recipes.classify.data.demo import DemoImages
+from jtrain.recipes.classify.data.packed import PackedTable, as_records
 from jtrain.recipes.classify.data.preprocess import choose_loader
 from jtrain.recipes.classify.data.source import ImageSource
 from jtrain.recipes.classify.data.table import ImageTable
@@ -63,13 +64,19 @@ class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource])
     def read_dataset(self, name: str, path: str) -> LabelledImages:
         data, tasks = self.settings.data, None if name == "train" and not self._assets else self.tasks
         loader = choose_loader(self.settings, training=name == "train")
-        if not (path.startswith(records.PREFIX) or os.path.isdir(path)):
-            where = {"train": data.train_where, "test": data.test_where}.get(name, data.valid_where)
-            return ImageTable(path, data, where, tasks, loader)
+        split = records.TfdsSplit(path, data.root) if path.startswith(records.PREFIX) else None
+        if split is None and not os.path.isdir(path):
+            return ImageTable(path, data, self._where(name), tasks, loader)
+        if split is not None and "columns" in split.notes():
+            return PackedTable(split, path, data, self._where(name), tasks, loader)
         if data.votes:
-            raise InputError(f"data.votes names a column, but {path} is not a CSV file.")
+            raise InputError(f"data.votes names a column, but {path} is not a CSV file or the pack of one.")
         known = tasks.names if tasks else data.tasks
-        return ClassFolders(path, known, loader) if os.path.isdir(path) else TfdsClasses(path, data.root, known, loader)
+        return ClassFolders(path, known, loader) if split is None else TfdsClasses(split, path, known, loader)
+
+    def _where(self, name: str) -> str | None:
+        data = self.settings.data
+        return {"train": data.train_where, "test": data.test_where}.get(name, data.valid_where)
 
     def demo_dataset(self, name: str) -> DemoImages:
         data = self.settings.data
@@ -141,10 +148,12 @@ class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource])
 
     def sample_input(self, folder: RunFolder) -> str:
         # Run folders get shared, so a user's image file, which may be a patient's, is named and not copied.
+        # An image in a pack has no file to name, so a demo image stands in for it.
         dataset, row = self.splits.train.dataset, self.splits.train.rows[0]
         if os.path.isfile(dataset.names[row]):
             return dataset.names[row]
-        return folder.write("sample.png", images.encode_png(dataset.image(row)))
+        demo = DemoImages("train", 1, (), None) if self.settings.data.train else dataset
+        return folder.write("sample.png", images.encode_png(demo.image(0)))
 
     def pretrained(self) -> str | None:
         return self.settings.model.pretrained if self.settings.data.train else None  # The demo needs no download.
@@ -172,6 +181,12 @@ class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource])
     def import_weights(self, tensors: Weights) -> Weights:
         weights = torch_import.convert_state_dict(tensors, by_path(variable_shapes(self)), self.settings.model.backbone)
         return weights | {f"{TUNED}/thresholds": np.zeros(len(self.tasks.names), np.float32)}
+
+    def records(self) -> dict[str, Iterable[records.Record]]:
+        # Held-out images stay in `train`. Training on the pack holds out the same ones.
+        data = self.settings.data
+        wanted = {"train": True, "valid": data.valid or not data.train, "dense": data.has_dense_set, "test": data.test}
+        return {name: as_records(self.splits.usable(name), data, self._where(name)) for name in wanted if wanted[name]}
 
 
 RECIPE = ClassifyRecipe

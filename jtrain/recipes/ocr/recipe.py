@@ -124,7 +124,7 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
         # Held-out lines stay in `train`. Training on the pack holds out the same ones, by their digests.
         data = self.settings.data
         is_packed = {"train": True, "valid": data.valid or not data.train, "test": data.test}
-        return {name: as_records(self.splits.usable(name)) for name in is_packed if is_packed[name]}
+        return {name: as_records(self.splits.usable(name), data) for name in is_packed if is_packed[name]}
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:

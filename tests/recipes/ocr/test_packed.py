@@ -5,7 +5,7 @@ import pytest
 import tensorflow_datasets as tfds
 
 import jtrain
-from jtrain.data.formats import images, records
+from jtrain.data.formats import images, packs, records
 from jtrain.main import main
 from jtrain.recipes.ocr.recipe import OcrRecipe
 from tests.support import LABELS, TINY_OCR, assert_same_bits, draw_line, latest_weights, write_lines
@@ -21,7 +21,7 @@ def training_data(address, root=None):
 
 
 def test_packed_data_trains_to_the_same_bits_as_the_loose_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "_RECORDS_PER_SHARD", 5)
+    monkeypatch.setattr(packs, "_RECORDS_PER_SHARD", 5)
     monkeypatch.chdir(tmp_path)
     file = write_lines(tmp_path / "loose", [*LABELS, "", "a 1", "b 2", "c 3"])
     test = write_lines(tmp_path / "loose", ["ΩΩ", "zz"], "test.txt")
@@ -47,7 +47,7 @@ def test_a_scan_is_cached_until_the_data_set_changes(tmp_path, monkeypatch):
     pack(write_lines(tmp_path), tmp_path / "packed")
     training_data(address)
     with monkeypatch.context() as patch:
-        patch.setattr(records.TfdsSplit, "__getitem__", lambda *_: pytest.fail("a record was read"))
+        patch.setattr(records.TfdsSplit, "read", lambda *_: pytest.fail("a record was read"))
         assert training_data(address).texts == LABELS
     assert pack(tmp_path / "lines.txt", tmp_path / "packed") == 2
     shutil.rmtree(tmp_path / "packed")

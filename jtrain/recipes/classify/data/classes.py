@@ -3,13 +3,11 @@
 import os
 from collections.abc import Sequence
 
-import numpy as np
-
-from jtrain.data import cache
 from jtrain.data.bad_rows import BadRow
 from jtrain.data.formats import images, text
 from jtrain.data.formats.records import TfdsSplit
-from jtrain.data.image_loader import ImageLoader, ImageScan
+from jtrain.data.image_loader import ImageLoader
+from jtrain.data.record_images import StoreContents, StoredImages
 from jtrain.errors import InputError
 from jtrain.recipes.classify.data.dataset import LabelledImages
 
@@ -35,25 +33,21 @@ class ClassFolders(LabelledImages):
         return BadRow(self.names[row], 0, cause, row)
 
 
-class TfdsClasses(LabelledImages):
-    """A TFDS split with the features `image` and `label`. Unless `known` lists classes, they are those of `label`."""
+class TfdsClasses(StoredImages, LabelledImages):
+    """The pack of class folders, or another TFDS split with the features `image` and `label`, a `ClassLabel`.
 
-    def __init__(self, address: str, data_dir: str | None, known: Sequence[str], loader: ImageLoader) -> None:
-        self.origin, self._split = address, TfdsSplit(address, data_dir)
-        found = self._split.class_names("label")
-        if not found or not len(self._split) or not isinstance(self._split[0].get("image"), bytes):
+    Unless `known` lists classes, they are those that the data set names.
+    """
+
+    def __init__(self, split: TfdsSplit, address: str, known: Sequence[str], loader: ImageLoader) -> None:
+        self.origin, self.store = address, split
+        found = split.notes().get("classes") or split.class_names("label")
+        if not found:
             raise InputError(f"{address} needs the features image and label, the second a ClassLabel.")
-        self.names = [self.place(row) for row in range(len(self._split))]
-        entry = cache.cached(f"classes {address} {data_dir}", lambda: self._scan_records(loader), self._split.stamp())
-        self.scan = ImageScan(*(entry[field] for field in ImageScan._fields))
-        self.set_classes([found[x] if 0 <= x < len(found) else "" for x in entry["labels"].tolist()], known or found)
-        self.add_bad_rows(dict(entry["errors"]), "the image")
-
-    def content(self, row: int) -> bytes:
-        return self._split[row].get("image", b"")
-
-    def _scan_records(self, loader: ImageLoader) -> cache.Entry:
-        labels = np.array([self._split[row].get("label", -1) for row in range(len(self))])
-        stamps = np.arange(len(self), dtype=np.uint64) ^ np.uint64(cache.digest(self._split.stamp()))
-        scan, errors = loader.scan(len(self), self.content, self.origin, stamps)
-        return scan._asdict() | {"labels": labels, "errors": list(errors.items())}
+        contents = StoreContents(split, address)
+        labels, names = contents.features("label", "name")
+        self.names = [name if isinstance(name, str) else self.place(row) for row, name in enumerate(names)]
+        by_number = dict(enumerate(found))
+        self.set_classes([x if isinstance(x, str) else by_number.get(x, "") for x in labels], known or found)
+        self.scan, errors = contents.scan(loader)
+        self.add_bad_rows(errors, "the image")

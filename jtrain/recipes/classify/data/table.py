@@ -1,15 +1,17 @@
 """Images listed in a CSV file, with a column for each finding, a column of classes, or a column of votes."""
 
+import abc
 import collections
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from jtrain.data import cache
 from jtrain.data.formats import tables, text
-from jtrain.data.image_loader import ImageLoader
+from jtrain.data.image_loader import ImageLoader, ImageScan
 from jtrain.errors import InputError
 from jtrain.recipes.classify.config import ClassifyDataConfig
 from jtrain.recipes.classify.data.dataset import NEGATIVE, POSITIVE, LabelledImages, Tasks, find_name, task_key
@@ -28,33 +30,27 @@ _MISSING_VALUES = ("na", "n/a", "#n/a", "nan", "null", "?", "-")
 _MAX_CLASSES, _MAX_VIEWS = 1000, 5
 
 
-class ImageTable(LabelledImages):
-    """The rows of a CSV file that has a header and a column of image paths.
+class LabelTable(LabelledImages):
+    """Images whose labels are the cells of a table. A subclass calls `_keep_rows`, `_read_labels` and `_set_scan`."""
 
-    Args:
-        file: The CSV file.
-        config: The `data` keys.
-        where: A filter on the rows, as `COLUMN=VALUE,VALUE`.
-        tasks: The model's tasks. With None they are taken from `data.tasks`, or else from the file's columns.
-    """
+    header: tables.Header
+    line_numbers: list[int]
 
-    def __init__(
-        self, file: str, config: ClassifyDataConfig, where: str | None, tasks: Tasks | None, loader: ImageLoader
-    ) -> None:
-        self.origin, self.bad_rows, lines = file, [], text.read_lines(file)
-        header = tables.find_header(lines, lambda names: len(names) > 1 and any(x in tables.PATH_NAMES for x in names))
-        if header is None:
-            raise InputError(f"{file} has no header with a column Path and a column of labels. Add one, and use CSV.")
-        self._header, self._rows = header, list(tables.read_body(file, lines, header, True, self.bad_rows))
+    @abc.abstractmethod
+    def read_again(self) -> list[tables.Row]:
+        """Return all rows of the table, for `jtrain pack`. Their cells are not kept in memory."""
+
+    def _keep_rows(self, header: tables.Header, rows: list[tables.Row], where: str | None) -> None:
+        self.header, self._rows = header, rows
         if where:
             name, _, values = where.partition("=")
             kept = {value.strip() for value in values.split(",")}
             self._rows = [row for row, cell in zip(self._rows, self._column(name), strict=True) if cell in kept]
         if not self._rows and not self.bad_rows:
-            raise InputError(f"{file} has no row in which {where}." if where else f"{file} has no rows.")
+            raise InputError(f"{self.origin} has no row in which {where}." if where else f"{self.origin} has no rows.")
         self.line_numbers = [row.number for row in self._rows]
-        paths = self._optional_column(tables.PATH_NAMES)
-        self.names = _resolve_paths(paths, file, config.root)
+
+    def _read_labels(self, config: ClassifyDataConfig, tasks: Tasks | None) -> None:
         known = tasks.names if tasks else config.tasks
         if config.votes:
             cells = self._column(config.votes)
@@ -65,27 +61,29 @@ class ImageTable(LabelledImages):
             self._read_classes(known)
         else:
             self._read_findings(known or self._find_tasks())
-        self._read_groups(paths)
-        self.scan, errors = loader.scan_files(self.names, f"{file} where {where}" if where else file)
-        self.add_bad_rows({row: f"{self.names[row]} {cause}" for row, cause in errors.items()}, "the image")
+        self._read_groups(self._optional_column(tables.PATH_NAMES))
         del self._rows  # The data set is pickled for each worker, which does not need the cells.
+
+    def _set_scan(self, scan: ImageScan, errors: Mapping[int, str]) -> None:
+        self.scan = scan
+        self.add_bad_rows({row: f"{self.names[row]} {cause}" for row, cause in errors.items()}, "the image")
 
     def _column(self, name: str) -> list[str]:
         """Return the cells of a column that must exist."""
-        index = find_name(name, self._header.written, self.origin, "columns")
+        index = find_name(name, self.header.written, self.origin, "columns")
         return [row.cells[index] for row in self._rows]
 
     def _optional_column(self, synonyms: Sequence[str]) -> list[str]:
         """Return the cells of the column that has one of these names, or an empty list if there is none."""
-        names = [name for name in self._header.written if tables.column_name(name) in synonyms]
+        names = [name for name in self.header.written if tables.column_name(name) in synonyms]
         if len(names) > 1:
-            raise InputError(f"{self.origin}:{self._header.number}: {' and '.join(names)} mean the same. Keep one.")
+            raise InputError(f"{self.origin}:{self.header.number}: {' and '.join(names)} mean the same. Keep one.")
         return self._column(names[0]) if names else []
 
     def _has_classes(self, known: Sequence[str]) -> bool:
         """Decide whether the file's labels are classes or findings, given the names in `data.tasks`."""
         cells = self._optional_column(_CLASS)
-        if known and set(map(task_key, known)) <= set(map(task_key, self._header.written)):
+        if known and set(map(task_key, known)) <= set(map(task_key, self.header.written)):
             return False
         # One typo or missing value among zeros and ones does not make a column of classes.
         others = collections.Counter(x for x in cells if _parse_label(x) is None and x.lower() not in _MISSING_VALUES)
@@ -116,7 +114,7 @@ class ImageTable(LabelledImages):
     def _label_columns(self) -> list[str]:
         """Name the columns whose filled cells are mostly labels. One typo is then a bad row, not a lost task."""
         names = []
-        for index, name in enumerate(self._header.written):
+        for index, name in enumerate(self.header.written):
             if tables.column_name(name) not in _NOT_TASKS:
                 filled = collections.Counter(row.cells[index] for row in self._rows if row.cells[index])
                 if 2 * sum(count for cell, count in filled.items() if _parse_label(cell) is not None) > filled.total():
@@ -126,7 +124,7 @@ class ImageTable(LabelledImages):
     def _find_tasks(self) -> list[str]:
         if not (names := self._label_columns()):
             raise InputError(f"{self.origin} has no column of 1, 0, -1 or blank, nor a column Label of classes.")
-        others = ", ".join(name for name in self._header.written if name and name not in names)
+        others = ", ".join(name for name in self.header.written if name and name not in names)
         logger.info("data.tasks is not set, so every column of labels is a task. These columns are not: %s.", others)
         return names
 
@@ -142,6 +140,37 @@ class ImageTable(LabelledImages):
             self.studies = [f"{p}/{s}" if s else path for p, s, path in zip(patients, studies, paths, strict=True)]
             if (most := max(collections.Counter(self.studies).values())) > _MAX_VIEWS:
                 logger.warning("%s has a study of %d images, scored as one. Check its column Study.", self.origin, most)
+
+
+class ImageTable(LabelTable):
+    """The rows of a CSV file that has a header and a column of image paths.
+
+    Args:
+        file: The CSV file.
+        config: The `data` keys.
+        where: A filter on the rows, as `COLUMN=VALUE,VALUE`.
+        tasks: The model's tasks. With None they are taken from `data.tasks`, or else from the file's columns.
+        loader: Scans the images.
+    """
+
+    def __init__(
+        self, file: str, config: ClassifyDataConfig, where: str | None, tasks: Tasks | None, loader: ImageLoader
+    ) -> None:
+        self.origin, self.bad_rows, lines = file, [], text.read_lines(file)
+        header = tables.find_header(lines, lambda names: len(names) > 1 and any(x in tables.PATH_NAMES for x in names))
+        if header is None:
+            raise InputError(f"{file} has no header with a column Path and a column of labels. Add one, and use CSV.")
+        self._stamp = cache.file_stamp(file)
+        self._keep_rows(header, list(tables.read_body(file, lines, header, True, self.bad_rows)), where)
+        self.names = _resolve_paths(self._optional_column(tables.PATH_NAMES), file, config.root)
+        self._read_labels(config, tasks)
+        self._set_scan(*loader.scan_files(self.names, f"{file} where {where}" if where else file))
+
+    def read_again(self) -> list[tables.Row]:
+        lines = text.read_lines(self.origin)
+        if cache.file_stamp(self.origin) != self._stamp:
+            raise InputError(f"{self.origin} changed while it was packed. Pack again.")
+        return list(tables.read_body(self.origin, lines, self.header, True, []))
 
 
 def _strip_decimals(cell: str) -> str:

@@ -1,21 +1,26 @@
 """Lines in a TFDS or LMDB data set, whose records have `image`, `text` and optionally `name`."""
 
+import dataclasses
 import functools
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import lmdb
 import numpy as np
+from jaxtyping import UInt64
 
 from jtrain.data import cache
 from jtrain.data.formats.handles import ReopensInWorkers
-from jtrain.data.formats.records import Record, TfdsSplit
-from jtrain.data.image_loader import ImageLoader, ImageScan
+from jtrain.data.formats.records import Record
+from jtrain.data.image_loader import ImageLoader
+from jtrain.data.record_images import ImageRecords, RecordStore, StoreContents, StoredImages
 from jtrain.data.splits import Split
 from jtrain.errors import InputError
+from jtrain.recipes.ocr.config import OcrDataConfig
 from jtrain.recipes.ocr.data.dataset import LineDataset, clean_label
+from jtrain.recipes.ocr.data.preprocess import choose_crop
 
 LMDB_FILE = "data.mdb"
 _LMDB_KEYS = {"image": b"image-", "text": b"label-", "name": b"path-"}
@@ -25,7 +30,7 @@ _open_environments: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDic
 
 
 class LmdbRecords(ReopensInWorkers):
-    """A VietOCR LMDB data set, read by index like a `TfdsSplit`. Nothing is locked or written.
+    """A VietOCR LMDB data set, as a `RecordStore`. Nothing is locked or written.
 
     Records are listed from their keys, because VietOCR's `num-samples` is one too low and other tools count from 1.
     """
@@ -38,19 +43,22 @@ class LmdbRecords(ReopensInWorkers):
     def __len__(self) -> int:
         return len(self._numbers)
 
-    def __getitem__(self, index: int) -> dict[str, bytes]:
+    def read(self, rows: Sequence[int]) -> list[dict[str, bytes]]:
         try:
             with self._environment.begin() as transaction:
-                found = {
-                    field: transaction.get(key + b"%09d" % self._numbers[index]) for field, key in _LMDB_KEYS.items()
-                }
+                records = [
+                    {field: transaction.get(key + b"%09d" % self._numbers[row]) for field, key in _LMDB_KEYS.items()}
+                    for row in rows
+                ]
         except lmdb.Error as error:
             raise self._damaged(error) from None
-        return {"image": b""} | {field: value for field, value in found.items() if value is not None}
+        return [{"image": b""} | {field: value for field, value in x.items() if value is not None} for x in records]
 
-    def stamp(self) -> int:
-        """Return a number that changes when the file does."""
-        return cache.file_stamp(self._file)
+    def stamps(self) -> UInt64[np.ndarray, " n"]:
+        return np.arange(len(self), dtype=np.uint64) + np.uint64(cache.file_stamp(self._file))
+
+    def load_index(self) -> dict[str, np.ndarray]:
+        return {}
 
     @functools.cached_property
     def _numbers(self) -> list[int]:
@@ -89,39 +97,33 @@ class LmdbRecords(ReopensInWorkers):
         )
 
 
-class RecordLines(LineDataset):
-    """The lines of a record store. Their labels and scan are cached, so a later run starts without reading any."""
+class RecordLines(StoredImages, LineDataset):
+    """The lines of a record store. Their labels and scan come from its index, or else are read once and cached."""
 
-    def __init__(self, store: TfdsSplit | LmdbRecords, origin: str, loader: ImageLoader) -> None:
-        self._store, self.origin, self.crop = store, origin, loader.crop
-        entry = cache.cached(f"line records {self.crop.name} {origin}", lambda: self._read_all(loader), store.stamp())
-        self.names, self.texts = entry["names"], entry["texts"]
-        self.scan = ImageScan._make(entry[field] for field in ImageScan._fields)
-        self.bad_rows = self.image_errors(dict(entry["errors"]))
-
-    def content(self, row: int) -> bytes:
-        return self._store[row]["image"]
-
-    def _read_all(self, loader: ImageLoader) -> cache.Entry:
-        names, texts, label_errors = [], [], {}
-        for row in range(len(self._store)):
-            record = self._store[row]
-            if not all(isinstance(record.get(name), bytes) for name in ("image", "text")):
-                found = ", ".join(sorted(record))
-                raise InputError(f"{self.origin} needs the features image and text; it has {found}.")
-            try:
-                texts.append(clean_label(record["text"].decode()))
-            except UnicodeDecodeError:
-                texts.append("")
-                label_errors[row] = "has a label that is not UTF-8"
-            names.append(record.get("name", b"the image").decode(errors="replace"))
-        stamps = np.arange(len(texts), dtype=np.uint64) ^ np.uint64(cache.digest(str(self._store.stamp())))
-        scan, errors = loader.scan(len(texts), self.content, self.origin, stamps)
-        return scan._asdict() | {"names": names, "texts": texts, "errors": list((label_errors | errors).items())}
+    def __init__(self, store: RecordStore, origin: str, loader: ImageLoader) -> None:
+        self.store, self.origin, self.crop = store, origin, loader.crop
+        contents = StoreContents(store, origin)
+        labels, names = contents.features("text", "name")
+        if not all(isinstance(label, str) for label in labels):
+            raise InputError(f"{origin} needs the features image and text, and its text is a number.")
+        self.names = [_replace_undecodable(name) if isinstance(name, str) else "the image" for name in names]
+        errors = {row: "has a label that is not UTF-8" for row, x in enumerate(labels) if _replace_undecodable(x) != x}
+        self.texts = ["" if row in errors else clean_label(label) for row, label in enumerate(labels)]
+        self.scan, image_errors = contents.scan(loader)
+        self.bad_rows = self.image_errors(errors | image_errors)
 
 
-def as_records(split: Split[LineDataset]) -> Iterator[Record]:
-    """Yield the records for `jtrain pack`. Images keep their files' bytes, so the same lines are held out."""
+def as_records(split: Split[LineDataset], data: OcrDataConfig) -> ImageRecords:
+    """Return the records for `jtrain pack`. Their index serves every setting of `data.trim` and `data.straighten`."""
     lines = split.dataset
-    for row in split.rows.tolist():
-        yield {"image": lines.content(row), "text": lines.texts[row], "name": os.path.basename(lines.names[row])}
+
+    def describe(row: int) -> Record:
+        return {"text": lines.texts[row], "name": os.path.basename(lines.names[row])}
+
+    modes = (False, False), (True, False), (True, True)
+    crops = [choose_crop(dataclasses.replace(data, trim=trim, straighten=straighten)) for trim, straighten in modes]
+    return ImageRecords(split, describe, crops, workers=data.workers)
+
+
+def _replace_undecodable(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="surrogateescape").decode(errors="replace")
