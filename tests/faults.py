@@ -1,6 +1,6 @@
 """The toy recipe's config, for a process that has the faults which the variable FAULTS lists as JSON.
 
-A test that sent its signals from outside would race with the run. These come at a fixed point, however slow the machine.
+A test that sent its signals from outside would race with the run. These come at a fixed point on any machine.
 """
 
 import json

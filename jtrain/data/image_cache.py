@@ -84,14 +84,14 @@ class ImageCache:
         copies = range(self._digests.searchsorted(key), self._digests.searchsorted(key, "right"))
         places = [(self._segments[self._owners[copy]], self._entries[copy]) for copy in copies]
         for segment, entry in [self._added[digest]] if digest in self._added else places:
-            _, offset, (height, width, channels), checksum = entry.item()
-            size = int(height) * int(width) * int(channels)
+            offset, (height, width, channels) = int(entry["offset"]), entry["shape"].tolist()
+            size = height * width * channels
             with contextlib.suppress(OSError, ValueError):
                 if len(self._map(segment)) < offset + size <= segment.stat().st_size:
                     self._map.cache_clear()  # The segment has grown since it was mapped.
                 shape = (height, width) if channels == 1 else (height, width, channels)
                 pixels = np.frombuffer(self._map(segment), np.uint8, size, offset).reshape(shape)
-                if _checksum(digest, pixels) == checksum:
+                if _checksum(digest, pixels) == entry["checksum"]:
                     return pixels
         return None
 

@@ -99,4 +99,4 @@ _highest = jax.jit(jnp.max)
 @functools.cache
 def _on_own_devices(number: int) -> Int32[Array, " devices"]:
     sharding = NamedSharding(Mesh(jax.devices(), ("devices",)), PartitionSpec("devices"))
-    return jax.make_array_from_callback((jax.device_count(),), sharding, lambda _: np.int32([number]))
+    return jax.make_array_from_callback((jax.device_count(),), sharding, lambda _: np.array([number], np.int32))

@@ -99,7 +99,9 @@ def lower_for_accelerators(case, folder):
             assert "func.func public @main" in traced.lower(lowering_platforms=(platform,)).as_text()
 
 
-@pytest.mark.parametrize("case", cases("ocr ctc", "resnet", "caption cider", "clevr residual", "layout", "csg net", "mlp"))
+@pytest.mark.parametrize(
+    "case", cases("ocr ctc", "resnet", "caption cider", "clevr residual", "layout", "csg net", "mlp")
+)
 def test_the_steps_lower_for_cuda_and_tpu(case, tmp_path, on_devices):
     on_devices(lower_for_accelerators, case, tmp_path)
 
@@ -167,7 +169,7 @@ def agree_with_one_device(case, folder):
     SCORED.clear()
     assert_trees_agree(run_steps(several, state), run_steps(one, state))
     # The scorer gets the sampled and the greedy caption of each real row, in one call.
-    assert SCORED == [2 * (BATCH_SIZE - 3)] * 2 * (case == "caption scorer")
+    assert [2 * (BATCH_SIZE - 3)] * 2 * (case == "caption scorer") == SCORED
 
 
 @pytest.mark.parametrize("case", cases("mlp", "clevr generator"))

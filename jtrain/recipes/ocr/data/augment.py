@@ -128,7 +128,7 @@ def _affine_transform(
 
 def _contrast(line: Pixels, background: tuple[int, ...]) -> UInt8[np.ndarray, "height width"]:
     """Return how far each pixel is from the background colour."""
-    difference = cv2.absdiff(line, (*background, 0, 0, 0)[:4])
+    difference = cv2.absdiff(line, np.array((*background, 0, 0, 0)[:4], float))
     return difference if line.ndim == 2 else cv2.cvtColor(difference, cv2.COLOR_RGB2GRAY)
 
 
