@@ -11,6 +11,7 @@ import signal
 import threading
 
 from tests import toy
+from tests.support import flags, start
 
 
 def signal_at_message(number, pattern):
@@ -41,6 +42,18 @@ def leave_unlisted(name):
     """As on a network file system, whose listings may be stale."""
     listdir = os.listdir
     os.listdir = lambda *folder: [entry for entry in listdir(*folder) if entry != name]
+
+
+def shorten_lease(seconds):
+    from jtrain.storage import lease
+
+    lease.EXPIRY_SECONDS, lease.RENEWAL_SECONDS = seconds, seconds / 10
+
+
+def start_faulty(folder, keys, faults=(), **options):
+    """Start training with these faults, each a function's name and its arguments."""
+    arguments = f"--config={__file__}", f"--workdir={folder}", *flags(keys)
+    return start(*arguments, env={"FAULTS": json.dumps(list(faults))}, **options)
 
 
 def get_config():

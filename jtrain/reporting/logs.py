@@ -15,7 +15,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from jtrain.storage.run_folder import RunFolder, json_line, write_atomically, writing
+from jtrain.storage.run_folder import RunFolder, json_line, writing
 
 Row = dict[str, Any]
 """One line of metrics.jsonl: `step`, `split` and the metrics."""
@@ -38,7 +38,7 @@ class RunLogs:
         first_new_step = 0 if resumed_step is None else resumed_step + 1
         self.rows = [row for row in read_rows(folder) if row["step"] < first_new_step]
         earlier_text = folder.path / "train.log"
-        write_atomically(folder.path / "metrics.jsonl", self._as_json_lines(self.rows))
+        folder.write("metrics.jsonl", self._as_json_lines(self.rows))
         with writing(self._local):
             if not folder.is_local:
                 self._metrics_file.write_bytes(self._as_json_lines(self.rows))
@@ -68,7 +68,7 @@ class RunLogs:
                 os.fsync(file.fileno())
             return
         for path in filter(Path.is_file, self._local.rglob("*")):
-            write_atomically(self._folder.path / path.relative_to(self._local).as_posix(), path.read_bytes())
+            self._folder.write(path.relative_to(self._local).as_posix(), path.read_bytes())
 
     def close(self) -> None:
         with writing(self.tensorboard):

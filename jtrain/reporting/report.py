@@ -14,7 +14,7 @@ from jtrain.data.formats.images import encode_png
 from jtrain.reporting.console import format_number, is_detail
 from jtrain.reporting.logs import Row
 from jtrain.reporting.pictures import Gallery
-from jtrain.storage.run_folder import RunFolder, write_atomically
+from jtrain.storage.run_folder import RunFolder
 
 _NOT_PLOTTED = {"step", "split", "count", "epoch"}
 _COLOURS = {"train": "#7a8ca3", "valid": "#d1495b"}
@@ -48,7 +48,7 @@ def write_report(
         galleries=galleries,
         gallery_step=gallery_step,
     )
-    write_atomically(folder.report_file, page.encode(errors="backslashreplace"))
+    folder.write(folder.report_file.name, page.encode(errors="backslashreplace"))
 
 
 def _metric_names(rows: Sequence[Row], excluded: set[str]) -> list[str]:

@@ -59,6 +59,7 @@ class _UnreadableError(InputError):
 def saved_steps(folder: RunFolder) -> list[int]:
     """List the finished checkpoints that any host sees. Orbax renames a checkpoint to its step once it is complete."""
     with hosts.together(), reading(folder.checkpoints):
+        folder.refresh()
         entries = folder.checkpoints.iterdir() if folder.checkpoints.exists() else ()
         # A bucket cannot rename a folder, so there Orbax marks a finished one with a file.
         steps = [

@@ -6,11 +6,12 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import filelock
 from etils import epath
+from etils.epath.backend import fsspec_backend
 
 from jtrain.errors import InputError, TrainingError
 
@@ -48,18 +49,28 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.weights_file = self.path / "weights.safetensors"
         self.report_file = self.path / "report.html"
+        self._check_lease: Callable[[], None] = lambda: None
 
     def __str__(self) -> str:
         return self.name
 
     def write(self, name: str, content: bytes) -> str:
         """Write a file here, and return its path as the user would type it."""
+        self.check_lock()
         write_atomically(self.path / name, content)
         return os.path.join(self.name, name)
 
+    def refresh(self) -> None:
+        """Forget what was listed in a bucket. Its client keeps listings for ever, and would miss others' writes."""
+        if not self.is_local:
+            fsspec_backend.fs(self.name).invalidate_cache()
+
     def read_record(self) -> RunRecord:
         """Read config.json and the assets, or raise `InputError` if this is not a run or an export."""
-        if not self.config_file.exists():
+        with reading(self.name):
+            self.refresh()
+            has_config = self.config_file.exists()
+        if not has_config:
             raise InputError(f"{self} is not a run or an export: it has no config.json.")
         header = _read_json(self.config_file)
         if not isinstance(header, dict) or not {"format_version", "config", "assets", "data"} <= header.keys():
@@ -82,16 +93,31 @@ class RunFolder:
         }
         # config.json is written last, so a folder that has it has the assets too.
         for name, content in (record.assets | {"config": header}).items():
-            write_atomically(
-                self.path / f"{name}.json", (json.dumps(content, ensure_ascii=False, indent=2) + "\n").encode()
-            )
+            self.write(f"{name}.json", (json.dumps(content, ensure_ascii=False, indent=2) + "\n").encode())
+
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        """Keep other trainers out: with a file lock, which the system drops when a process dies, or with a lease."""
+        return self._file_lock() if self.is_local else self._lease()
+
+    def check_lock(self) -> None:
+        """Raise `TrainingError` if this process has held the folder's lease, and lost it."""
+        with writing(self.name):
+            self._check_lease()
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other trainers out. The system drops the lock when the process dies; buckets have no such lock."""
-        if not self.is_local:
+    def _lease(self) -> Iterator[None]:
+        from jtrain.storage.lease import Lease  # Only a bucket needs fsspec.
+
+        with contextlib.ExitStack() as stack:
+            with writing(self.name):
+                stack.enter_context((lease := Lease(self.name)).held())
+            stack.callback(setattr, self, "_check_lease", self._check_lease)
+            self._check_lease = lease.check
+            self.refresh()
             yield
-            return
+
+    @contextlib.contextmanager
+    def _file_lock(self) -> Iterator[None]:
         lock = filelock.FileLock(os.fspath(self.path / ".lock"))
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -108,12 +134,17 @@ class RunFolder:
 @contextlib.contextmanager
 def writing(path: PathLike, failures: tuple[type[Exception], ...] = (OSError,)) -> Iterator[None]:
     """Turn a failed write to `path` into a `TrainingError` that gives the cause and the remedy."""
+    remedy = "Free some space or fix the permissions"
+    if "://" in os.fspath(path):
+        failures, remedy = (Exception,), "Check the bucket's name, the credentials and the network"
     try:
         yield
+    except (InputError, TrainingError):
+        raise
     except failures as error:
         raise TrainingError(
             f"Cannot write {os.fspath(path)}: {cause_of(error)}. Earlier checkpoints, if any, are intact. "
-            "Free some space or fix the permissions, then run the same command again."
+            f"{remedy}, then run the same command again."
         ) from error
 
 
@@ -137,6 +168,9 @@ def write_atomically(file: epath.Path, content: bytes) -> None:
     """Replace a file by renaming a temporary one, so that neither a reader nor a crash sees half of it."""
     partial = file.with_name(f".{file.name}.partial")
     with writing(file):
+        if "://" in os.fspath(file):
+            file.write_bytes(content)  # An object in a bucket appears whole, or not at all.
+            return
         file.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(content)
         partial.replace(file)

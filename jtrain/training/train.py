@@ -107,6 +107,7 @@ def _check_hosts_agree(job: Job, record: RunRecord) -> None:
 def _check_folder_is_shared(folder: RunFolder) -> None:
     """Each host writes its own part of a checkpoint, so in folders of their own they would save nothing usable."""
     with hosts.together():
+        folder.refresh()
         # Listing the folder makes an NFS client forget that the file was missing a moment ago.
         if not (folder.path.exists() and folder.config_file in folder.path.iterdir()):
             raise InputError(f"Host 0's files are not in {folder}. Name a --workdir that all hosts share.")

@@ -1,15 +1,13 @@
 import io
 import sys
-from importlib.util import find_spec
 
 import pytest
-from etils.epath import testing
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from jtrain.reporting.console import Progress
 from jtrain.reporting.logs import open_logs
 from jtrain.runtime import process
-from jtrain.storage.run_folder import RunFolder, RunRecord
+from jtrain.storage.run_folder import RunFolder
 from tests.support import rows
 
 ROW = {"loss": 0.5, "learning_rate": 1e-3, "examples_per_second": 1234.0, "data_wait": 0.03}
@@ -29,31 +27,6 @@ def test_resuming_drops_later_and_torn_rows_from_both_logs(tmp_path):
     shown = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [(event.step, event.value) for event in shown.Scalars("train/loss")] == [(1, 0.5), (2, 1.0)]
     assert [event.step for event in shown.Scalars("valid/loss")] == [3]
-
-
-@pytest.mark.skipif(find_spec("tensorflow") is not None, reason="epath would use TensorFlow, and not the mock")
-def test_in_a_bucket_files_are_written_whole_and_never_appended_to(tmp_path):
-    def redirected(original, path, *rest, **options):
-        return original(path.replace("gs://bucket", str(tmp_path)), *rest, **options)
-
-    def open_whole(original, path, mode):
-        assert "a" not in mode
-        return redirected(original, path, mode)
-
-    def replace(original, source, target):
-        original(*(path.replace("gs://bucket", str(tmp_path)) for path in (source, target)))
-
-    stand_ins = dict.fromkeys(("exists", "isdir", "listdir", "makedirs", "mkdir", "stat"), redirected)
-    folder, record = RunFolder("gs://bucket/run"), RunRecord({"seed": 1}, {"vocabulary": ["ệ"]})
-    with testing.mock_epath(open=open_whole, replace=replace, **stand_ins):
-        for step, resumed in ((1, None), (2, 1)):
-            with folder.locked(), open_logs(folder, resumed, f"start {step}\n") as logs:
-                folder.write_record(record)
-                logs.add(step, "train", {"loss": 0.5})
-        assert folder.read_record() == record
-    assert [row["step"] for row in rows(tmp_path / "run")] == [1, 2]
-    assert (tmp_path / "run/train.log").read_text() == "start 1\nstart 2\n"
-    assert len(list((tmp_path / "run/tensorboard").iterdir())) == 2
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])

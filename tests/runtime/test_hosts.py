@@ -1,7 +1,6 @@
 """Several processes on 127.0.0.1 stand in for hosts, and things go wrong on some of them."""
 
 import contextlib
-import json
 import os
 import shutil
 import signal
@@ -13,16 +12,14 @@ import pytest
 
 import jtrain
 from jtrain.runtime import hosts, lost_hosts
+from tests.faults import start_faulty
 from tests.support import (
     EVERYTHING_ON,
-    TOY,
     assert_same_bits,
     finish,
-    flags,
     latest_weights,
     rows_without_speeds,
     saved_steps,
-    start,
     toy,
 )
 
@@ -35,11 +32,6 @@ KEYS = EVERYTHING_ON | {
     "checkpoint__every": 5,
     "checkpoint__keep": 4,
 }
-
-
-def start_faulty(folder, keys, faults=(), **options):
-    arguments = f"--config={TOY.with_name('faults.py')}", f"--workdir={folder}", *flags(keys)
-    return start(*arguments, env={"FAULTS": json.dumps(list(faults))}, **options)
 
 
 @contextlib.contextmanager
