@@ -38,7 +38,7 @@ class BadInputError(Exception):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped the run, after it had saved."""
+    """A signal stopped the run, after it had saved or before its first step."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)

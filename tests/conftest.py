@@ -34,11 +34,20 @@ def pytest_unconfigure():
 @pytest.fixture
 def messages(caplog, monkeypatch):
     """jtrain's messages, which do not reach the root logger during training."""
+    from jtrain.errors import warn_once
+
+    warn_once.cache_clear()
     caplog.set_level(logging.INFO, "jtrain")
     monkeypatch.setattr(logging.getLogger("jtrain"), "propagate", False)
     logging.getLogger("jtrain").addHandler(caplog.handler)
     yield caplog
     logging.getLogger("jtrain").removeHandler(caplog.handler)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("JTRAIN_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 import jtrain
 from jtrain.config.loading import resolve_config
-from jtrain.reporting.pictures import FONT_FOLDER
+from jtrain.reporting.pictures import font_folder
 
 TOY = Path(__file__).with_name("toy.py")
 LABELS = ["Việt 12", "<b>&", "cab", "=1+1", "bee", "a b", "21", "tea"]
@@ -54,7 +54,7 @@ TINY_SEQ2SEQ = TINY_VIETOCR | {"model.encoder_hidden": 12, "model.decoder_hidden
 
 
 def draw_line(text):
-    font = ImageFont.truetype(FONT_FOLDER / "DejaVuSans.ttf", 22)
+    font = ImageFont.truetype(font_folder() / "DejaVuSans.ttf", 22)
     image = Image.new("L", (int(font.getlength(text)) + 8, 32), 255)
     ImageDraw.Draw(image).text((4, 3), text, 0, font)
     return image

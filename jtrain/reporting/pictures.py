@@ -7,10 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 
-FONT_FOLDER = Path(matplotlib.get_data_path()) / "fonts" / "ttf"
 PADDING_COLOUR = (170, 185, 205)
 
 Item = TypeVar("Item")
@@ -35,9 +33,16 @@ class Gallery:
     pictures: Sequence[Picture]
 
 
+def font_folder() -> Path:
+    """Return the folder of the DejaVu fonts, which come with matplotlib."""
+    import matplotlib
+
+    return Path(matplotlib.get_data_path()) / "fonts" / "ttf"
+
+
 @functools.cache
 def caption_font(size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(FONT_FOLDER / "DejaVuSans.ttf", size)
+    return ImageFont.truetype(font_folder() / "DejaVuSans.ttf", size)
 
 
 def evenly_spaced(items: Sequence[Item], count: int) -> Sequence[Item]:

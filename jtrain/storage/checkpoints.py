@@ -1,4 +1,4 @@
-"""Saving and restoring checkpoints with Orbax. A run keeps its best few and its latest.
+"""Finding and restoring a run's Orbax checkpoints. `checkpoint_writer.py` saves them.
 
 `checkpoints/STEP/` holds `weights` (all that prediction reads), `training` (the rest of the state) and `notes` (JSON:
 validation metrics, the unlogged training sums, and a checksum of each of the other two).
@@ -7,12 +7,10 @@ With several hosts, all must call the same functions. They get the same answers,
 """
 
 import contextlib
-import dataclasses
 import itertools
 import json
 import logging
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +24,7 @@ from jtrain.errors import InputError
 from jtrain.logging_guard import keep_root_logger
 from jtrain.runtime import hosts
 from jtrain.storage.ranking import Criterion, Metrics
-from jtrain.storage.run_folder import RunFolder, cause_of, json_line, reading, writing
+from jtrain.storage.run_folder import RunFolder, cause_of, reading, writing
 from jtrain.storage.weights import Variables, check_fit
 
 with keep_root_logger():
@@ -116,95 +114,13 @@ def read_latest(folder: RunFolder, weights: Variables, training: Any) -> Checkpo
     raise InputError(f"No checkpoint in {folder.checkpoints} can be read. Restore a copy, or name another --workdir.")
 
 
-@dataclasses.dataclass
-class _BestAndLatest(ocp.checkpoint_managers.PreservationPolicy):
-    """Keeps the `keep` best checkpoints and the latest.
-
-    Orbax's own BestN would let a NaN evict the best, and keeps no earlier checkpoint of a run without validation.
-    """
-
-    criterion: Criterion
-    keep: int
-    metrics: dict[int, Metrics]
-
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        steps = [checkpoint.step for checkpoint in checkpoints]
-        best = self.criterion.rank({step: self.metrics.get(step, {}) for step in steps})[: self.keep]
-        return [step in best or step == max(steps) for step in steps]
-
-
-class CheckpointWriter:
-    """Saves in the background. An old checkpoint is deleted only once the new one is complete."""
-
-    def __init__(self, folder: RunFolder, criterion: Criterion, keep: int) -> None:
-        self._folder = folder
-        self._policy = _BestAndLatest(criterion, keep, saved_metrics(folder))
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=self._policy,
-            cleanup_tmp_directories=True,
-            lightweight_initialize=True,  # Otherwise every host must be able to read every checkpoint.
-        )
-        with self._writing():
-            self._manager = ocp.CheckpointManager(folder.checkpoints, options=options)
-
-    def best_step(self) -> int | None:
-        return next(iter(self._policy.criterion.rank(self._policy.metrics)), None)
-
-    def save(self, step: int, checkpoint: Checkpoint, metrics: Metrics) -> None:
-        """Start saving a checkpoint in the background. `metrics` rank it among the others."""
-        arrays = {"weights": _named_leaves(checkpoint.weights), "training": _named_leaves(checkpoint.training)}
-        notes = {
-            "metrics": json.loads(json_line(dict(metrics))),
-            "unlogged": dict(checkpoint.unlogged),
-            "checksums": {item: int(_checksum(leaves)) for item, leaves in arrays.items()},
-        }
-        self._policy.metrics[step] = metrics
-        items = {item: ocp.args.StandardSave(leaves) for item, leaves in arrays.items()}
-        with self._writing():
-            self._manager.save(step, args=ocp.args.Composite(notes=ocp.args.JsonSave(notes), **items), force=True)
-
-    def check(self) -> None:
-        """Raise the error of a background save that has failed. A save that is still running is not waited for."""
-        # Orbax's `check_for_errors` would take the error from its own thread, which then deletes old checkpoints.
-        if not self._manager.is_saving_in_progress():
-            self.wait()
-
-    def wait(self) -> None:
-        with self._writing():
-            self._manager.wait_until_finished()
-
-    def close(self) -> None:
-        with self._writing():
-            self._manager.close()
-
-    def _writing(self) -> Any:
-        # TensorStore reports a full disk as a ValueError, and Orbax wraps it in others.
-        return writing(self._folder.checkpoints, (Exception,))
-
-
-@contextlib.contextmanager
-def open_writer(folder: RunFolder, criterion: Criterion, keep: int) -> Iterator[CheckpointWriter]:
-    """Yield a writer, and wait for its last save on the way out."""
-    with contextlib.ExitStack() as stack:
-        for orbax_logger in map(logging.getLogger, ("absl", "asyncio")):
-            orbax_logger.addFilter(_is_not_from_orbax)
-            stack.callback(orbax_logger.removeFilter, _is_not_from_orbax)
-        yield stack.enter_context(contextlib.closing(CheckpointWriter(folder, criterion, keep)))
-
-
-def _is_not_from_orbax(record: logging.LogRecord) -> bool:
-    """Filter out the tracebacks that Orbax's threads log for a failed save. The error is also raised to us."""
-    frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else []
-    return not any("orbax" in frame.filename for frame in frames)
-
-
-def _named_leaves(tree: Any) -> Leaves:
+def named_leaves(tree: Any) -> Leaves:
     """Flatten a tree to dotted names, so that the stored format does not depend on our classes."""
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
 @jax.jit
-def _checksum(leaves: Mapping[str, Array]) -> UInt32[Array, ""]:
+def checksum_of(leaves: Mapping[str, Array]) -> UInt32[Array, ""]:
     """Sum the arrays' bit patterns, which gives the same result on any number of devices.
 
     A checksum is needed because TensorStore does not notice bytes that are corrupted in place.
@@ -235,10 +151,10 @@ def _read_notes(folder: RunFolder, step: int) -> dict[str, Any]:
 
 def _restore(folder: RunFolder, step: int, item: str, templates: Any) -> Any:
     path = folder.checkpoints / str(step)
-    expected, checksum = _named_leaves(templates), _read_notes(folder, step)["checksums"][item]
+    expected, checksum = named_leaves(templates), _read_notes(folder, step)["checksums"][item]
     leaves, faults = _try_on_each_host(lambda: _read_arrays(path, item, expected))
     if not any(faults):
-        found = int(_checksum(leaves))
+        found = int(checksum_of(leaves))
         _, faults = _try_on_each_host(lambda: _compare_checksums(path, item, found, checksum))
     if fault := next(filter(None, faults), None):
         if jax.process_count() == 1:

@@ -24,7 +24,8 @@ from jtrain.reporting.console import Progress
 from jtrain.runtime import process
 from jtrain.runtime.signals import StopRequest
 from jtrain.runtime.training_program import DeviceBatch
-from jtrain.storage.checkpoints import Checkpoint, CheckpointWriter
+from jtrain.storage.checkpoint_writer import CheckpointWriter
+from jtrain.storage.checkpoints import Checkpoint
 from jtrain.storage.ranking import SUSPECT
 from jtrain.training import steps
 from jtrain.training.job import Job

@@ -15,6 +15,7 @@ from jtrain.evaluation.run import Run
 from jtrain.reporting.logs import RunLogs, copy_messages, open_logs
 from jtrain.runtime import hosts, lost_hosts, process, signals
 from jtrain.storage import checkpoints
+from jtrain.storage.checkpoint_writer import open_writer
 from jtrain.storage.run_folder import PathLike, RunFolder, RunRecord
 from jtrain.training import resume
 from jtrain.training.job import Job
@@ -82,7 +83,7 @@ def _train(config: ResolvedConfig, folder: RunFolder, stack: contextlib.ExitStac
         hosts.on_first(lambda: logs.append(stack.enter_context(opening)))
         metric_writer = MetricWriter(job, folder, logs[0] if logs else None)
         settings = job.config.settings
-        with checkpoints.open_writer(folder, job.criteria["checkpoint"], settings.checkpoint.keep) as writer:
+        with open_writer(folder, job.criteria["checkpoint"], settings.checkpoint.keep) as writer:
             loop = Loop(job, state, unlogged, metric_writer, writer)
             del state  # The loop donates it.
             loop.run(is_new=not saved, stop=stop)

@@ -3,10 +3,7 @@ import pytest
 
 from jtrain.data import cache
 
-
-@pytest.fixture(autouse=True)
-def in_an_empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("JTRAIN_CACHE", str(tmp_path / "cache"))
+pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 @pytest.fixture
@@ -33,3 +30,24 @@ def test_a_cache_that_cannot_be_written_warns_once_and_costs_only_time(compute, 
     (tmp_path / "cache").touch()
     assert all(cache.cached("name", compute)["array"].tolist() == [0, 1, 2] for _ in range(2))
     assert compute.calls == 2 and messages.text.count("JTRAIN_CACHE") == 1
+
+
+def test_an_interrupted_scan_goes_on_where_it_stopped():
+    measured, stamps = [], np.arange(1, 301, dtype=np.uint64)[::-1]
+
+    def scan(stop_at=None):
+        def measure(row):
+            if row == stop_at:
+                raise MemoryError
+            measured.append(row)
+            return [row**2]
+
+        measured.clear()
+        cache.scan("name", "origin", [squares := np.zeros(300, int)], measure, stamps)
+        return squares.tolist()
+
+    with pytest.raises(MemoryError):
+        scan(stop_at=200)
+    assert scan() == [row**2 for row in range(300)]
+    assert min(measured) > 100 and max(measured) == 299
+    assert scan() == [row**2 for row in range(300)] and not measured

@@ -1,5 +1,6 @@
 """Run folders and packs in `gs://`. Each test's body runs in a process of its own, beside an emulator."""
 
+import os
 import signal
 from pathlib import Path
 
@@ -85,7 +86,7 @@ def second_trainer(folder):
     # A trainer that is frozen loses the folder, and writes nothing more once it wakes.
     frozen = start_faulty(RUN, KEYS, [SHORT_LEASE, ("signal_at_message", signal.SIGSTOP, "step 4/")])
     try:
-        next(line for line in frozen.stderr if "Compiled training shape" in line)
+        assert os.WIFSTOPPED(os.waitpid(frozen.pid, os.WUNTRACED)[1])
         finish(start_faulty(RUN, KEYS, [SHORT_LEASE]))
         before = {name: store().cat_file(name) for name in store().find(RUN)}
         frozen.send_signal(signal.SIGCONT)

@@ -1,10 +1,11 @@
 """Open files in data sets, which must be picklable for worker processes."""
 
-from typing import Any, ClassVar
-
-import h5py
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from jtrain.errors import InputError
+
+if TYPE_CHECKING:
+    import h5py
 
 
 class ReopensInWorkers:
@@ -19,8 +20,10 @@ class ReopensInWorkers:
         return {name: value for name, value in vars(self).items() if name != self.handle}
 
 
-def open_hdf5(file: str) -> h5py.File:
+def open_hdf5(file: str) -> "h5py.File":
     """Open an HDF5 file for reading, or raise `InputError`."""
+    import h5py
+
     try:
         return h5py.File(file, "r")
     except OSError as error:

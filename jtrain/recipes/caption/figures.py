@@ -2,7 +2,6 @@
 
 import os
 
-import matplotlib
 import numpy as np
 from jaxtyping import Float
 from PIL import Image, ImageDraw
@@ -74,5 +73,7 @@ def _add_attention(spectrogram: Image.Image, attention: Float[np.ndarray, "t s"]
 
 
 def _heatmap(levels: Float[np.ndarray, "h w"], colours: str, size: tuple[int, int]) -> Image.Image:
+    import matplotlib
+
     pixels = matplotlib.colormaps[colours](np.clip(levels, 0, 1), bytes=True)[..., :3]
     return Image.fromarray(pixels).resize(size, Image.Resampling.BOX)

@@ -2,14 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-import matplotlib
 import numpy as np
 from jaxtyping import Float, UInt8
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.figure import Figure
 from PIL import Image
 from scipy import special
-from sklearn import calibration, metrics
 
 from jtrain.data.source import Example
 from jtrain.recipes.classify.data.dataset import POSITIVE, UNCERTAIN
@@ -26,6 +22,10 @@ def draw_task(name: str, cases: Cases, scores: Mapping[str, float]) -> Picture:
 
     The black dots mark the decision threshold. The dashed lines show chance, or perfect calibration.
     """
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+    from sklearn import calibration, metrics
+
     figure = Figure(figsize=(6.4, 2.2), dpi=150)
     roc, precision_recall, calibrated = panels = figure.subplots(1, 3)
     figure.subplots_adjust(0.07, 0.19, 0.99, 0.89, wspace=0.36)
@@ -75,6 +75,8 @@ def draw_map(pixels: UInt8[np.ndarray, "h w 3"], activations: Float[np.ndarray, 
 
     The usual min-max scaling would highlight some place even in an image with no evidence for the task.
     """
+    import matplotlib
+
     size = (max(len(pixels), _MIN_MAP_SIZE),) * 2
     heat = Image.fromarray((activations / max(activations.max(), 1)).astype(np.float32))
     shares = np.asarray(heat.resize(size, Image.Resampling.BILINEAR)).clip(0, 1)

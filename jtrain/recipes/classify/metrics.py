@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from scipy import special, stats
-from sklearn import metrics
+from scipy import special
 
 _AVERAGED = ("auroc", "auprc", "log_loss", "f1", "precision", "recall", "accuracy")
 _BOOTSTRAP_BATCH_VALUES = 2_000_000
@@ -48,6 +47,8 @@ def tune_threshold(cases: Cases, criterion: str) -> float:
 
     It lies midway between two cases, so that rounding cannot move either of them across it.
     """
+    from sklearn import metrics
+
     if not cases.can_rank:
         return 0.0
     fpr, recall, thresholds = (x[1:] for x in metrics.roc_curve(*cases, drop_intermediate=False))
@@ -59,6 +60,8 @@ def tune_threshold(cases: Cases, criterion: str) -> float:
 
 def score_task(cases: Cases, threshold: float, resamples: int) -> dict[str, float]:
     """Compute every metric of one task. `threshold` is a logit, and `resamples` is the size of the bootstrap."""
+    from sklearn import metrics
+
     scores = dict.fromkeys(("auroc", "auroc_low", "auroc_high", *_AVERAGED), math.nan)
     truth, logits = cases
     if len(truth) and np.isfinite(logits).all():
@@ -74,6 +77,8 @@ def score_task(cases: Cases, threshold: float, resamples: int) -> dict[str, floa
 
 def _auroc_interval(cases: Cases, resamples: int) -> tuple[float, float]:
     """Return the 95% percentile bootstrap interval. It is stratified by class, so that every resample has both."""
+    from scipy import stats
+
     groups = cases.logits[cases.truth], cases.logits[~cases.truth]
     if min(map(len, groups)) < 2:
         return math.nan, math.nan
@@ -95,6 +100,9 @@ def macro_average(scores: Iterable[dict[str, float]]) -> dict[str, float]:
 
 def score_dense(votes: Int[np.ndarray, "n 2"], logits: Float[np.ndarray, " n"]) -> dict[str, float]:
     """Compare the predicted probability with the share of positive votes, and with the raters' majority."""
+    from scipy import stats
+    from sklearn import metrics
+
     shares, probabilities = votes[:, 1] / votes.sum(1), special.expit(logits.astype(float))
     scores = dict.fromkeys(("auroc_dense", "auprc_dense", "pearson", "spearman", "pearson:p", "spearman:p"), math.nan)
     if (cases := Cases(shares > 0.5, logits)).can_rank:

@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-import h5py
 import numpy as np
 import scipy.special
 from etils import epath
@@ -216,6 +215,8 @@ class Predictor:
 
 
 def _write_submission(outputs: list[Example], file: str) -> None:
+    import h5py
+
     with h5py.File(content := io.BytesIO(), "w") as opened:
         if "scores" in outputs[0]:
             opened["scores"] = scores = np.stack([output["scores"] for output in outputs])

@@ -5,7 +5,6 @@ import dataclasses
 import os
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 from jtrain.data import cache
@@ -55,6 +54,8 @@ class Hdf5Matrix(Audio):
         return f"{self.key} in {self.path}"
 
     def frames(self, front_end: FrontEnd) -> Frames:
+        import h5py
+
         try:
             with h5py.File(self.path, "r") as file:
                 matrix = file.get(self.key)

@@ -5,8 +5,6 @@ import os
 import posixpath
 from collections.abc import Iterator
 
-import h5py
-
 from jtrain.data.bad_rows import BadRow, report_bad_rows
 from jtrain.data.formats import tables, text
 from jtrain.data.formats.folders import find_files
@@ -78,6 +76,8 @@ def list_audio(location: str, root: str | None) -> Listing:
 
 
 def _list_hdf5(path: str) -> Listing:
+    import h5py
+
     names: list[str] = []
     with open_hdf5(path) as file:
         file.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)

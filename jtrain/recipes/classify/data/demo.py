@@ -12,7 +12,7 @@ from jtrain.data.image_cache import Pixels
 from jtrain.data.image_loader import ImageLoader, ImageScan
 from jtrain.errors import InputError
 from jtrain.recipes.classify.data.dataset import UNCERTAIN, LabelledImages, Tasks
-from jtrain.reporting.pictures import FONT_FOLDER
+from jtrain.reporting.pictures import font_folder
 
 _SYMBOLS = "●▲✚□★◐♥☾✖≡♣◎▽♪"
 _NAMES = ("disc", "triangle", "cross", "square")
@@ -68,4 +68,4 @@ class DemoImages(LabelledImages):
 
 @functools.cache
 def _font(size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(FONT_FOLDER / "DejaVuSans.ttf", size, layout_engine=ImageFont.Layout.BASIC)
+    return ImageFont.truetype(font_folder() / "DejaVuSans.ttf", size, layout_engine=ImageFont.Layout.BASIC)

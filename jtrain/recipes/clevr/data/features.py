@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import filelock
-import h5py
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -109,6 +108,8 @@ class FeatureExtractor:
 
     def _create(self, files: Mapping[int, str], output: str) -> None:
         """Write the file's whole layout first, so that a kill while the rows are being filled cannot break it."""
+        import h5py
+
         self._variables  # noqa: B018 - Wrong weights should leave no file behind.
         height, width, channels = self.shape
         names = [os.path.basename(files.get(image, "")).encode(errors="replace") for image in range(max(files) + 1)]
@@ -123,6 +124,8 @@ class FeatureExtractor:
         os.replace(partial, output)
 
     def _fill(self, files: Mapping[int, str], output: str, done: int) -> None:
+        import h5py
+
         order, store = sorted(files), ImageFiles(files, self._loader, {})
         gigabytes = len(order) * np.prod(self.shape) * 4e-9
         logger.info("Writing features of %d images, %.1f GB, to %s; %d are done.", len(order), gigabytes, output, done)

@@ -13,9 +13,8 @@ import re
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import h5py
 import numpy as np
 from jaxtyping import UInt8
 from PIL import Image
@@ -29,11 +28,13 @@ from jtrain.data.source import Example
 from jtrain.errors import BadInputError, InputError
 from jtrain.recipes.clevr.data.paths import is_hdf5
 
+if TYPE_CHECKING:
+    import h5py
+
 logger = logging.getLogger(__name__)
 
 NAMES, DONE = "image_filenames", "rows_done"
 """What `jtrain features` adds to the original's layout: a data set, and an attribute until the file is finished."""
-
 
 DIGESTS = "image_digests"
 """A further data set of `jtrain features`, which identifies the image in each row."""
@@ -99,12 +100,14 @@ class Hdf5Array(ReopensInWorkers):
     handle = "array"
 
     def __init__(self, file: str, key: str, *axes: str) -> None:
+        import h5py
+
         self._file, self._key = file, key
         if not (isinstance(self.array, h5py.Dataset) and self.array.ndim == len(axes)):
             raise InputError(f"{file} needs a data set `{key}` of [{', '.join(axes)}].")
 
     @functools.cached_property
-    def array(self) -> h5py.Dataset:
+    def array(self) -> "h5py.Dataset":
         return open_hdf5(self._file).get(self._key)
 
     def digests(self, rows: list[int], workers: int | None = 0) -> Digests:
@@ -127,7 +130,7 @@ class _MappedRows(ReopensInWorkers):
 
     handle = "_memory"
 
-    def __init__(self, array: h5py.Dataset) -> None:
+    def __init__(self, array: "h5py.Dataset") -> None:
         self._file, self._offset, self._shape = array.file.filename, array.id.get_offset(), array.shape[1:]
         is_plain = array.dtype == np.float32 and self._offset and array.id.get_storage_size() == array.nbytes
         self._row_bytes = array.nbytes // len(array) if is_plain else 0

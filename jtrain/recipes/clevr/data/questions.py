@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import h5py
 import numpy as np
 
 from jtrain.data import cache
@@ -113,6 +112,8 @@ def _parse_question(entry: dict[str, Any]) -> Record:
 
 
 def _read_hdf5(file: str, vocabularies: Mapping[str, Sequence[str]]) -> QuestionDataset:
+    import h5py
+
     wanted = "questions", "programs", "answers", "image_idxs", "question_families"
     with open_hdf5(file) as opened:
         # The answers of referring expressions are masks, which are read later, one at a time.

@@ -6,7 +6,6 @@ from typing import NoReturn
 
 import numpy as np
 from jaxtyping import Float, Shaped
-from scipy import ndimage
 
 from jtrain.errors import BadInputError
 from jtrain.recipes.csg.config import CsgDataConfig
@@ -37,6 +36,8 @@ def reject(cause: str) -> NoReturn:
 
 def preprocess(values: Shaped[np.ndarray, "x y z"], config: CsgDataConfig, up: str) -> Solid:
     """Threshold a grid, rotate its `up` axis to z, fill its cavities, centre it in a cube and resample it."""
+    from scipy import ndimage
+
     if not (values >= 0).all():
         raise BadInputError("has values that are negative or not numbers. Give occupancies, not signed distances")
     voxels = values > 0.5

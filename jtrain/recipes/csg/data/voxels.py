@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 from jaxtyping import Bool, Shaped
 
@@ -57,6 +56,8 @@ def _sides(array: Any) -> list[int]:
 @contextlib.contextmanager
 def _open(path: str) -> Iterator[Any]:
     """Yield a file's array. For .npy and HDF5, only the parts that are indexed get read."""
+    import h5py
+
     suffix = os.path.splitext(path)[1].lower()
     if suffix == ".binvox":
         yield parse_binvox(Path(path).read_bytes(), _MAX_SIDE)

@@ -6,7 +6,6 @@ import string
 import zlib
 from typing import NamedTuple
 
-from matplotlib.ft2font import FT2Font
 from PIL import Image, ImageDraw, ImageFont
 
 from jtrain.data.dataset import DEMO
@@ -142,6 +141,8 @@ def _width(text: str, style: _Style) -> int:
 
 @functools.cache
 def _characters(font: str) -> frozenset[str]:
+    from matplotlib.ft2font import FT2Font
+
     return frozenset(map(chr, FT2Font(fonts.built_in_path(font)).get_charmap()))
 
 

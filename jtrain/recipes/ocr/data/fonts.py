@@ -10,11 +10,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from matplotlib.ft2font import FT2Font
 from PIL import ImageFont
 
 from jtrain.errors import InputError
-from jtrain.reporting.pictures import FONT_FOLDER
+from jtrain.reporting.pictures import font_folder
 
 BUILT_IN = (
     "DejaVuSans",
@@ -61,7 +60,7 @@ class Font:
 
 
 def built_in_path(name: str) -> str:
-    return os.fspath(FONT_FOLDER / f"{name}.ttf")
+    return os.fspath(font_folder() / f"{name}.ttf")
 
 
 def open_fonts(paths: Sequence[str]) -> list[Font]:
@@ -95,6 +94,8 @@ def _face(font: Font, size: int) -> ImageFont.FreeTypeFont:
 
 @functools.cache
 def _mapped_characters(font: Font) -> frozenset[str]:
+    from matplotlib.ft2font import FT2Font
+
     glyphs = FT2Font(font.path).get_charmap()
     uses = collections.Counter(glyphs.values())
     return frozenset(chr(code) for code, glyph in glyphs.items() if glyph and uses[glyph] <= _MAX_CHARACTERS_PER_GLYPH)

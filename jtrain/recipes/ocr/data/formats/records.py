@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import lmdb
 import numpy as np
 from jaxtyping import UInt64
 
@@ -44,6 +43,8 @@ class LmdbRecords(ReopensInWorkers):
         return len(self._numbers)
 
     def read(self, rows: Sequence[int]) -> list[dict[str, bytes]]:
+        import lmdb
+
         try:
             with self._environment.begin() as transaction:
                 records = [
@@ -62,6 +63,8 @@ class LmdbRecords(ReopensInWorkers):
 
     @functools.cached_property
     def _numbers(self) -> list[int]:
+        import lmdb
+
         prefix, numbers = _LMDB_KEYS["text"], []
         try:
             with self._environment.begin() as transaction, transaction.cursor() as cursor:
@@ -77,6 +80,8 @@ class LmdbRecords(ReopensInWorkers):
 
     @functools.cached_property
     def _environment(self) -> Any:
+        import lmdb
+
         if (environment := _open_environments.get(self._file)) is not None:
             return environment
         try:

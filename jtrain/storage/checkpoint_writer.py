@@ -1,0 +1,99 @@
+"""Saving checkpoints in the background, and deleting all but the best and the latest."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import traceback
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jtrain.logging_guard import keep_root_logger
+from jtrain.storage.checkpoints import Checkpoint, checksum_of, named_leaves, saved_metrics
+from jtrain.storage.ranking import Criterion, Metrics
+from jtrain.storage.run_folder import RunFolder, json_line, writing
+
+with keep_root_logger():
+    import orbax.checkpoint as ocp
+
+
+@dataclasses.dataclass
+class _BestAndLatest(ocp.checkpoint_managers.PreservationPolicy):
+    """Keeps the `keep` best checkpoints and the latest.
+
+    Orbax's own BestN would let a NaN evict the best, and keeps no earlier checkpoint of a run without validation.
+    """
+
+    criterion: Criterion
+    keep: int
+    metrics: dict[int, Metrics]
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        best = self.criterion.rank({step: self.metrics.get(step, {}) for step in steps})[: self.keep]
+        return [step in best or step == max(steps) for step in steps]
+
+
+class CheckpointWriter:
+    """Saves in the background. An old checkpoint is deleted only once the new one is complete."""
+
+    def __init__(self, folder: RunFolder, criterion: Criterion, keep: int) -> None:
+        self._folder = folder
+        self._policy = _BestAndLatest(criterion, keep, saved_metrics(folder))
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=self._policy,
+            cleanup_tmp_directories=True,
+            lightweight_initialize=True,  # Otherwise every host must be able to read every checkpoint.
+        )
+        with self._writing():
+            self._manager = ocp.CheckpointManager(folder.checkpoints, options=options)
+
+    def best_step(self) -> int | None:
+        return next(iter(self._policy.criterion.rank(self._policy.metrics)), None)
+
+    def save(self, step: int, checkpoint: Checkpoint, metrics: Metrics) -> None:
+        """Start saving a checkpoint in the background. `metrics` rank it among the others."""
+        arrays = {"weights": named_leaves(checkpoint.weights), "training": named_leaves(checkpoint.training)}
+        notes = {
+            "metrics": json.loads(json_line(dict(metrics))),
+            "unlogged": dict(checkpoint.unlogged),
+            "checksums": {item: int(checksum_of(leaves)) for item, leaves in arrays.items()},
+        }
+        self._policy.metrics[step] = metrics
+        items = {item: ocp.args.StandardSave(leaves) for item, leaves in arrays.items()}
+        with self._writing():
+            self._manager.save(step, args=ocp.args.Composite(notes=ocp.args.JsonSave(notes), **items), force=True)
+
+    def check(self) -> None:
+        """Raise the error of a background save that has failed. A save that is still running is not waited for."""
+        # Orbax's `check_for_errors` would take the error from its own thread, which then deletes old checkpoints.
+        if not self._manager.is_saving_in_progress():
+            self.wait()
+
+    def wait(self) -> None:
+        with self._writing():
+            self._manager.wait_until_finished()
+
+    def close(self) -> None:
+        with self._writing():
+            self._manager.close()
+
+    def _writing(self) -> Any:
+        # TensorStore reports a full disk as a ValueError, and Orbax wraps it in others.
+        return writing(self._folder.checkpoints, (Exception,))
+
+
+@contextlib.contextmanager
+def open_writer(folder: RunFolder, criterion: Criterion, keep: int) -> Iterator[CheckpointWriter]:
+    """Yield a writer, and wait for its last save on the way out."""
+    with contextlib.ExitStack() as stack:
+        for orbax_logger in map(logging.getLogger, ("absl", "asyncio")):
+            orbax_logger.addFilter(_is_not_from_orbax)
+            stack.callback(orbax_logger.removeFilter, _is_not_from_orbax)
+        yield stack.enter_context(contextlib.closing(CheckpointWriter(folder, criterion, keep)))
+
+
+def _is_not_from_orbax(record: logging.LogRecord) -> bool:
+    """Filter out the tracebacks that Orbax's threads log for a failed save. The error is also raised to us."""
+    frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else []
+    return not any("orbax" in frame.filename for frame in frames)
