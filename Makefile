@@ -11,7 +11,7 @@ demo: .venv/installed
 test: lint
 	$(PYTEST) -m "not slow"
 
-test-all: lint
+test-all: lint .venv/gpu-compiler
 	$(PYTEST)
 
 lint: .venv/installed-dev
@@ -33,3 +33,9 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]'
 	touch $@ .venv/installed
+
+# The `check` extra, apart from the rest, since JAX would load it and warn in every test. It exists only for Linux.
+.venv/gpu-compiler: constraints.txt | $(BIN)/pip
+	rm -rf $@
+	-$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --target $@ \
+		jax-cuda12-pjrt jax-cuda12-plugin nvidia-cuda-nvcc-cu12

@@ -32,8 +32,8 @@ def test_a_random_crop_is_one_of_pillows_resized_image_and_reaches_every_corner(
 def test_zoom_and_flip_cover_their_ranges():
     ramp = np.tile(np.arange(240, dtype=np.uint8), (240, 1))
     # Unzoomed, a pixel of the result spans 6 of the ramp's.
-    slopes = np.array([np.polyfit(range(32), x[12], 1)[0] for x in augmented(ramp, zoom=1.0, flip=True)])
-    assert 3 <= abs(slopes).min() < 3.2 and 5.8 < abs(slopes).max() < 6.05
+    slopes = np.array([np.polyfit(range(32), x[12], 1)[0] for x in augmented(ramp, zoom=0.5, flip=True)])
+    assert 4 <= abs(slopes).min() < 4.2 and 5.8 < abs(slopes).max() < 6.05
     assert 0.4 < (slopes < 0).mean() < 0.6
 
 
