@@ -46,7 +46,7 @@ def test_scores_of_random_captions(words):
     rng = np.random.default_rng(words)
     references, candidates = corpus(rng, 40, words), [sentence(rng, words + 1, 0) for _ in range(40)]
 
-    def to_tokens(sentences):
+    def spell(sentences):
         return [" ".join(map(str, ids)) for ids in sentences]
 
     theirs = dict(enumerate(map(spell, references))), {row: [x] for row, x in enumerate(spell(candidates))}

@@ -8,7 +8,6 @@ import types
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -26,6 +25,7 @@ from jtrain.recipes.caption.models.encoders import EncoderOutput
 from jtrain.recipes.caption.recipe import CaptionRecipe
 from jtrain.recipes.caption.rewards import Reward
 from jtrain.storage.weights import as_variables
+from tests.parity.sampling import force_samples
 from tests.parity.weights import state_dict
 from tests.support import flags
 
@@ -138,10 +138,8 @@ def test_self_critical_loss(case, monkeypatch):
     vocabulary = Vocabulary(case.recipe.vocabulary.tokens)
     references = np.where(case.captions == END, 0, case.captions)[:, None, 1:]
     reward = Reward("cider", [[vocabulary.to_tokens(x[x > 0], "????")] for x in references], vocabulary)
-    # Each step's key becomes its position, and its draw the case's.
     key = jax.random.key(0)
-    monkeypatch.setattr(jax.random, "fold_in", lambda _, position: position)
-    monkeypatch.setattr(jax.random, "categorical", lambda position, _: jnp.asarray(case.scst_sampled_ids)[:, position])
+    force_samples(monkeypatch, case.scst_sampled_ids)
 
     def terms_of(model, encoded):
         terms = losses.self_critical(model, encoded, case.batch | {"references": references}, key, reward, 1.0)

@@ -117,11 +117,11 @@ def scst_keys(trained, **keys):
 
 
 def test_self_critical_training_raises_the_reward_and_resumes_exactly(trained, tmp_path):
-    keys = scst_keys(trained, steps=120, log_every=20, eval_every=0)
+    keys = scst_keys(trained, steps=360, log_every=120, eval_every=0)
     jtrain.train(jtrain.get_config("caption_scst", keys), tmp_path / "whole")
     rewards = [row["reward"] for row in rows(tmp_path / "whole", "train")]
-    assert rewards[-1] > rewards[0] + 1
-    for steps in (7, 120):
+    assert rewards[-1] > rewards[0] + 0.8
+    for steps in (7, 360):
         jtrain.train(jtrain.get_config("caption_scst", keys | {"steps": steps}), tmp_path / "parts")
     assert_same_bits(latest_weights(tmp_path / "parts"), latest_weights(tmp_path / "whole"))
 

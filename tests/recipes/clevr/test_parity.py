@@ -20,6 +20,7 @@ from jtrain.recipes.clevr import losses
 from jtrain.recipes.clevr.config import DecodeConfig
 from jtrain.recipes.clevr.recipe import ClevrRecipe
 from jtrain.storage.weights import as_variables
+from tests.parity.sampling import force_samples
 from tests.parity.weights import state_dict
 from tests.recipes.clevr.support import assert_near
 
@@ -77,12 +78,11 @@ def test_generator(tmp_path, monkeypatch):
     np.testing.assert_array_equal(found.tokens, case.greedy_programs)
     assert_same_loss(recipe, variables, {"question": case.questions, "program": case.programs}, case)
 
-    # Each step's key becomes its position, and its draw the case's. A decay of 1 keeps the baseline at 0.
-    monkeypatch.setattr(jax.random, "fold_in", lambda _, position: position)
-    monkeypatch.setattr(jax.random, "categorical", lambda position, _: jnp.asarray(case.sampled_tokens)[:, position])
+    force_samples(monkeypatch, case.sampled_tokens)
 
     def policy_loss(variables):
         drawn = recipe.model.bind_generator(variables).sample(case.questions, None, case.sampled_tokens.shape[1], 1.0)
+        # A decay of 1 keeps the baseline at 0.
         return losses.reinforce(drawn.log_probability, case.advantages, real, 0.0, 1.0)[0]["policy_loss"]
 
     value, norm = differentiate(variables, policy_loss)
