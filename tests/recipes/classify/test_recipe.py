@@ -157,13 +157,14 @@ def test_a_warm_start_keeps_each_tasks_outputs(trained):
         (["a"], ["a", "b", "c"], (3, 1), [-1, -1, -1]),
     ],
 )
-def test_a_warm_start_moves_outputs_by_name_between_heads_of_one_kind(old, new, widths, expected):
+def test_a_warm_start_moves_outputs_by_name_between_heads_of_one_kind(old, new, widths, expected, messages):
     paths = ("params/head/kernel", "params/head/bias", "tuned/thresholds")
     weights, fresh = np.arange(len(old) * widths[0]), np.full(len(new) * widths[1], -1)
     moved = recipe_for(None, data__tasks=new).adapt_weights(
         dict.fromkeys(paths, weights), {"tasks": {"names": old}}, dict.fromkeys(paths, fresh)
     )
     assert moved["params/head/bias"].tolist() == expected
+    assert messages.text.endswith(f"start fresh: {', '.join(x for x in new if x.lower() not in old)}\n")
 
 
 def test_the_test_split_is_scored_and_checked_for_overlap(trained, tmp_path, messages):
