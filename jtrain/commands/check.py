@@ -1,6 +1,5 @@
 """`jtrain check`: compiling a config's steps for hardware that is not there, to see their memory and collectives."""
 
-import functools
 import logging
 import math
 import os
@@ -15,7 +14,7 @@ from jtrain.contract.checks import reporting_user_errors
 from jtrain.data.pipeline.batches import BatchReader, HostBatch
 from jtrain.data.source import Source
 from jtrain.errors import InputError
-from jtrain.evaluation.evaluator import eval_step
+from jtrain.evaluation.evaluator import jit_eval_step
 from jtrain.runtime.hlo import collectives
 from jtrain.runtime.targets import Target
 from jtrain.training import steps
@@ -63,8 +62,7 @@ def trace_steps(job: Job) -> dict[str, jax.stages.Traced]:
     train = devices.jit_train_step(steps.train_step, state)
     traced = {"train": train.trace(state, batch([job.training], settings.seed, settings.optimizer.accumulate))}
     if validation := [source for source in job.validation.values() if len(source)]:
-        evaluate = devices.jit(functools.partial(eval_step, recipe=job.recipe))
-        traced["eval"] = evaluate.trace(state.variables, batch(validation))
+        traced["eval"] = jit_eval_step(job.recipe, devices).trace(state.variables, batch(validation))
     if job.rounds:
         refresh = devices.jit(steps.refresh_step, devices.shardings(state), donate=True)
         traced["refresh"] = refresh.trace(state, batch([job.training]))

@@ -32,6 +32,11 @@ def eval_step(variables: Variables, batch: Batch, *, recipe: Recipe) -> tuple[Te
     return per_device(on_rows, variables, batch, recipe=recipe, results=(WHOLE, ROWS))
 
 
+def jit_eval_step(recipe: Recipe, devices: Devices) -> jax.stages.Wrapped:
+    """Compile `eval_step`. Each device keeps the outputs of its own rows, for `Devices.fetch`."""
+    return devices.jit(functools.partial(eval_step, recipe=recipe), (devices.replicated, devices.by_rows))
+
+
 class Evaluation(NamedTuple):
     """What one pass over some sets has found."""
 
@@ -49,9 +54,9 @@ class Evaluator:
 
     def __init__(self, recipe: Recipe, devices: Devices, batch_size: int) -> None:
         self.recipe, self.devices, self.batch_size = recipe, devices, batch_size
-        self._eval_step = devices.jit(functools.partial(eval_step, recipe=recipe))
+        self._eval_step = jit_eval_step(recipe, devices)
         infer = functools.partial(checked_infer, recipe)
-        self._infer = devices.jit(functools.partial(per_device, infer, recipe=recipe, results=ROWS))
+        self._infer = devices.jit(functools.partial(per_device, infer, recipe=recipe, results=ROWS), devices.by_rows)
         self._read_tuned = devices.jit(lambda variables: variables[TUNED])
 
     def evaluate(
@@ -98,9 +103,9 @@ class Evaluator:
             in_flight.append((self._infer(variables, self.devices.put(batch)), indices))
             # The host reads the previous batch's outputs, so that the device always has work queued.
             if len(in_flight) > 1:
-                outputs |= _by_index(*in_flight.pop(0))
+                outputs |= self._by_index(*in_flight.pop(0))
         for last in in_flight:
-            outputs |= _by_index(*last)
+            outputs |= self._by_index(*last)
         tuned = self._tuned(variables)
         return [outputs[index] | tuned for index in range(len(examples))]
 
@@ -115,11 +120,10 @@ class Evaluator:
             for indices, batch in zip(plan, batches, strict=True):
                 terms, batch_outputs = self._eval_step(variables, batch)
                 sums.add(jax.device_get(terms))
-                outputs |= _by_index(batch_outputs, indices)
+                outputs |= self._by_index(batch_outputs, indices)
         return sums, dict(sorted(outputs.items()))
 
-
-def _by_index(outputs: Mapping[str, Any], indices: np.ndarray) -> dict[int, Example]:
-    """Split a batch's outputs into its real rows, which come before the padding."""
-    outputs = jax.device_get(outputs)
-    return {int(index): {name: x[row] for name, x in outputs.items()} for row, index in enumerate(indices)}
+    def _by_index(self, outputs: Mapping[str, Any], indices: np.ndarray) -> dict[int, Example]:
+        """Split a batch's outputs into its real rows, which come before the padding."""
+        outputs = self.devices.fetch(outputs)
+        return {int(index): {name: x[row] for name, x in outputs.items()} for row, index in enumerate(indices)}

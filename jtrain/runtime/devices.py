@@ -31,11 +31,12 @@ class Devices:
         self._own_count = sum(device.process_index == jax.process_index() for device in self._devices)
         self._mesh = Mesh(self._devices, (DEVICE_AXIS,), axis_types=(AxisType.Auto,))
         self.replicated = NamedSharding(self._mesh, PartitionSpec())
-        self._by_rows = NamedSharding(self._mesh, PartitionSpec(DEVICE_AXIS))
+        self.by_rows = NamedSharding(self._mesh, PartitionSpec(DEVICE_AXIS))
         self._pmap = config.parallel == "pmap"
         self._shard_weights = config.shard_weights
         self._matmul_precision = config.matmul_precision
         self.compiler_options = compiler_options(self._devices, config.deterministic)
+        self._replicate = self.jit(lambda tree: tree)
         if self._pmap and (config.shard_weights or jax.process_count() > 1):
             raise InputError("parallel=pmap keeps whole weights on each device of one host. Use parallel=jit.")
 
@@ -54,9 +55,13 @@ class Devices:
         """Join each host's share into one batch on the devices."""
         rows = len(batch["mask"]) // self._own_count * self.count
         return {
-            name: jax.make_array_from_process_local_data(self._by_rows, share, (rows, *share.shape[1:]))
+            name: jax.make_array_from_process_local_data(self.by_rows, share, (rows, *share.shape[1:]))
             for name, share in batch.items()
         }
+
+    def fetch(self, tree: Any) -> Any:
+        """Return sharded arrays as whole NumPy arrays. With several hosts, all must call it."""
+        return jax.device_get(self._replicate(tree) if jax.process_count() > 1 else tree)
 
     def place(self, tree: Any) -> Any:
         """Put arrays on the devices, sharded as parameters are. They must be the same on every host."""
@@ -75,7 +80,7 @@ class Devices:
         rows = round_up(batch_size, self.count) * micro_batches
         return {
             name: jax.ShapeDtypeStruct(
-                (rows, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype), sharding=self._by_rows
+                (rows, *x.shape[1:]), jax.dtypes.canonicalize_dtype(x.dtype), sharding=self.by_rows
             )
             for name, x in batch.items()
         }
@@ -100,7 +105,7 @@ class Devices:
 
         def split(batch: HostBatch) -> DeviceBatch:
             shares = {name: x.reshape(self.count, -1, *x.shape[1:]) for name, x in batch.items()}
-            return jax.device_put(shares, self._by_rows)
+            return jax.device_put(shares, self.by_rows)
 
         step = self._with_precision(step)
         mapped = jax.pmap(step, DEVICE_AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0, devices=self._devices)

@@ -122,7 +122,7 @@ def stay_split(case, folder):
             assert summed <= size(state.params) + statistics + scalars + 8 * BATCH_SIZE * (case == "caption scorer")
             assert moved <= weights or case == "caption scorer", found  # A scorer on the host needs every caption.
         else:
-            results = size(traced.out_info[1]) if name == "eval" else 64 * BATCH_SIZE  # A row's new program.
+            results = 0 if name == "eval" else 64 * BATCH_SIZE  # Every device keeps each row's new program.
             assert summed <= scalars and moved <= weights + results, (name, found)
         looped = [x for x in found if x.in_loop]
         each_micro_batch = statistics if name == "train" and settings.optimizer.accumulate > 1 else 0
