@@ -24,7 +24,7 @@ def test_a_random_crop_is_one_of_pillows_resized_image_and_reaches_every_corner(
     resized = np.asarray(Image.fromarray(pixels).resize(scaled, Image.Resampling.BILINEAR), int)
     windows = np.lib.stride_tricks.sliding_window_view(resized, (32, 32))
     errors = [abs(windows - crop).max((2, 3)) for crop in augmented(pixels)]
-    assert max(error.min() for error in errors) <= 4
+    assert max(error.min() for error in errors) <= 1
     corners = np.array([np.unravel_index(error.argmin(), error.shape) for error in errors])
     assert corners.min(0).tolist() == [0, 0] and (corners.max(0) + 1).tolist() == list(windows.shape[:2])
 

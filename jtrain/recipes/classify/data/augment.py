@@ -3,10 +3,12 @@
 import cv2
 import numpy as np
 from jaxtyping import Int
+from PIL import Image
 
 from jtrain.data.image_cache import Pixels
 from jtrain.data.photometric import adjust_brightness, adjust_contrast, adjust_sharpness, single_threaded
 from jtrain.recipes.classify.config import ClassifyConfig
+from jtrain.recipes.classify.data.preprocess import resize_and_crop
 
 
 @single_threaded()
@@ -32,9 +34,6 @@ def augment(
 
 def _crop_scaled(image: Pixels, scaled: Int[np.ndarray, " 2"], corner: Int[np.ndarray, " 2"], crop: int) -> Pixels:
     """Return the square at `corner` of the image, as it would be at the size `scaled`."""
-    step = np.array(image.shape[1::-1]) / scaled
-    if (step == 1).all():
+    if image.shape[1::-1] == tuple(scaled):
         return image[corner[1] : corner[1] + crop, corner[0] : corner[0] + crop]
-    matrix = np.column_stack([np.diag(step), (corner + 0.5) * step - 0.5])
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    return cv2.warpAffine(image, matrix, (crop, crop), flags=flags, borderMode=cv2.BORDER_REPLICATE)
+    return np.asarray(resize_and_crop(Image.fromarray(image), scaled, corner, crop))

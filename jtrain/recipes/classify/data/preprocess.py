@@ -4,7 +4,7 @@ import functools
 import math
 
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Int, UInt8
 from PIL import Image
 
 from jtrain.data.image_loader import ImageLoader, Transform
@@ -33,7 +33,13 @@ def _shrink(image: Image.Image, short_side: int) -> Image.Image:
 
 def _crop_centre(image: Image.Image, size: int, crop: int) -> Image.Image:
     scaled = np.array(image.size) * size // min(image.size)
-    corner = np.rint((scaled - crop) / 2)
+    return resize_and_crop(image, scaled, np.rint((scaled - crop) / 2).astype(int), crop)
+
+
+def resize_and_crop(
+    image: Image.Image, scaled: Int[np.ndarray, " 2"], corner: Int[np.ndarray, " 2"], crop: int
+) -> Image.Image:
+    """Return the square at `corner` of the image once it has the size `scaled`. Training and evaluation share it."""
     # Resizing only the cropped region gives the same pixels, and its cost does not grow with the long side.
     box = np.minimum(np.array([corner, corner + crop]) * image.size / scaled, image.size)
     return image.resize((crop, crop), Image.Resampling.BILINEAR, tuple(box.ravel().tolist()))
