@@ -1,9 +1,12 @@
 """Products that select, count or add up exactly keep their digits on a device whose default rounds them."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 from jtrain.nn.decoding import ctc
 from jtrain.recipes.clevr.models import attention
@@ -51,10 +54,20 @@ def clevr_relations():
 
 
 def error_from_rounding(function):
-    """Compare with a default that rounds every product's inputs to bfloat16, as a TPU's does."""
+    """Compare with a default that rounds every product's inputs to bfloat16, as a TPU's does.
+
+    The rounding is done here, because XLA's CPU compiler may ignore a request for lower precision.
+    """
+    bind = lax.dot_general_p.bind
+
+    def rounding(*operands, precision, **rest):
+        if precision != (lax.Precision.HIGHEST,) * 2:
+            operands = [lax.reduce_precision(x, 8, 7) if x.dtype == jnp.float32 else x for x in operands]
+        return bind(*operands, precision=precision, **rest)
+
     results = []
-    for precision in ("highest", "BF16_BF16_F32"):
-        with jax.default_matmul_precision(precision):
+    for precision in ("highest", "bfloat16"):
+        with jax.default_matmul_precision(precision), mock.patch.object(lax.dot_general_p, "bind", rounding):
             results.append(jax.tree.leaves(jax.jit(lambda: function())()))
     return max(np.max(abs(rounded - exact) / (1 + abs(exact))) for exact, rounded in zip(*results, strict=True))
 
