@@ -5,6 +5,7 @@ import functools
 import logging
 import pkgutil
 import shlex
+import signal
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -20,6 +21,9 @@ EXTRAS = {
 }
 """The extras of pyproject.toml. Messages name the packages, since jtrain itself may not be on a package index."""
 
+STOP_SIGNALS = [x for x in signal.Signals if x.name[3:] in ("INT", "TERM", "HUP", "USR1", "USR2", "XCPU")]
+"""The signals on which a run saves and raises `Interrupted`. Windows has only the first two."""
+
 
 class InputError(Exception):
     """A mistake in a config, a file or a command. The message names the place, the cause and the remedy."""
@@ -27,6 +31,14 @@ class InputError(Exception):
 
 class TrainingError(Exception):
     """A run cannot go on, because it diverged or cannot write. Its earlier checkpoints are intact."""
+
+
+class OutOfMemoryError(TrainingError, MemoryError):
+    """The host or a device has run out of memory."""
+
+
+class LostInputError(InputError):
+    """An input that was intact when the data was checked can no longer be used. `data.skip_bad_rows` skips it."""
 
 
 class BadInputError(Exception):

@@ -16,13 +16,15 @@ from pathlib import Path
 from typing import Any
 
 import jtrain.recipes
+from jtrain.commands.flags import complete_switches, split_overrides
+from jtrain.commands.output import drop_unwritable_output, print_message, print_result, print_row
 from jtrain.config.files import describe_config, find_run, shipped_configs
 from jtrain.errors import InputError, Interrupted, TrainingError
+from jtrain.runtime import memory
 from jtrain.runtime.plugins import skipping_idle_cuda
 
 logger = logging.getLogger("jtrain.main")
 
-_OVERRIDE = "--config."
 _RESULTS = "predictions.jsonl"
 
 
@@ -40,29 +42,34 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.path.append(os.getcwd())
     try:
         given = list(sys.argv[1:] if arguments is None else arguments)
-        with contextlib.nullcontext() if given[:1] == ["check"] else skipping_idle_cuda():
+        with (
+            contextlib.nullcontext() if given[:1] == ["check"] else skipping_idle_cuda(),
+            memory.explaining("running the command"),
+        ):
             _run(given)
     except (InputError, TrainingError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print_message(f"Error: {error}")
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as stop:
-        print(str(stop) or "Interrupted.", file=sys.stderr)
+        print_message(str(stop) or "Interrupted.")
         return 128 + (stop.signal_number if isinstance(stop, Interrupted) else signal.SIGINT)
-    except BrokenPipeError:
-        # The reader, such as `head`, has closed the pipe. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader, such as `head`, has closed the pipe.
         return 1
+    finally:
+        drop_unwritable_output()
     return 0
 
 
 def _run(given: list[str]) -> None:
-    rest, overrides = _split_overrides(_complete_switches(given) if given[:1] == ["predict"] else given)
+    end = given.index("--") if "--" in given else len(given)
+    given, literal = given[:end], given[end:]
+    rest, overrides = split_overrides(complete_switches(given) if given[:1] == ["predict"] else given)
     if (rest and rest[0].startswith("--") and rest[0] != "--help") or (overrides and not rest):
         rest = ["train", *rest]
     if rest[:1] == ["predict"]:
-        rest, flags = _split_overrides(rest, "--", but=("--", "--checkpoint", "--help"))
+        rest, flags = split_overrides(rest, "--", but=("--checkpoint", "--help"))
         overrides |= {f"predict.{name}": value for name, value in flags.items()}
-    options = _parser().parse_args(rest)
+    options = _parser().parse_args(rest + literal)
     with contextlib.nullcontext() if options.command in (_list, _check) else _tuned_process():
         options.command(options, overrides)
 
@@ -130,41 +137,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _split_overrides(
-    arguments: Sequence[str], prefix: str = _OVERRIDE, but: Sequence[str] = ()
-) -> tuple[list[str], dict[str, Any]]:
-    """Take the flags that begin with `prefix` out of the arguments, and return the rest and the flags' values."""
-    rest, overrides = [], {}
-    remaining = iter(arguments)
-    for argument in remaining:
-        if not argument.startswith(prefix) or argument.partition("=")[0] in but:
-            rest.append(argument)
-            continue
-        key, has_value, value = argument.removeprefix(prefix).partition("=")
-        if not has_value and (value := next(remaining, "--")).startswith("--"):
-            raise InputError(f"{argument} has no value. Write {argument}=VALUE.")
-        overrides[key] = value
-    return rest, overrides
-
-
-def _complete_switches(arguments: Sequence[str]) -> list[str]:
-    """Give `predict`'s boolean flags the value True where they have none, as in `--maps scan.png`."""
-    # RUN comes first, unless flags precede it. Then it is the first argument that is a run folder.
-    runs = (x for x in arguments[1:] if os.path.isfile(os.path.join(os.path.expanduser(x), "config.json")))
-    run = arguments[1] if arguments[1:] and not arguments[1].startswith("-") else next(runs, None)
-    if not run or "--help" in arguments or all("=" in x for x in arguments if x.startswith("--")):
-        return list(arguments)
-    from jtrain.config.loading import BOOLEANS, resolve_config
-    from jtrain.schema.types import base_types
-    from jtrain.storage.run_folder import RunFolder
-
-    keys = resolve_config(RunFolder(run).read_record().config).keys
-    booleans = [name for name, key in keys.items() if name.startswith("predict.") and bool in base_types(key.hint)]
-    switches = {flag for name in booleans for flag in (_OVERRIDE + name, name.replace("predict.", "--", 1))}
-    pairs = zip(arguments, [*arguments[1:], ""], strict=True)
-    return [f"{x}=True" if x in switches and after.lower() not in BOOLEANS else x for x, after in pairs]
-
-
 def _tuned_process() -> contextlib.AbstractContextManager[None]:
     from PIL import Image
 
@@ -189,12 +161,6 @@ def _load(options: argparse.Namespace, overrides: dict[str, Any]) -> "jtrain.Run
     return run
 
 
-def _print(row: dict[str, Any]) -> None:
-    from jtrain.storage.run_folder import json_line
-
-    print(json_line(row), flush=True)
-
-
 def _train(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     config = jtrain.get_config(options.config, overrides | ({"profile": True} if options.profile else {}))
     jtrain.train(config, _workdir(options, config))
@@ -202,13 +168,13 @@ def _train(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 
 def _evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     results = options.predictions or os.path.join(options.run, _RESULTS)
-    _print(_load(options, overrides).evaluate(results, split=options.split))
+    print_row(_load(options, overrides).evaluate(results, split=options.split))
 
 
 def _predict(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     failures, first = 0, ""
     for row in _load(options, overrides).stream(options.inputs):
-        _print(row)
+        print_row(row)
         if "error" in row:
             failures, first = failures + 1, first or f"{row['input']} {row['error']}"
     if failures:
@@ -220,7 +186,7 @@ def _preview(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     from jtrain.commands.preview import preview
 
     config = jtrain.get_config(options.config, overrides)
-    print(preview(config, _workdir(options, config)))
+    print_result(preview(config, _workdir(options, config)))
 
 
 def _import(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
@@ -246,20 +212,20 @@ def _check(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     # The target comes first. A user's config may start JAX, and a tuned process would not load the GPU compiler.
     target = find_target(options.target, options.devices)
     with _tuned_process():
-        _print({"target": options.target} | check(jtrain.get_config(options.config, overrides), target))
+        print_row({"target": options.target} | check(jtrain.get_config(options.config, overrides), target))
 
 
 def _show(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     from jtrain.commands.show import show
 
-    print("\n".join(show(options.config, overrides)))
+    print_result("\n".join(show(options.config, overrides)))
 
 
 def _list(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     _refuse_overrides("list", overrides)
     configs = shipped_configs()
     for name, file in configs.items():
-        print(name.ljust(max(map(len, configs)) + 1), describe_config(file).splitlines()[0])
+        print_result(name.ljust(max(map(len, configs)) + 2) + describe_config(file).splitlines()[0])
 
 
 def _compare(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
@@ -271,7 +237,7 @@ def _compare(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 
     runs = [*map(read_run, options.runs)]
     chart, (folder, name) = draw_chart(runs, options.metric), os.path.split(options.chart)
-    print(tabulate(runs), flush=True)
+    print_result(tabulate(runs))
     print(f"Chart: {RunFolder(folder or '.').write(name, chart)}", file=sys.stderr)
 
 

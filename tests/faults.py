@@ -3,13 +3,16 @@
 A test that sent its signals from outside would race with the run. These come at a fixed point on any machine.
 """
 
+import itertools
 import json
 import logging
 import os
 import re
 import signal
 import threading
+import time
 
+from jtrain import InputError
 from tests import toy
 from tests.support import flags, start
 
@@ -38,6 +41,32 @@ def fail_in(method):
     setattr(toy.Toy, method, fail)
 
 
+def signal_in_evaluation(number, step):
+    """The signal comes once the checkpoint is complete, and the evaluation never ends by itself."""
+    score = toy.Toy.score
+
+    def stuck(self, source, outputs):
+        if outputs[0]["step"] == step:
+            while not os.path.exists(os.path.join(os.environ["RUN"], "checkpoints", str(step))):
+                time.sleep(0.01)
+            signal.raise_signal(number)
+            threading.Event().wait()
+        return score(self, source, outputs)
+
+    toy.Toy.score = stuck
+
+
+def lose_input(after):
+    example, calls = toy.Sequences.example, itertools.count()
+
+    def failing(self, index, rng):
+        if rng is not None and next(calls) >= after:
+            raise InputError("An input is gone.")
+        return example(self, index, rng)
+
+    toy.Sequences.example = failing
+
+
 def leave_unlisted(name):
     """As on a network file system, whose listings may be stale."""
     listdir = os.listdir
@@ -53,7 +82,7 @@ def shorten_lease(seconds):
 def start_faulty(folder, keys, faults=(), **options):
     """Start training with these faults, each a function's name and its arguments."""
     arguments = f"--config={__file__}", f"--workdir={folder}", *flags(keys)
-    return start(*arguments, env={"FAULTS": json.dumps(list(faults))}, **options)
+    return start(*arguments, env={"FAULTS": json.dumps(list(faults)), "RUN": str(folder)}, **options)
 
 
 def get_config():

@@ -1,17 +1,21 @@
 """`jtrain compare`: a table of several runs' best scores and of the keys in which they differ, and a chart."""
 
 import io
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
 from jtrain.config.loading import resolve_config
+from jtrain.contract.dataset_recipe import DatasetRecipe
 from jtrain.errors import InputError, nearest
 from jtrain.reporting.console import format_number, is_detail
 from jtrain.reporting.logs import Row, read_rows
 from jtrain.reporting.report import style_curves
 from jtrain.storage.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 _LONGEST_CELL = 40
 
@@ -24,6 +28,8 @@ class RunSummary(NamedTuple):
     rows: list[Row]
     best: Row
     """The evaluation of the best checkpoint, if there has been any."""
+    scored_on: tuple
+    """What identifies the examples that it was scored on."""
 
 
 def read_run(name: str) -> RunSummary:
@@ -34,13 +40,33 @@ def read_run(name: str) -> RunSummary:
     config = resolve_config(record.config)
     criterion = config.criterion("checkpoint", config.create_recipe(record.assets))
     evaluations = {row["step"]: row for row in rows if row["split"] == "valid"}
-    return RunSummary(name, config.values, rows, evaluations[criterion.rank(evaluations)[0]] if evaluations else {})
+    best = evaluations[criterion.rank(evaluations)[0]] if evaluations else {}
+    fingerprint = next((x for name, x in record.data.items() if name != "train"), None)
+    # A user's recipe may give nothing but its size as its fingerprint.
+    paths = (
+        () if issubclass(config.recipe_class, DatasetRecipe) else (config.settings.data.valid or config.training_paths,)
+    )
+    return RunSummary(name, config.values, rows, best, (fingerprint, best.get("count"), repr(paths)))
+
+
+def _label_data(runs: Sequence[RunSummary]) -> list[str]:
+    """Number the runs' validation sets, and warn, if they differ. Otherwise return nothing."""
+    kinds = list(dict.fromkeys(run.scored_on for run in runs if run.best))
+    if len(kinds) < 2:
+        return []
+    logger.warning(
+        "These runs were scored on different data, so their metrics cannot be compared. (Runs of different format "
+        "versions always seem so.) Score them on one set with: jtrain eval RUN --config.data.valid=DATA"
+    )
+    return [f"set {kinds.index(run.scored_on) + 1}" if run.best else "" for run in runs]
 
 
 def tabulate(runs: Sequence[RunSummary]) -> str:
     """Return Markdown with a column for each run. A key is listed if the runs that have it disagree."""
     metrics = dict.fromkeys(name for run in runs for name in run.best if name != "split" and not is_detail(name))
     lines = [["", *(run.name for run in runs)], ["last step", *(format_number(run.rows[-1]["step"]) for run in runs)]]
+    if labels := _label_data(runs):
+        lines.append(["scored on different data", *labels])
     for name in metrics:
         cells = [format_number(run.best[name]) if name in run.best else "" for run in runs]
         lines.append(["best step" if name == "step" else name, *cells])

@@ -3,9 +3,11 @@
 import logging
 
 from jtrain.config.loading import ConfigLike
-from jtrain.data.formats.images import encode_png
+from jtrain.data.formats.images import decode, encode_png
 from jtrain.data.pipeline.batches import BatchReader
-from jtrain.reporting.pictures import Gallery, draw_contact_sheet
+from jtrain.errors import BadInputError, InputError
+from jtrain.reporting.pictures import SHEET_COLOUR, Gallery, can_draw, draw_contact_sheet
+from jtrain.reporting.report import render_galleries
 from jtrain.storage.run_folder import PathLike, RunFolder
 from jtrain.training.job import Job
 
@@ -16,7 +18,7 @@ _EXAMPLES_PER_BATCH = 12
 
 
 def preview(config: ConfigLike, workdir: PathLike) -> str:
-    """Write preview.png, with augmentation and padding, and return its path."""
+    """Write preview.png, with augmentation and padding, and return its path. A page shows labels that it cannot."""
     job = Job(config, check_start=False)
     logger.info("Data: %s", job.summary()["Data"])
     read = BatchReader(job.training, job.plan, range(_EXAMPLES_PER_BATCH), job.config.settings.seed)
@@ -26,4 +28,22 @@ def preview(config: ConfigLike, workdir: PathLike) -> str:
         examples = [{name: x[row] for name, x in batch.items()} for row in range(batch["mask"].sum())]
         title = f"Step {step + 1}: {len(examples)} of its {len(job.plan[step])} examples"
         galleries.append(Gallery(title, [job.recipe.picture(example) for example in examples]))
-    return RunFolder(RunFolder(workdir).path).write("preview.png", encode_png(draw_contact_sheet(galleries)))
+    sheet = draw_contact_sheet(galleries, undrawable="(see preview.html)")
+    files = {"preview.png": encode_png(sheet)}
+    if not all(can_draw(text) for gallery in galleries for x in gallery.pictures for text in x.captions.values()):
+        files["preview.html"] = render_galleries("Preview", galleries)
+    folder = RunFolder(RunFolder(workdir).path)
+    for file in (folder.path / name for name in files):
+        if file.exists() and not _is_preview(file.read_bytes()):
+            raise InputError(f"jtrain did not write {file}, and would replace it. Move it, or name another --workdir.")
+    picture, *pages = (folder.write(name, content) for name, content in files.items())
+    for page in pages:
+        logger.warning("The picture's font lacks some of these labels' characters. Open %s to see them.", page)
+    return picture
+
+
+def _is_preview(content: bytes) -> bool:
+    try:
+        return decode(content).getpixel((0, 0)) == SHEET_COLOUR
+    except BadInputError:
+        return "<title>Preview · jtrain</title>".encode() in content

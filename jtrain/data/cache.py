@@ -26,7 +26,7 @@ from jtrain.errors import BadInputError, warn_once
 
 logger = logging.getLogger(__name__)
 
-VERSION = 2
+VERSION = 3
 """Raise this when any cached computation changes its result."""
 
 _SCAN_CHUNK = 64

@@ -36,6 +36,10 @@ class Dataset(abc.ABC):
     """The path that it was read from, or `DEMO`."""
     bad_rows: Sequence[BadRow] = ()
 
+    def misread_rows(self) -> Sequence[BadRow]:
+        """Return the bad rows that format version 1 trained on. A run that began then keeps them, with a warning."""
+        return ()
+
     @abc.abstractmethod
     def __len__(self) -> int: ...
 

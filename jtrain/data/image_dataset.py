@@ -11,8 +11,8 @@ from jtrain.data.bad_rows import BadRow
 from jtrain.data.dataset import Dataset, Digests, GroupKeys, Rows
 from jtrain.data.formats import images
 from jtrain.data.image_cache import Pixels
-from jtrain.data.image_loader import UNCHANGED, ImageLoader, ImageScan, Transform
-from jtrain.errors import BadInputError, InputError
+from jtrain.data.image_loader import UNCHANGED, Flaw, ImageLoader, ImageScan, Transform
+from jtrain.errors import BadInputError, LostInputError
 
 
 class ImageDataset(Dataset):
@@ -63,6 +63,14 @@ class ImageDataset(Dataset):
     def bad_row(self, row: int, cause: str) -> BadRow:
         return BadRow(self.origin, row + 1 if self.line_numbers is None else int(self.line_numbers[row]), cause, row)
 
+    def misread_rows(self) -> list[BadRow]:
+        cause = "has several pages, and only one label; save each page as a file of its own"
+        return self.rows_with(self.scan.flaws & Flaw.SEVERAL_PAGES, cause)
+
+    def rows_with(self, has_fault: np.ndarray, cause: str) -> list[BadRow]:
+        """Return a bad row for each image that has a fault. `cause` follows the image's name."""
+        return [self.bad_row(row, f"{self.names[row]} {cause}") for row in np.flatnonzero(has_fault).tolist()]
+
     def place(self, row: int) -> str:
         return self.bad_row(row, "").place
 
@@ -72,5 +80,5 @@ class ImageDataset(Dataset):
     def group_keys_v1(self, rows: Rows) -> GroupKeys:
         return self.scan.crc32s[rows]
 
-    def _no_longer_intact(self, row: int, error: BadInputError) -> InputError:
-        return InputError(f"{self.place(row)}: {self.names[row]} {error}. It was intact when checked.")
+    def _no_longer_intact(self, row: int, error: BadInputError) -> LostInputError:
+        return LostInputError(f"{self.place(row)}: {self.names[row]} {error}. It was intact when checked.")

@@ -1,16 +1,32 @@
 """`ImageLoader`: decoding, cropping and resizing each image once, in the scan that checks it."""
 
+import enum
 import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int, UInt32, UInt64
+from jaxtyping import Int, UInt8, UInt32, UInt64
 from PIL import Image
 
 from jtrain.data import cache
 from jtrain.data.formats import images
 from jtrain.data.image_cache import ImageCache, Pixels
+
+
+class Flaw(enum.IntFlag):
+    """What may make an image unfit to train on, although it decodes."""
+
+    SEVERAL_PAGES = 1
+    BLANK = 2
+    BLANK_IN_GREY = 4
+
+
+def find_flaws(image: Image.Image) -> Flaw:
+    """Tell whether an image is blank, or has a picture that converting to grey would all but erase."""
+    if (contrast := images.contrast(image)) < images.MIN_CONTRAST:
+        return Flaw.BLANK
+    return Flaw.BLANK_IN_GREY if image.mode != "L" and 10 * images.contrast(image.convert("L")) < contrast else Flaw(0)
 
 
 class ImageScan(NamedTuple):
@@ -21,6 +37,14 @@ class ImageScan(NamedTuple):
     digests: UInt64[np.ndarray, " n"]
     crc32s: UInt32[np.ndarray, " n"]
     """What identified an image in format version 1. Only runs that began in that version use them."""
+    flaws: UInt8[np.ndarray, " n"]
+
+    @classmethod
+    def flawless(
+        cls, sizes: Int[np.ndarray, "n 2"], digests: UInt64[np.ndarray, " n"], crc32s: UInt32[np.ndarray, " n"]
+    ) -> "ImageScan":
+        """Describe images that jtrain has drawn, or checked when it packed them."""
+        return cls(sizes, digests, crc32s, np.zeros(len(sizes), np.uint8))
 
 
 class Transform(NamedTuple):
@@ -67,14 +91,18 @@ class ImageLoader:
         `read` may run in worker processes. `stamps` are those of `cache.scan`: without them, the scan is not cached.
         """
 
-        def measure(row: int) -> tuple[tuple[int, int], int, int]:
+        def measure(row: int) -> tuple[tuple[int, int], int, int, int]:
             content = read(row)
-            image, digest = self.crop.apply(images.decode(content)), cache.digest(content)
+            whole = images.decode(content)
+            image, digest = self.crop.apply(whole), cache.digest(content)
             if self._caches:
                 self.prepare(digest, image)
-            return image.size, digest, zlib.crc32(content)
+            flaws = find_flaws(whole) | (Flaw.SEVERAL_PAGES if images.find_pages(content)[1:] else 0)
+            return image.size, digest, zlib.crc32(content), int(flaws)
 
-        scan = ImageScan(np.zeros((count, 2), np.int32), np.zeros(count, np.uint64), np.zeros(count, np.uint32))
+        scan = ImageScan.flawless(
+            np.zeros((count, 2), np.int32), np.zeros(count, np.uint64), np.zeros(count, np.uint32)
+        )
         return scan, cache.scan(f"images {self.crop.name} {origin}", origin, scan, measure, stamps, self.workers)
 
     def scan_files(self, paths: Sequence[str], origin: str) -> tuple[ImageScan, dict[int, str]]:

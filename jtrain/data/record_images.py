@@ -71,9 +71,11 @@ class StoreContents:
         """Return the scan of these rows, by default all, and the causes of its failures by position in `rows`."""
         rows = np.arange(len(self._store)) if rows is None else rows
         if (sizes := self._index.get(_sizes_column(loader.crop))) is not None:
-            return ImageScan(sizes[rows], self._index["digests"][rows], self._index["crc32s"][rows]), {}
+            return ImageScan.flawless(sizes[rows], self._index["digests"][rows], self._index["crc32s"][rows]), {}
         if self._index:
-            logger.warning("Another version of jtrain packed %s, so it is scanned. Pack it again.", self._origin)
+            logger.warning(
+                "%s was packed by another version of jtrain, or for other crops, so it is scanned.", self._origin
+            )
         read = _ReadAhead(functools.partial(_read_images, self._store), rows)
         return loader.scan(len(rows), read, self._origin, self._store.stamps()[rows])
 

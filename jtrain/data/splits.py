@@ -37,6 +37,9 @@ class Split(Generic[DatasetT]):
     def __len__(self) -> int:
         return len(self.rows)
 
+    def place(self, position: int) -> str:
+        return self.dataset.place(int(self.rows[position]))
+
     def select(self, positions: np.ndarray | slice) -> Self:
         """Keep part of the split, chosen as one indexes an array."""
         return dataclasses.replace(self, rows=self.rows[positions])
@@ -63,6 +66,11 @@ class SplitSource(Source, Generic[DatasetT]):
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @functools.cached_property
+    def lost_rows(self) -> set[int]:
+        """The examples that have been skipped because they could no longer be read."""
+        return set()
 
     def examples(self, indices: Sequence[int], rngs: Sequence[np.random.Generator | None]) -> list[Example]:
         """Return the examples of one batch. Override it if they can be read together."""
@@ -104,9 +112,9 @@ class Splits(Generic[DatasetT]):
         """Return all good rows of the data set at `data.NAME`, before any are held out."""
         if name not in self._usable:
             dataset, skip = self.dataset(name), self._config.skip_bad_rows
-            bad_rows = list(dataset.bad_rows)
+            bad_rows = self._bad_rows(dataset)
             if bad_rows and not skip and name == "train" and self._config.valid:
-                bad_rows += self.dataset("valid").bad_rows  # The run stops here, so list all that needs fixing.
+                bad_rows += self._bad_rows(self.dataset("valid"))  # The run stops here, so list all that needs fixing.
             self._usable[name] = Split(name, dataset, np.arange(len(dataset))).without(bad_rows, skip)
         return self._usable[name]
 
@@ -133,6 +141,14 @@ class Splits(Generic[DatasetT]):
                     warn_of_overlap(self.usable(name), test)
             except InputError:
                 logger.info("data.%s cannot be read, so the test data is not checked against it.", name)
+
+    def _bad_rows(self, dataset: DatasetT) -> list[BadRow]:
+        misread = dataset.misread_rows()
+        if self._holdout_version > 1:
+            return [*dataset.bad_rows, *misread]
+        if misread:
+            logger.warning("A new run would refuse these rows:\n  %s", list_some(map(str, misread), separator="\n  "))
+        return list(dataset.bad_rows)
 
     @functools.cached_property
     def _is_held_out(self) -> Bool[np.ndarray, " rows"]:

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +13,14 @@ from jtrain.contract.checks import checked_infer, checked_loss
 from jtrain.contract.per_device import ROWS, WHOLE, per_device
 from jtrain.contract.recipe import TUNED, Batch, Outputs, Recipe, Row, Step, Variables
 from jtrain.contract.terms import MetricAccumulator, Terms
-from jtrain.data.pipeline.batches import BatchReader, stack
+from jtrain.data.pipeline.batches import BatchReader, share_small_buckets, stack
 from jtrain.data.pipeline.plan import plan_prediction, plan_single_pass
-from jtrain.data.pipeline.prefetch import prefetch
 from jtrain.data.source import Example, Source
+from jtrain.errors import LostInputError, warn_once
 from jtrain.nn.collectives import sum_over_devices
+from jtrain.reporting.console import counting
 from jtrain.reporting.pictures import Gallery
+from jtrain.runtime import memory
 from jtrain.runtime.devices import Devices
 
 
@@ -43,7 +45,6 @@ class Evaluation(NamedTuple):
     metrics: dict[str, float]
     sets: dict[str, tuple[Source, Outputs]]
     """Each set, with the outputs that it was scored on."""
-    results: list[Row]
     galleries: list[Gallery]
     tuned: Example
     """The values of the collection `tuned` that were used."""
@@ -59,6 +60,7 @@ class Evaluator:
         self._infer = devices.jit(functools.partial(per_device, infer, recipe=recipe, results=ROWS), devices.by_rows)
         self._read_tuned = devices.jit(lambda variables: variables[TUNED])
 
+    @memory.explaining("evaluating")
     def evaluate(
         self,
         variables: Variables,
@@ -66,25 +68,28 @@ class Evaluator:
         limit: int | None = None,
         tune: bool = False,
         draw: bool = False,
-        itemise: bool = False,
+        write_rows: Callable[[Iterable[Row]], None] | None = None,
+        poll: Callable[[], None] = lambda: None,
     ) -> Evaluation:
         """Score each example of each source once, or `limit` of them. Every host gets the same result.
 
-        With `tune`, the recipe first fits its tuned values to the first source. `draw` asks for its galleries, and
-        `itemise` for its row about each example. One set's hooks all run before the next set's.
+        With `tune`, the recipe first fits its tuned values to the first source. `draw` asks for its galleries.
+        `write_rows` is given each set's rows about its examples, one at a time. `poll` is called after each batch, and
+        may raise. One set's hooks all run before the next set's.
         """
-        result = Evaluation({}, {}, [], [], self._tuned(variables))
+        result = Evaluation({}, {}, [], self._tuned(variables))
         for name, source in sources.items():
-            sums, outputs = self._pass_over(variables, source, limit)
+            sums, outputs = self._pass_over(variables, source, limit, poll)
             if tune and not result.sets:
                 result.tuned.update(self.recipe.tune(source, outputs))
             outputs = {index: output | result.tuned for index, output in outputs.items()}
             metrics = sums.means(with_loss_parts=False) | self.recipe.score(source, outputs) | {"count": len(outputs)}
             for metric, value in metrics.items():
                 result.metrics[f"{name}/{metric}" if metric in result.metrics else metric] = np.asarray(value).item()
-            for row in self.recipe.results(source, outputs) if itemise else ():
-                result.results.append({"set": name} | row if len(sources) > 1 else row)
-            for gallery in self.recipe.figures(source, outputs) if draw else ():
+            if write_rows:
+                label = {"set": name} if len(sources) > 1 else {}
+                write_rows(label | row for row in self.recipe.results(source, outputs))
+            for gallery in self._draw(source, outputs) if draw else ():
                 title = f"{name}/{gallery.title}" if result.sets else gallery.title
                 result.galleries.append(Gallery(title, gallery.pictures))
             result.sets[name] = source, outputs
@@ -103,27 +108,44 @@ class Evaluator:
             in_flight.append((self._infer(variables, self.devices.put(batch)), indices))
             # The host reads the previous batch's outputs, so that the device always has work queued.
             if len(in_flight) > 1:
-                outputs |= self._by_index(*in_flight.pop(0))
+                outputs |= self._fetch_rows(*in_flight.pop(0))
         for last in in_flight:
-            outputs |= self._by_index(*last)
+            outputs |= self._fetch_rows(*last)
         tuned = self._tuned(variables)
         return [outputs[index] | tuned for index in range(len(examples))]
 
     def _tuned(self, variables: Variables) -> Example:
         return jax.device_get(self._read_tuned(variables)) if TUNED in variables else {}
 
-    def _pass_over(self, variables: Variables, source: Source, limit: int | None) -> tuple[MetricAccumulator, Outputs]:
+    def _draw(self, source: Source, outputs: Outputs) -> list[Gallery]:
+        try:
+            return self.recipe.figures(source, outputs)
+        except LostInputError as error:  # Scoring may not have needed the file, thanks to the cache.
+            warn_once(f"{error} The report has no pictures.")
+            return []
+
+    def _pass_over(
+        self, variables: Variables, source: Source, limit: int | None, poll: Callable[[], None]
+    ) -> tuple[MetricAccumulator, Outputs]:
         plan, sums = plan_single_pass(source.buckets(), self.batch_size, limit), MetricAccumulator()
         outputs: dict[int, Example] = {}
-        reader = BatchReader(source, plan, self.devices.share(self.batch_size))
-        with prefetch(reader, range(len(plan)), self.recipe.config.data.workers, self.devices.put) as batches:
+        data, share = self.recipe.config.data, self.devices.share
+        small = share_small_buckets(source, self.batch_size, share)
+        reader = BatchReader(source, plan, share(self.batch_size), None, bool(data.get("skip_bad_rows")), small)
+        with (
+            counting("Evaluating", sum(map(len, plan))) as advance,
+            reader.prefetch(range(len(plan)), data.workers, self.devices.put) as batches,
+        ):
             for indices, batch in zip(plan, batches, strict=True):
                 terms, batch_outputs = self._eval_step(variables, batch)
                 sums.add(jax.device_get(terms))
-                outputs |= self._by_index(batch_outputs, indices)
+                outputs |= self._fetch_rows(batch_outputs, indices, batch["mask"])
+                advance(len(indices))
+                poll()
         return sums, dict(sorted(outputs.items()))
 
-    def _by_index(self, outputs: Mapping[str, Any], indices: np.ndarray) -> dict[int, Example]:
-        """Split a batch's outputs into its real rows, which come before the padding."""
-        outputs = self.devices.fetch(outputs)
-        return {int(index): {name: x[row] for name, x in outputs.items()} for row, index in enumerate(indices)}
+    def _fetch_rows(self, outputs: Mapping[str, Any], indices: np.ndarray, mask: Any = None) -> dict[int, Example]:
+        """Split a batch's outputs into its real rows, which come before the padding. Leave out any that are masked."""
+        outputs, mask = self.devices.fetch((outputs, mask))
+        rows = range(len(indices)) if mask is None else np.flatnonzero(mask)
+        return {int(indices[row]): {name: x[row] for name, x in outputs.items()} for row in rows}

@@ -1,12 +1,13 @@
 """The loop that every built-in recipe's `predict` uses."""
 
+import io
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from jtrain.contract.recipe import Infer, Row
 from jtrain.data.source import Example
-from jtrain.errors import BadInputError
+from jtrain.errors import BadInputError, InputError
 
 Item = TypeVar("Item")
 
@@ -17,6 +18,18 @@ class Request(NamedTuple):
     example: Example
     describe: Callable[[Example], Row]
     """Turns the model's outputs for this example into the fields of its row."""
+
+
+def is_file_content(item: Any) -> bool:
+    """Tell whether an input is a file's bytes, or an open file."""
+    return isinstance(item, bytes | bytearray | memoryview) or callable(getattr(item, "read", None))
+
+
+def read_content(item: Any) -> bytes:
+    """Return the bytes of such an input. A file is read from where it stands, and is left open."""
+    if isinstance(item, io.TextIOBase):
+        raise InputError('An open file must be binary. Open it with the mode "rb".')
+    return bytes(item.read() if hasattr(item, "read") else item)
 
 
 def predict_in_order(

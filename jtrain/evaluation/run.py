@@ -1,5 +1,6 @@
 """`Run`, a trained model, and `load`, which opens one from a run folder or an export."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -9,7 +10,6 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
-from etils import epath
 from ml_collections import ConfigDict
 
 from jtrain.config.loading import resolve_config
@@ -19,14 +19,16 @@ from jtrain.contract.dataset_recipe import DatasetRecipe
 from jtrain.contract.recipe import Row
 from jtrain.data.source import Source
 from jtrain.data.splits import matches_fingerprint
-from jtrain.errors import InputError, TrainingError
+from jtrain.errors import InputError
 from jtrain.evaluation.evaluator import Evaluator
+from jtrain.evaluation.prediction import is_file_content
 from jtrain.logging_guard import keep_root_logger
-from jtrain.runtime import hosts
+from jtrain.runtime import hosts, memory
 from jtrain.runtime.devices import Devices
 from jtrain.schema.keys import Role, build_section, flatten
 from jtrain.storage import checkpoints, weights
-from jtrain.storage.run_folder import PathLike, RunFolder, RunRecord, json_line, write_atomically
+from jtrain.storage.outputs import writing_rows
+from jtrain.storage.run_folder import PathLike, RunFolder, RunRecord, write_atomically
 from jtrain.storage.weights import Variables, Weights
 
 logger = logging.getLogger(__name__)
@@ -64,13 +66,13 @@ class Run:
 
         The recipe's page says what an input may be. One that cannot be read gets a row with `error`.
         """
-        is_many = isinstance(inputs, Iterable) and not isinstance(inputs, str | bytes | np.ndarray | Mapping)
-        return list(self.stream(inputs if is_many and not isinstance(inputs, os.PathLike) else [inputs]))
+        is_one = isinstance(inputs, str | np.ndarray | Mapping | os.PathLike) or is_file_content(inputs)
+        return list(self.stream(inputs if isinstance(inputs, Iterable) and not is_one else [inputs]))
 
     def stream(self, inputs: Iterable[Any]) -> Iterator[Row]:
         """Yield the rows of `predict` as they are ready, without holding all inputs in memory."""
         self._follow_config()
-        with checks.reporting_user_errors(type(self._recipe)):
+        with checks.reporting_user_errors(type(self._recipe)), memory.explaining("predicting"):
             yield from self._recipe.predict(inputs, functools.partial(self._evaluator.infer, self._variables))
 
     def evaluate(
@@ -87,12 +89,14 @@ class Run:
         self._follow_config()
         with keep_root_logger(), checks.reporting_user_errors(type(self._recipe)):
             evaluator, sources = self._test_sets() if split == "test" else (self._evaluator, self._validation_sets())
-            evaluation = evaluator.evaluate(self._variables, sources, itemise=predictions is not None)
+            with contextlib.ExitStack() as stack:
+                write_rows = (
+                    stack.enter_context(writing_rows(predictions)) if predictions and hosts.is_first() else None
+                )
+                evaluation = evaluator.evaluate(self._variables, sources, write_rows=write_rows)
             if isinstance(self._recipe, DatasetRecipe):
                 for scored in evaluation.sets.values():
                     hosts.on_first(functools.partial(self._recipe.write_results, *scored))
-            if predictions is not None and evaluation.results:
-                hosts.on_first(lambda: _write_results(predictions, evaluation.results))
         return evaluation.metrics
 
     def weights(self) -> Weights:
@@ -104,9 +108,8 @@ class Run:
         """Write a folder with all that `jtrain.load` needs, and any programs that run the model without jtrain."""
         self._follow_config()
         target, tensors = RunFolder(folder), self.weights()
-        write_export(target, dataclasses.replace(self._record, config=self._config.for_saving(), data={}), tensors)
-        for name, content in self._recipe.programs(tensors):
-            logger.info("Wrote %s.", target.write(name, content))
+        record = dataclasses.replace(self._record, config=self._config.for_saving(), data={})
+        write_export(target, record, tensors, self._recipe.programs(tensors))
 
     def _follow_config(self) -> None:
         """Take up what the user has assigned to `config`, as in `run.config.predict.question = "..."`."""
@@ -144,6 +147,7 @@ class Run:
 
 
 @keep_root_logger()
+@memory.explaining("making the model")
 def load(
     folder: PathLike,
     *,
@@ -184,24 +188,18 @@ def load(
     return Run(config, record, Evaluator(recipe, devices, config.settings.batch_size), variables, step)
 
 
-def write_export(folder: RunFolder, record: RunRecord, tensors: Weights) -> None:
-    """Write weights and their record as a folder that `load` opens. It never replaces another model."""
+def write_export(
+    folder: RunFolder, record: RunRecord, tensors: Weights, programs: Iterable[tuple[str, bytes]] = ()
+) -> None:
+    """Write weights, their record and any programs as a folder that `load` opens. It replaces no other files."""
     content = weights.to_safetensors(tensors)
     is_repeat = folder.weights_file.exists() and folder.weights_file.read_bytes() == content
     if not is_repeat and (folder.weights_file.exists() or folder.config_file.exists()):
         raise InputError(f"{folder} already holds another model. Name a new folder, or delete that one.")
+    files = dict(programs)
+    folder.check_ownership(record, files)
     write_atomically(folder.weights_file, content)
     folder.write_record(record)
     logger.info("Wrote %d tensors to %s.", len(tensors), folder)
-
-
-def _write_results(file: PathLike, rows: Iterable[Row]) -> None:
-    """Write the rows, or warn if that fails. The metrics are still useful where the folder is read-only."""
-    content = "".join(json_line(row) + "\n" for row in rows).encode(errors="backslashreplace")
-    try:
-        write_atomically(epath.Path(os.path.expanduser(file)), content)
-    except TrainingError as error:
-        cause = getattr(error.__cause__, "strerror", error.__cause__)
-        logger.warning("Cannot write %s (%s). Name another file with --predictions.", file, cause)
-    else:
-        logger.info("Wrote each example's result to %s.", file)
+    for name, program in files.items():
+        logger.info("Wrote %s.", folder.write(name, program))

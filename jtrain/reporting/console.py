@@ -1,14 +1,18 @@
 """Metrics and progress, as they are shown on stderr."""
 
+import contextlib
 import logging
 import math
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 
 from tqdm import tqdm
 
 from jtrain.runtime import hosts
 
 logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 10
 
 
 def is_detail(metric: str) -> bool:
@@ -27,6 +31,28 @@ def format_number(value: float | None) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
 
+@contextlib.contextmanager
+def counting(activity: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Show the progress of long work, as a bar on a terminal or a line now and then. Yield what advances it."""
+    done, began = 0, time.monotonic()
+    next_line = began + _SECONDS_BETWEEN_LINES
+
+    def advance(count: int) -> None:
+        nonlocal done, next_line
+        done += count
+        bar.update(count)
+        if done < total and (now := time.monotonic()) >= next_line:
+            logger.info("%s: %s of %s", activity, f"{done:,}", f"{total:,}", extra={"shown_elsewhere": not bar.disable})
+            next_line = now + max(_SECONDS_BETWEEN_LINES, (now - began) / 4)
+
+    with tqdm(desc=activity, total=total, leave=False, disable=None if _is_verbose() else True, delay=1) as bar:
+        yield advance
+
+
+def _is_verbose() -> bool:
+    return logger.isEnabledFor(logging.INFO) and not hosts.is_quiet()
+
+
 class Progress:
     """A bar on a terminal. Elsewhere, and in train.log, a plain line for each logged row."""
 
@@ -35,7 +61,7 @@ class Progress:
         self._bar = tqdm(
             initial=step,
             total=total,
-            disable=None if logger.isEnabledFor(logging.INFO) and not hosts.is_quiet() else True,
+            disable=None if _is_verbose() else True,
             leave=False,
             dynamic_ncols=True,
             bar_format="{n_fmt}/{total_fmt} |{bar}| {desc}",

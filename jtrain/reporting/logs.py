@@ -24,19 +24,21 @@ Row = dict[str, Any]
 class RunLogs:
     """Writes metrics to metrics.jsonl and TensorBoard, and keeps them in `rows`. Create one with `open_logs`.
 
-    On resume, rows logged after `resumed_step` are dropped, because those steps will run again.
+    On resume, rows logged after `resumed_step` are dropped, because those steps will run again. So is that step's
+    validation row, if its checkpoint `awaits_evaluation`.
 
     Objects in a cloud bucket cannot be appended to, so there the logs are written in `scratch` and `sync` uploads them.
     """
 
-    def __init__(self, folder: RunFolder, scratch: Path, resumed_step: int | None) -> None:
+    def __init__(self, folder: RunFolder, scratch: Path, resumed_step: int | None, awaits_evaluation: bool) -> None:
         self._folder = folder
         self._local = Path(folder.path) if folder.is_local else scratch
         self._metrics_file = self._local / "metrics.jsonl"
         self.text_file = self._local / "train.log"
         self.tensorboard = self._local / "tensorboard"
         first_new_step = 0 if resumed_step is None else resumed_step + 1
-        self.rows = [row for row in read_rows(folder) if row["step"] < first_new_step]
+        ends = {"valid": first_new_step - awaits_evaluation}
+        self.rows = [row for row in read_rows(folder) if row["step"] < ends.get(row["split"], first_new_step)]
         earlier_text = folder.path / "train.log"
         folder.write("metrics.jsonl", self._as_json_lines(self.rows))
         with writing(self._local):
@@ -84,11 +86,13 @@ class RunLogs:
 
 
 @contextlib.contextmanager
-def open_logs(folder: RunFolder, resumed_step: int | None, earlier_messages: str) -> Iterator[RunLogs]:
+def open_logs(
+    folder: RunFolder, resumed_step: int | None, earlier_messages: str, awaits_evaluation: bool = False
+) -> Iterator[RunLogs]:
     """Open a run's logs. While they are open, jtrain's messages go to train.log too, after `earlier_messages`."""
     with (
         tempfile.TemporaryDirectory() as scratch,
-        contextlib.closing(RunLogs(folder, Path(scratch), resumed_step)) as logs,
+        contextlib.closing(RunLogs(folder, Path(scratch), resumed_step, awaits_evaluation)) as logs,
     ):
         with writing(logs.text_file):
             stream = logs.text_file.open("a", encoding="utf-8", errors="backslashreplace")

@@ -10,6 +10,7 @@ from typing import TypeVar
 from PIL import Image, ImageDraw, ImageFont
 
 PADDING_COLOUR = (170, 185, 205)
+SHEET_COLOUR = (223, 230, 238)
 
 Item = TypeVar("Item")
 
@@ -45,6 +46,23 @@ def caption_font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(font_folder() / "DejaVuSans.ttf", size)
 
 
+def can_draw(text: str) -> bool:
+    """Tell whether the caption font has every character. It lacks Chinese and the Indic scripts, among others."""
+    return text.isascii() or all(ord(x) in _caption_characters() or not x.isprintable() for x in text)
+
+
+def legible(text: str, otherwise: str) -> str:
+    """Return the text or, if it would be drawn as empty boxes, `otherwise`."""
+    return text if can_draw(text) else otherwise
+
+
+@functools.cache
+def _caption_characters() -> frozenset[int]:
+    from matplotlib.ft2font import FT2Font
+
+    return frozenset(FT2Font(str(font_folder() / "DejaVuSans.ttf")).get_charmap())
+
+
 def evenly_spaced(items: Sequence[Item], count: int) -> Sequence[Item]:
     """Return up to `count` evenly spaced items."""
     return items[:: max(len(items) // count, 1)][:count]
@@ -58,19 +76,19 @@ def sample_and_worst(
     return [Gallery(title, [*map(draw, selected)]) for title, selected in chosen.items()]
 
 
-def draw_contact_sheet(galleries: Sequence[Gallery], min_width: int = 1200) -> Image.Image:
-    """Draw galleries on one image, from left to right and top to bottom."""
+def draw_contact_sheet(galleries: Sequence[Gallery], min_width: int = 1200, undrawable: str = "…") -> Image.Image:
+    """Draw galleries on one image, from left to right. A text that the font lacks is replaced by `undrawable`."""
     font = caption_font(14)
     gap, line_height = 12, 20
     width = max([min_width, *(picture.image.width + 2 * gap for gallery in galleries for picture in gallery.pictures)])
     placed: list[tuple[tuple[int, int], Image.Image | str]] = []
     bottom = 0
     for gallery in galleries:
-        title = textwrap.wrap(gallery.title, width // 9, max_lines=3)  # Few characters are wider than 9 pixels.
+        title = textwrap.wrap(legible(gallery.title, undrawable), width // 9, max_lines=3)  # Few letters pass 9 px.
         placed += [((gap, bottom + gap + row * line_height), line) for row, line in enumerate(title)]
         left, top = gap, bottom + gap + len(title) * line_height + gap // 2
         for picture in gallery.pictures:
-            captions = list(picture.captions.values())
+            captions = [legible(caption, undrawable) for caption in picture.captions.values()]
             cell_width = max([picture.image.width, *(int(font.getlength(caption)) for caption in captions)])
             if left > gap and left + cell_width + gap > width:
                 left, top = gap, bottom
@@ -78,7 +96,7 @@ def draw_contact_sheet(galleries: Sequence[Gallery], min_width: int = 1200) -> I
             placed.append(((left, top), picture.image))
             placed += [((left, caption_top + row * line_height), caption) for row, caption in enumerate(captions)]
             left, bottom = left + cell_width + gap, max(bottom, caption_top + len(captions) * line_height + gap)
-    sheet = Image.new("RGB", (width, bottom), "#dfe6ee")
+    sheet = Image.new("RGB", (width, bottom), SHEET_COLOUR)
     for position, content in placed:
         if isinstance(content, str):
             ImageDraw.Draw(sheet).text(position, content, "#10305a", font)

@@ -34,10 +34,8 @@ def write_report(
     `facts` fills the summary table at the top, and `rows` are those of metrics.jsonl. `gallery_step` is the step at
     which the `galleries` were made.
     """
-    environment = jinja2.Environment(loader=jinja2.PackageLoader("jtrain.reporting", ""), autoescape=True)
-    environment.filters |= {"number": format_number, "png": lambda image: _data_url("image/png", encode_png(image))}
     evaluations = [row for row in rows if row["split"] == "valid"]
-    page = environment.get_template("report.html.jinja").render(
+    page = _render(
         title=folder.path.name,
         facts=facts,
         config=config,
@@ -48,7 +46,18 @@ def write_report(
         galleries=galleries,
         gallery_step=gallery_step,
     )
-    folder.write(folder.report_file.name, page.encode(errors="backslashreplace"))
+    folder.write(folder.report_file.name, page)
+
+
+def render_galleries(title: str, galleries: Sequence[Gallery]) -> bytes:
+    """Return a page that has only pictures. A browser can draw their captions in any script."""
+    return _render(title=title, facts={}, galleries=galleries)
+
+
+def _render(**values: Any) -> bytes:
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("jtrain.reporting", ""), autoescape=True)
+    environment.filters |= {"number": format_number, "png": lambda image: _data_url("image/png", encode_png(image))}
+    return environment.get_template("report.html.jinja").render(**values).encode(errors="backslashreplace")
 
 
 def _metric_names(rows: Sequence[Row], excluded: set[str]) -> list[str]:

@@ -20,6 +20,7 @@ from tqdm import tqdm
 from jtrain.data.cache import cache_folder
 from jtrain.logging_guard import keep_root_logger
 from jtrain.runtime import hosts
+from jtrain.runtime.compiled_cache import tidy
 from jtrain.runtime.plugins import may_use_accelerator, skipping_idle_cuda
 
 # Options of glibc's `mallopt`, from malloc.h.
@@ -60,7 +61,8 @@ class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not (getattr(record, "shown_elsewhere", False) or hosts.is_quiet()):
             prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-            tqdm.write(prefix + record.getMessage(), sys.stderr)
+            with contextlib.suppress(OSError):  # The terminal may be closed, and the run must still save.
+                tqdm.write(prefix + record.getMessage(), sys.stderr)
 
 
 @contextlib.contextmanager
@@ -83,9 +85,10 @@ def _cache_compilations() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if jax.config.values["jax_compilation_cache_dir"] is None:
             # JAX opens its cache once, so it must be reset whenever the folder changes.
+            tidy(folder := cache_folder() / "compiled")
             compilation_cache.reset_cache()
             stack.callback(compilation_cache.reset_cache)
-            _set_option(stack, "jax_compilation_cache_dir", os.fspath(cache_folder() / "compiled"))
+            _set_option(stack, "jax_compilation_cache_dir", os.fspath(folder))
             _set_option(stack, "jax_persistent_cache_min_compile_time_secs", 0.2)
         yield
 

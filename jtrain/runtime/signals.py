@@ -1,11 +1,13 @@
-"""SIGTERM and Ctrl-C as requests to stop, which all hosts act on at the same point."""
+"""SIGTERM, Ctrl-C and a closed terminal as requests to stop, which all hosts act on at the same point."""
 
+import collections
 import contextlib
 import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +16,12 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int32
 
-from jtrain.errors import Interrupted
+from jtrain.errors import STOP_SIGNALS, Interrupted
 from jtrain.runtime import hosts
+
+T = TypeVar("T")
+
+_STEPS_TO_AGREE = 2
 
 
 class StopRequest:
@@ -23,6 +29,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal_number: int | None = None
+        self._failure: Exception | None = None
         self._is_interruptible = False
         self._poll: Int32[Array, ""] | None = None
 
@@ -49,6 +56,47 @@ class StopRequest:
             finally:
                 self._is_interruptible = False
             self._interrupt()  # Python drops an exception that is raised while it collects garbage.
+
+    @contextlib.contextmanager
+    def abandoning(self) -> Iterator[Callable[[], None]]:
+        """Run work that can be done again after a resume, such as an evaluation. A signal ends it with `Interrupted`.
+
+        On one host that happens at once. Several must agree, so the work calls the provided function between batches.
+        """
+
+        def poll() -> None:
+            if self.is_due():
+                self._interrupt()
+
+        try:
+            self._is_interruptible = jax.process_count() == 1
+            poll()
+            yield poll
+        finally:
+            self._is_interruptible = False
+
+    def before_failure(self, batches: Iterator[T]) -> Iterator[T]:
+        """Yield the batches. If this host cannot read one, ask all hosts to stop before the step that needs it.
+
+        Saving takes all hosts, so one that simply raised its error would cost the others their unsaved steps.
+        """
+        ahead = collections.deque[T]()
+        try:
+            for batch in batches:
+                ahead.append(batch)
+                if jax.process_count() == 1 or len(ahead) > _STEPS_TO_AGREE:
+                    yield ahead.popleft()
+        except Exception as error:
+            self._failure, self.signal_number = error, signal.SIGTERM
+        yield from ahead
+        if self._failure:
+            raise self._failure
+
+    def raise_failure(self) -> None:
+        """Raise, on all hosts, the error for which one of them has asked to stop. After a signal there is none."""
+        with hosts.together():
+            if self._failure:
+                raise self._failure
 
     def check(self) -> None:
         """End start-up on all hosts, if any has had a signal."""
@@ -84,7 +132,10 @@ def die_on_stop_signals() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def _handling(handler: Callable[[int, FrameType | None], None] | signal.Handlers) -> Iterator[None]:
     # Python delivers signals to the main thread alone.
-    numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
+    is_main = threading.current_thread() is threading.main_thread()
+    # `nohup` ignores SIGHUP, and the user's program may have its own use for the others.
+    unclaimed = {number for number in STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL}
+    numbers = {signal.SIGINT, signal.SIGTERM, *unclaimed} if is_main else set()
     previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jtrain.logging_guard import keep_root_logger
+from jtrain.runtime import hosts
 from jtrain.storage.checkpoints import Checkpoint, checksum_of, named_leaves, saved_metrics
 from jtrain.storage.ranking import Criterion, Metrics
 from jtrain.storage.run_folder import RunFolder, json_line, writing
@@ -30,8 +31,13 @@ class _BestAndLatest(ocp.checkpoint_managers.PreservationPolicy):
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = [checkpoint.step for checkpoint in checkpoints]
-        best = self.criterion.rank({step: self.metrics.get(step, {}) for step in steps})[: self.keep]
-        return [step in best or step == max(steps) for step in steps]
+        unwanted = self.unwanted(steps)
+        return [step not in unwanted for step in steps]
+
+    def unwanted(self, steps: Sequence[int]) -> list[int]:
+        # `metrics` is the same on all hosts, and may have a checkpoint that this host does not list.
+        best = self.criterion.rank({step: self.metrics.get(step, {}) for step in {*steps, *self.metrics}})[: self.keep]
+        return [step for step in sorted(steps) if step not in best and step != max(steps)]
 
 
 class CheckpointWriter:
@@ -58,11 +64,40 @@ class CheckpointWriter:
             "metrics": json.loads(json_line(dict(metrics))),
             "unlogged": dict(checkpoint.unlogged),
             "checksums": {item: int(checksum_of(leaves)) for item, leaves in arrays.items()},
+            "awaits_evaluation": checkpoint.awaits_evaluation,
         }
         self._policy.metrics[step] = metrics
         items = {item: ocp.args.StandardSave(leaves) for item, leaves in arrays.items()}
         with self._writing():
             self._manager.save(step, args=ocp.args.Composite(notes=ocp.args.JsonSave(notes), **items), force=True)
+
+    def amend(self, step: int, metrics: Metrics, weights: Any, training: Any) -> None:
+        """Add an evaluation's results to the checkpoint that was saved before it, and rank that by them.
+
+        `weights` and `training` hold NumPy arrays, for just those parts of the two items that it has changed.
+        """
+        self.wait()
+        changed = {"weights": named_leaves(weights), "training": named_leaves(training)}
+        results = {
+            "metrics": json.loads(json_line(dict(metrics))),
+            "amended": {item: {name: x.tolist() for name, x in leaves.items()} for item, leaves in changed.items()},
+            "awaits_evaluation": False,
+        }
+
+        def rewrite_notes() -> None:
+            name = f"checkpoints/{step}/notes/metadata"
+            with self._writing():
+                self._folder.refresh()
+                notes = json.loads((self._folder.path / name).read_bytes())
+            self._folder.write(name, json.dumps(notes | results).encode())
+
+        hosts.on_first(rewrite_notes)
+        self._policy.metrics[step] = metrics
+        # Hosts may differ in what they list, and each deletion waits for all of them.
+        listed = [set(steps) for steps in hosts.gather([*self._manager.all_steps()])]
+        with self._writing():
+            for unwanted in self._policy.unwanted([*set.intersection(*listed)]):
+                self._manager.delete(unwanted)
 
     def check(self) -> None:
         """Raise the error of a background save that has failed. A save that is still running is not waited for."""

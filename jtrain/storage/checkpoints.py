@@ -3,6 +3,9 @@
 `checkpoints/STEP/` holds `weights` (all that prediction reads), `training` (the rest of the state) and `notes` (JSON:
 validation metrics, the unlogged training sums, and a checksum of each of the other two).
 
+A checkpoint is saved before its step's evaluation, with `awaits_evaluation` in its notes. The evaluation then rewrites
+only the notes. It adds the metrics and `amended`, the few values that it has changed, such as tuned thresholds.
+
 With several hosts, all must call the same functions. They get the same answers, whatever each of them can see or read.
 """
 
@@ -10,7 +13,7 @@ import contextlib
 import itertools
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +27,15 @@ from jtrain.errors import InputError
 from jtrain.logging_guard import keep_root_logger
 from jtrain.runtime import hosts
 from jtrain.storage.ranking import Criterion, Metrics
-from jtrain.storage.run_folder import RunFolder, cause_of, reading, writing
+from jtrain.storage.read_faults import (
+    DamagedError,
+    check_readable,
+    failed_read,
+    first_without,
+    try_on_each_host,
+    unreadable,
+)
+from jtrain.storage.run_folder import RunFolder, reading, writing
 from jtrain.storage.weights import Variables, check_fit
 
 with keep_root_logger():
@@ -44,14 +55,8 @@ class Checkpoint(NamedTuple):
     """The rest of the train state."""
     unlogged: Mapping[str, Any]
     """The sums of the training metrics since the last logged row."""
-
-
-class _DamagedError(Exception):
-    """A checkpoint cannot be parsed, or fails its checksum."""
-
-
-class _UnreadableError(InputError):
-    """A checkpoint's files cannot be read just now. Taken for damage, this could get an intact checkpoint deleted."""
+    awaits_evaluation: bool = False
+    """Whether this step's evaluation is due and has not finished."""
 
 
 def saved_steps(folder: RunFolder) -> list[int]:
@@ -74,7 +79,7 @@ def saved_metrics(folder: RunFolder) -> dict[int, Metrics]:
     for step in saved_steps(folder):
         try:
             metrics[step] = _read_notes(folder, step)["metrics"]
-        except _DamagedError:
+        except DamagedError:
             metrics[step] = {}
     return metrics
 
@@ -90,7 +95,7 @@ def read_weights(folder: RunFolder, templates: Variables, criterion: Criterion |
             raise InputError(f"{folder} has no {'readable checkpoint' if failed else 'checkpoint yet'}.")
         try:
             return _restore(folder, step, "weights", templates), step
-        except _DamagedError as error:
+        except DamagedError as error:
             failed.add(step)
             if step in saved_steps(folder):
                 logger.warning("%s Trying the next one.", error)
@@ -105,12 +110,13 @@ def read_latest(folder: RunFolder, weights: Variables, training: Any) -> Checkpo
     for step in reversed(saved_steps(folder)):
         try:
             items = _restore(folder, step, "weights", weights), _restore(folder, step, "training", training)
-        except _DamagedError as error:
+        except DamagedError as error:
             logger.warning("%s", error)
             damaged.append(step)
             continue
         hosts.on_first(lambda: _rename_damaged(folder, damaged))
-        return Checkpoint(*items, _read_notes(folder, step)["unlogged"])
+        notes = _read_notes(folder, step)
+        return Checkpoint(*items, notes["unlogged"], notes.get("awaits_evaluation", False))
     raise InputError(f"No checkpoint in {folder.checkpoints} can be read. Restore a copy, or name another --workdir.")
 
 
@@ -138,29 +144,32 @@ def _read_notes(folder: RunFolder, step: int) -> dict[str, Any]:
     def read() -> dict[str, Any]:
         try:
             notes = json.loads((path / "notes" / "metadata").read_bytes())
-            return {key: notes[key] for key in ("metrics", "unlogged", "checksums")}
+            return notes | {key: notes[key] for key in ("metrics", "unlogged", "checksums")}
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-            raise _DamagedError(f"The checkpoint {path} is damaged: its notes cannot be read.") from None
+            raise DamagedError(f"The checkpoint {path} is damaged: its notes cannot be read.") from None
         except Exception as error:
-            raise _unreadable(path, error) from None
+            raise unreadable(path, error) from None
 
-    notes, faults = _try_on_each_host(read)
-    sender = _first_without(faults)
+    notes, faults = try_on_each_host(read)
+    sender = first_without(faults)
     return hosts.gather(notes)[sender]
 
 
 def _restore(folder: RunFolder, step: int, item: str, templates: Any) -> Any:
     path = folder.checkpoints / str(step)
-    expected, checksum = named_leaves(templates), _read_notes(folder, step)["checksums"][item]
-    leaves, faults = _try_on_each_host(lambda: _read_arrays(path, item, expected))
+    expected, notes = named_leaves(templates), _read_notes(folder, step)
+    checksum = notes["checksums"][item]
+    leaves, faults = try_on_each_host(lambda: _read_arrays(path, item, expected))
     if not any(faults):
         found = int(checksum_of(leaves))
-        _, faults = _try_on_each_host(lambda: _compare_checksums(path, item, found, checksum))
+        _, faults = try_on_each_host(lambda: _compare_checksums(path, item, found, checksum))
     if fault := next(filter(None, faults), None):
         if jax.process_count() == 1:
             raise fault
         del leaves  # The devices may have no room for two copies.
         leaves = _restore_through_one_host(path, item, expected, checksum)
+    for name, values in notes.get("amended", {}).get(item, {}).items():
+        leaves[name] = _place(np.array(values, expected[name].dtype), expected[name])
     return jax.tree.unflatten(jax.tree.structure(templates), [leaves[name] for name in expected])
 
 
@@ -174,33 +183,18 @@ def _restore_through_one_host(path: epath.Path, item: str, expected: Leaves, che
         _compare_checksums(path, item, found % 2**32, checksum)
         return arrays
 
-    arrays, faults = _try_on_each_host(read)
-    sender, leaves = _first_without(faults), {}
+    arrays, faults = try_on_each_host(read)
+    sender, leaves = first_without(faults), {}
     for host in (host for host, fault in enumerate(faults) if fault):
         logger.warning("Host %d cannot read %s, so host %d sends it.", host, path / item, sender)
     for name, template in expected.items():
         received = hosts.broadcast((arrays or blank)[name].ravel().view(np.uint8), sender)
-        array = received.view(template.dtype).reshape(template.shape)
-        leaves[name] = jax.make_array_from_callback(template.shape, template.sharding, array.__getitem__)
+        leaves[name] = _place(received.view(template.dtype), template)
     return leaves
 
 
-def _try_on_each_host(read: Callable[[], Any]) -> tuple[Any, list[Exception | None]]:
-    """Return what `read` gives on this host, if anything, and each host's fault, if any."""
-    result = fault = None
-    with hosts.together():
-        try:
-            result = read()
-        except (_DamagedError, _UnreadableError) as error:
-            fault = isinstance(error, _DamagedError), str(error)
-    return result, [x and (_DamagedError if x[0] else _UnreadableError)(x[1]) for x in hosts.gather(fault)]
-
-
-def _first_without(faults: Sequence[Exception | None]) -> int:
-    """Return the first host that had no fault, or raise one. A checkpoint is damaged only if all hosts find it so."""
-    if None in faults:
-        return faults.index(None)
-    raise max(filter(None, faults), key=lambda fault: isinstance(fault, _UnreadableError))
+def _place(array: np.ndarray, template: jax.ShapeDtypeStruct) -> Array:
+    return jax.make_array_from_callback(template.shape, template.sharding, array.reshape(template.shape).__getitem__)
 
 
 def _read_arrays(path: epath.Path, item: str, templates: Leaves) -> Leaves:
@@ -213,34 +207,18 @@ def _read_arrays(path: epath.Path, item: str, templates: Leaves) -> Leaves:
                 return handler.restore(path / item, args=ocp.args.StandardRestore(templates))
         except (InputError, MemoryError, jax.errors.JaxRuntimeError):
             raise
-        except Exception:  # Each of the parsers involved raises its own kind of error, whatever the cause.
+        except Exception as error:
+            if fault := failed_read(error):
+                raise unreadable(path, fault) from None
+            # Some of Orbax's parsers hide the cause, so the files are read once more without them.
             if not is_retry:
-                _check_readable(path, path / item)
-    raise _DamagedError(f"The checkpoint {path} is damaged: its {item} cannot be read.")
-
-
-def _check_readable(checkpoint: epath.Path, path: epath.Path) -> None:
-    """Read all files under `path`, to tell a fault of the disk, the network or the permissions from damage."""
-    try:
-        if not path.is_dir():
-            path.read_bytes()
-            return
-        entries = list(path.iterdir())
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    except Exception as error:
-        raise _unreadable(checkpoint, error) from None
-    for entry in entries:
-        _check_readable(checkpoint, entry)
-
-
-def _unreadable(path: epath.Path, error: Exception) -> _UnreadableError:
-    return _UnreadableError(f"The checkpoint {path} cannot be read ({cause_of(error)}). Fix that and try again.")
+                check_readable(path, path / item)
+    raise DamagedError(f"The checkpoint {path} is damaged: its {item} cannot be read.")
 
 
 def _compare_checksums(path: epath.Path, item: str, found: int, expected: int) -> None:
     if found != expected:
-        raise _DamagedError(f"The checkpoint {path} is damaged: the checksum of its {item} item is wrong.")
+        raise DamagedError(f"The checkpoint {path} is damaged: the checksum of its {item} item is wrong.")
 
 
 def _rename_damaged(folder: RunFolder, steps: Sequence[int]) -> None:

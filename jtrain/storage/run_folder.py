@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import io
+import itertools
 import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
 
 import filelock
 from etils import epath
@@ -20,6 +23,9 @@ FORMAT_VERSION = 2
 
 HOLDOUT_VERSION = 2
 """How a new run chooses its held-out rows. Version 1 ordered images by CRC-32, and version 2 uses their digests."""
+
+PREDICTIONS = "predictions.jsonl"
+"""Where in a run's folder `jtrain eval` writes each example's result."""
 
 PathLike = str | os.PathLike[str]
 
@@ -82,6 +88,20 @@ class RunFolder:
         assets = {name: _read_json(self.path / f"{name}.json") for name in header["assets"]}
         return RunRecord(header["config"], assets, header["data"], header.get("holdout_version", 1), version)
 
+    def check_ownership(self, record: RunRecord, others: Iterable[str] = ()) -> None:
+        """Raise `InputError` if writing the record, or the `others`, would replace a file that jtrain did not write."""
+        stored = self.read_record() if self.config_file.exists() else None
+        # An asset with the right content is left from a write that was cut off before config.json.
+        assets = _as_files({name: x for name, x in record.assets.items() if not stored or name not in stored.assets})
+        with reading(self.name):
+            taken = [name for name in (*assets, *(() if stored else others)) if (self.path / name).exists()]
+            foreign = [name for name in taken if name not in assets or (self.path / name).read_bytes() != assets[name]]
+        if foreign:
+            raise InputError(
+                f"{self} holds {' and '.join(foreign)}, which jtrain did not write and would replace. "
+                f"Move {'them' if foreign[1:] else 'it'}, or name another folder."
+            )
+
     def write_record(self, record: RunRecord) -> None:
         """Write the assets and config.json, in the current format version."""
         header = {
@@ -92,8 +112,8 @@ class RunFolder:
             "holdout_version": record.holdout_version,
         }
         # config.json is written last, so a folder that has it has the assets too.
-        for name, content in (record.assets | {"config": header}).items():
-            self.write(f"{name}.json", (json.dumps(content, ensure_ascii=False, indent=2) + "\n").encode())
+        for name, content in _as_files(record.assets | {"config": header}).items():
+            self.write(name, content)
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
         """Keep other trainers out: with a file lock, which the system drops when a process dies, or with a lease."""
@@ -131,6 +151,17 @@ class RunFolder:
             lock.release()
 
 
+class SparingFolder(RunFolder):
+    """A folder in which `write` replaces nothing. If a name is taken by another content, it gets a number."""
+
+    def write(self, name: str, content: bytes) -> str:
+        stem, suffix = os.path.splitext(name)
+        names = (f"{stem}-{number}{suffix}" if number > 1 else name for number in itertools.count(1))
+        with writing(self.name):
+            free = next(x for x in names if not (self.path / x).exists() or (self.path / x).read_bytes() == content)
+        return super().write(free, content)
+
+
 @contextlib.contextmanager
 def writing(path: PathLike, failures: tuple[type[Exception], ...] = (OSError,)) -> Iterator[None]:
     """Turn a failed write to `path` into a `TrainingError` that gives the cause and the remedy."""
@@ -165,21 +196,36 @@ def cause_of(error: BaseException) -> str:
 
 
 def write_atomically(file: epath.Path, content: bytes) -> None:
-    """Replace a file by renaming a temporary one, so that neither a reader nor a crash sees half of it."""
-    partial = file.with_name(f".{file.name}.partial")
-    with writing(file):
-        if "://" in os.fspath(file):
-            file.write_bytes(content)  # An object in a bucket appears whole, or not at all.
-            return
-        file.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(content)
+    """Replace a file, so that neither a reader nor a crash sees half of it."""
+    with writing(file), replacing(file) as opened:
+        opened.write(content)
+
+
+@contextlib.contextmanager
+def replacing(file: epath.Path) -> Iterator[IO[bytes]]:
+    """Provide a temporary file, which replaces `file` if the block ends without an error."""
+    if "://" in os.fspath(file):
+        yield (content := io.BytesIO())
+        file.write_bytes(content.getvalue())  # An object in a bucket appears whole, or not at all.
+        return
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = Path(file.with_name(f".{file.name}.partial"))
+    try:
+        with partial.open("wb") as opened:
+            yield opened
         partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def json_line(row: dict[str, Any]) -> str:
     """Write a flat row as strict JSON, in which a number that is not finite becomes null."""
     finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
     return json.dumps(finite, ensure_ascii=False)
+
+
+def _as_files(values: Mapping[str, Any]) -> dict[str, bytes]:
+    return {f"{name}.json": (json.dumps(x, ensure_ascii=False, indent=2) + "\n").encode() for name, x in values.items()}
 
 
 def _read_json(file: epath.Path) -> Any:

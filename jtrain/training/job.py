@@ -14,7 +14,7 @@ from jtrain.config.resolved import ResolvedConfig
 from jtrain.contract import checks
 from jtrain.contract.dataset_recipe import DatasetRecipe
 from jtrain.data.dataset import DEMO
-from jtrain.data.pipeline.batches import BatchReader
+from jtrain.data.pipeline.batches import BatchReader, share_small_buckets
 from jtrain.data.pipeline.plan import TrainingPlan
 from jtrain.data.source import Source
 from jtrain.data.splits import warn_of_overlap
@@ -78,6 +78,10 @@ class Job:
     def sources(self) -> dict[str, Source]:
         return {"train": self.training} | self.validation
 
+    @property
+    def skips_bad_rows(self) -> bool:
+        return bool(self.config.values.get("data.skip_bad_rows"))
+
     def length_of(self, settings: Config) -> int:
         """Return the number of steps: by `steps` or `epochs`, or the shorter if both are set."""
         lengths = [settings.steps, None if settings.epochs is None else settings.epochs * self.plan.steps_per_epoch]
@@ -88,8 +92,11 @@ class Job:
     def reader(self) -> BatchReader:
         """Return the function from a step to this host's part of its batch."""
         settings = self.config.settings
-        share = self.devices.share(settings.batch_size, settings.optimizer.accumulate)
-        return BatchReader(self.training, self.plan, share, settings.seed)
+        parts, share = settings.optimizer.accumulate, self.devices.share
+        small = share_small_buckets(self.training, settings.batch_size, lambda rows: share(-(-rows // parts), parts))
+        return BatchReader(
+            self.training, self.plan, share(settings.batch_size, parts), settings.seed, self.skips_bad_rows, small
+        )
 
     def record(self) -> RunRecord:
         """Return what the run folder stores about this job."""

@@ -8,6 +8,7 @@ import math
 import signal
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -17,11 +18,10 @@ from jtrain.contract.recipe import TUNED
 from jtrain.contract.terms import MetricAccumulator
 from jtrain.data.pipeline.batches import BatchReader
 from jtrain.data.pipeline.plan import plan_single_pass
-from jtrain.data.pipeline.prefetch import prefetch
 from jtrain.data.pipeline.workers import count_workers
 from jtrain.errors import Interrupted, TrainingError
 from jtrain.reporting.console import Progress
-from jtrain.runtime import process
+from jtrain.runtime import memory, process
 from jtrain.runtime.signals import StopRequest
 from jtrain.runtime.training_program import DeviceBatch
 from jtrain.storage.checkpoint_writer import CheckpointWriter
@@ -30,24 +30,34 @@ from jtrain.storage.ranking import SUSPECT
 from jtrain.training import steps
 from jtrain.training.job import Job
 from jtrain.training.metric_writer import MetricWriter
+from jtrain.training.profiling import profiled
 from jtrain.training.state import TrainState
 from jtrain.training.step_meter import StepMeter
 
 logger = logging.getLogger(__name__)
 
-_PROFILED_STEPS = 5
+
+class Start(NamedTuple):
+    """Where the loop begins."""
+
+    state: TrainState
+    unlogged: MetricAccumulator
+    awaits_evaluation: bool
+    is_saved: bool
+    """Whether the state can be had again, from a checkpoint or from the seed."""
 
 
 class Loop:
     """Trains a state to the job's last step. Decisions depend on the step and not on the clock, so all hosts agree."""
 
     def __init__(
-        self, job: Job, state: TrainState, unlogged: MetricAccumulator, log: MetricWriter, checkpoints: CheckpointWriter
+        self, job: Job, start: Start, log: MetricWriter, checkpoints: CheckpointWriter, stop: StopRequest
     ) -> None:
         self._job, self._config, self._log, self._checkpoints = job, job.config.settings, log, checkpoints
-        self._state = state
+        self._state = state = start.state
+        self._stop, self._awaits_evaluation, self._is_saved = stop, start.awaits_evaluation, start.is_saved
         self.step = int(state.step)
-        self._meter = StepMeter(unlogged, count_workers(self._config.data.workers))
+        self._meter = StepMeter(start.unlogged, count_workers(self._config.data.workers))
         self._in_flight: collections.deque[tuple[int, steps.StepReport]] = collections.deque()
         self._progress = Progress(self.step, job.steps)
         self._train_step = job.devices.training_program(steps.train_step, state)
@@ -60,31 +70,41 @@ class Loop:
             )
         )
 
-    def run(self, is_new: bool, stop: StopRequest) -> None:
-        """Train until the last step, early stopping or a stop signal. `is_new` is false for a resumed run."""
-        with contextlib.closing(self._progress):
-            if is_new and (self._job.config.warm_starts or not self._job.steps):
-                # The start is ranked with later checkpoints, so that fine-tuning cannot end worse than it began.
-                self._save(self._evaluate())
-            if self._has_stopped_early():
-                return
-            remaining = range(self.step, self._job.steps)
-            with prefetch(self._job.reader(), remaining, self._config.data.workers, self._train_step.put) as batches:
-                for _ in self._profiled(remaining):
-                    self._update(batches)
-                    interrupted = stop.is_due() and self.step < self._job.steps
-                    if self._log_evaluate_save(interrupted):
-                        return
-                    if interrupted:
-                        self._checkpoints.wait()
-                        message = f"Stopped and saved at step {self.step}. Run the same command again to resume."
-                        raise Interrupted(message, stop.signal_number or signal.SIGTERM)
+    def run(self) -> None:
+        """Train until the last step or early stopping. After a signal or an error, save what is sound and raise."""
+        try:
+            with contextlib.closing(self._progress), memory.explaining("training"):
+                self._train()
+        except Interrupted as stop:
+            self._save()
+            self._checkpoints.wait()
+            self._stop.raise_failure()
+            message = f"Stopped and saved at step {self.step}. Run the same command again to resume."
+            raise Interrupted(message, stop.signal_number) from None
+        except Exception:
+            self._save_after_error()
+            raise
+
+    def _train(self) -> None:
+        if self._awaits_evaluation:
+            self._save_and_evaluate()
+        if self._has_stopped_early():
+            return
+        remaining = range(self.step, self._job.steps)
+        profile_folder = self._log.profile_folder if self._config.profile else None
+        with self._job.reader().prefetch(remaining, self._config.data.workers, self._train_step.put) as prefetched:
+            batches = self._stop.before_failure(prefetched)
+            for _ in profiled(remaining, profile_folder, lambda: jax.block_until_ready(self._state)):
+                self._update(batches)
+                if self._log_save_evaluate(self._stop.is_due() and self.step < self._job.steps):
+                    return
 
     def _update(self, batches: Iterator[DeviceBatch]) -> None:
         if self._job.rounds and self.step % self._job.rounds.steps == 0:
             self._begin_round()
         began = time.perf_counter()
-        batch = next(batches)
+        with memory.explaining("reading the data"):
+            batch = next(batches)
         # Time spent here is lost only if the device has meanwhile finished its work.
         if not self._in_flight or self._in_flight[-1][1].gradient_norm.is_ready():  # type: ignore[attr-defined]
             self._meter.add_wait(time.perf_counter() - began)
@@ -93,7 +113,7 @@ class Loop:
             self._train_step.compile(self._state, batch)
             self._meter.restart_clock()
         self._state, report = self._train_step(self._state, batch)
-        self.step += 1
+        self.step, self._is_saved = self.step + 1, False
         self._in_flight.append((self.step, report))
         # The host reads the previous step's report, so that the device always has work queued.
         self._collect(leave=1)
@@ -116,26 +136,29 @@ class Loop:
                     "Skipped step %d: its loss or gradient was not finite (%d so far).", step, report.skipped
                 )
 
-    def _log_evaluate_save(self, interrupted: bool) -> bool:
-        """Log, evaluate and save as the step requires. Return whether training has stopped early."""
+    def _log_save_evaluate(self, interrupted: bool) -> bool:
+        """Log, save and evaluate as the step requires. Return whether training has stopped early."""
         config, is_last = self._config, self.step == self._job.steps
-        log, evaluate, save = map(self._is_due, (config.log_every, config.eval_every, config.checkpoint.every))
-        if not (log or evaluate or save or is_last or interrupted):
+        log, evaluate = (is_last or self._is_due(every) for every in (config.log_every, config.eval_every))
+        save = is_last or self._is_due(config.checkpoint.every)
+        if not (log or evaluate or save or interrupted):
             return False
+        self._awaits_evaluation = evaluate and bool(self._job.validation)
         self._collect(leave=0)
         self._checkpoints.check()
-        if log or is_last:
+        if log:
             self._log_row()
-        metrics = self._evaluate() if evaluate or is_last else {}
-        stopped = bool(metrics) and self._has_stopped_early()
-        # Weights that give NaN may be about to end the run, and must not replace the last good checkpoint.
-        healthy = not self._state.skipped_in_a_row or math.isfinite(metrics.get("loss", math.nan))
-        if is_last or interrupted or stopped or (healthy and (save or metrics)):
-            self._save(metrics)
-        for section, metric in config.watched_metrics.items() if metrics else ():
-            checks.check_metric(self._job.recipe, section, metric, metrics)
-        if metrics and not (is_last or interrupted or stopped):
-            self._log.write_report(self.step, self._checkpoints.best_step())
+        if interrupted:
+            raise Interrupted("", self._stop.signal_number or signal.SIGTERM)
+        stopped = False
+        if self._awaits_evaluation:
+            self._save_and_evaluate()
+            if stopped := self._has_stopped_early():
+                self._save()
+            elif not is_last:
+                self._log.write_report(self.step, self._checkpoints.best_step())
+        elif save:
+            self._save_if_healthy()
         self._meter.restart_clock()
         return stopped
 
@@ -148,13 +171,30 @@ class Loop:
         self._log.add_row(self.step, "train", row)
         self._meter.begin_row()
 
+    def _save_and_evaluate(self) -> None:
+        """The save comes first, so that an evaluation that is stopped or fails loses no step."""
+        self._awaits_evaluation = bool(self._job.validation)
+        self._save_if_healthy()
+        if not self._awaits_evaluation:
+            return
+        metrics = self._evaluate()
+        self._awaits_evaluation = False
+        if self._is_saved:
+            state = self._state
+            tuned = {TUNED: state.collections.get(TUNED, {})}
+            trackers = {name: getattr(state, name) for name in ("rate_scale", "plateau", "early_stopping")}
+            self._log.sync()
+            self._checkpoints.amend(self.step, self._marked(metrics), *self._job.devices.fetch((tuned, trackers)))
+        elif math.isfinite(metrics.get("loss", math.nan)):
+            self._save(metrics)
+        for section, metric in self._config.watched_metrics.items() if self.step else ():
+            checks.check_metric(self._job.recipe, section, metric, metrics)
+
     def _evaluate(self) -> dict[str, float]:
-        job = self._job
-        if not job.validation:
-            return {}
+        job, variables, limit = self._job, self._state.variables, self._config.eval_examples
         process.release_freed_memory()
-        limit = self._config.eval_examples
-        evaluation = job.evaluator.evaluate(self._state.variables, job.validation, limit, tune=True, draw=True)
+        with self._stop.abandoning() as poll:
+            evaluation = job.evaluator.evaluate(variables, job.validation, limit, tune=True, draw=True, poll=poll)
         if evaluation.tuned:
             tuned = {TUNED: job.devices.place(evaluation.tuned)}
             self._state = self._state.replace(collections=self._state.collections | tuned)
@@ -183,38 +223,47 @@ class Loop:
             )
         return stopped
 
-    def _save(self, metrics: dict[str, float]) -> None:
-        streak = int(self._state.skipped_in_a_row)
+    def _save(self, metrics: dict[str, float] | None = None) -> None:
+        if self._is_saved:
+            return
         self._log.sync()
-        checkpoint = Checkpoint(self._state.variables, self._state.with_variables({}), self._meter.unlogged.sums)
-        self._checkpoints.save(self.step, checkpoint, metrics | ({SUSPECT: streak} if streak else {}))
+        state, sums = self._state, self._meter.unlogged.sums
+        checkpoint = Checkpoint(state.variables, state.with_variables({}), sums, self._awaits_evaluation)
+        self._checkpoints.save(self.step, checkpoint, self._marked(metrics or {}))
+        self._is_saved = True
+
+    def _marked(self, metrics: dict[str, float]) -> dict[str, float]:
+        streak = int(self._state.skipped_in_a_row)
+        return metrics | ({SUSPECT: streak} if streak else {})
+
+    def _save_if_healthy(self) -> None:
+        """Weights that give NaN may be about to end the run, and must not replace the last good checkpoint."""
+        if not self._state.skipped_in_a_row or self.step == self._job.steps:
+            self._save()
+
+    def _save_after_error(self) -> None:
+        """Try to save. With several hosts that is impossible, because the others may know nothing of the error."""
+        if self._is_saved or jax.process_count() > 1:
+            return
+        # If the state was lost in a failed step, or the disk is the cause, the first error is the one to report.
+        with contextlib.suppress(Exception):
+            self._collect(leave=0)
+            self._save_if_healthy()
+            self._checkpoints.wait()
+            if self._is_saved:
+                logger.info("The run must stop. It is saved at step %d.", self.step)
 
     def _begin_round(self) -> None:
         job = self._job
         self._collect(leave=0)
+        self._save()  # A half-refreshed state cannot be saved, so a run that stops in this pass resumes from before it.
         plan = plan_single_pass(job.training.buckets(), self._config.batch_size)
-        reader = BatchReader(job.training, plan, job.devices.share(self._config.batch_size))
-        with prefetch(reader, range(len(plan)), self._config.data.workers, job.devices.put) as batches:
+        reader = BatchReader(job.training, plan, job.devices.share(self._config.batch_size), None, job.skips_bad_rows)
+        prefetching = reader.prefetch(range(len(plan)), self._config.data.workers, job.devices.put)
+        with self._stop.abandoning() as poll, prefetching as batches:
             for batch in batches:
                 self._state = jax.block_until_ready(self._refresh(self._state, batch))
+                poll()
         if job.rounds and job.rounds.reset_optimizer:
             self._state = self._reset_optimizer(self._state)
         self._meter.restart_clock()
-
-    def _profiled(self, remaining: range) -> Iterator[int]:
-        """Yield the steps, and trace a few if `profile` is set. Early steps mostly compile, so they are not traced."""
-        folder = self._log.profile_folder
-        if not (self._config.profile and folder and remaining):
-            yield from remaining
-            return
-        first = max(0, min(20, len(remaining) - _PROFILED_STEPS))
-        yield from remaining[:first]
-        options = jax.profiler.ProfileOptions()
-        options.python_tracer_level = 0  # A compilation inside the window would add millions of Python events.
-        with jax.profiler.trace(folder, create_perfetto_trace=True, profiler_options=options):
-            for step in remaining[first : first + _PROFILED_STEPS]:
-                with jax.profiler.StepTraceAnnotation("train", step_num=step):
-                    yield step
-            jax.block_until_ready(self._state)
-        logger.info("Wrote a profile under tensorboard/plugins/profile.")
-        yield from remaining[first + _PROFILED_STEPS :]

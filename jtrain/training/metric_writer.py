@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from jtrain.errors import LostInputError
 from jtrain.evaluation.evaluator import Evaluation
 from jtrain.reporting.console import format_metrics
 from jtrain.reporting.logs import RunLogs
@@ -14,7 +15,7 @@ from jtrain.reporting.pictures import Gallery
 from jtrain.reporting.report import write_report
 from jtrain.runtime import hosts
 from jtrain.schema.keys import flatten
-from jtrain.storage.run_folder import RunFolder
+from jtrain.storage.run_folder import RunFolder, SparingFolder
 from jtrain.training.job import Job
 
 logger = logging.getLogger(__name__)
@@ -69,7 +70,10 @@ class MetricWriter:
         earlier = [criterion.cost(row) for at, row in scores.items() if at < step]
         if earlier and criterion.cost(scores.get(step, {})) < min(earlier):
             logger.info("%s was still improving at the end. Raise --config.steps to go on.", criterion.metric)
-        sample = self._job.recipe.sample_input(self._folder)
+        try:
+            sample = self._job.recipe.sample_input(SparingFolder(str(self._folder)))
+        except LostInputError:
+            sample = "INPUT"
         arguments = [str(self._folder), *([sample] if isinstance(sample, str) else sample)]
         logger.info("Predict: %s predict %s", _command(), shlex.join(arguments))
         logger.info("Report:  %s", self._folder.report_file)

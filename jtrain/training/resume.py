@@ -48,8 +48,6 @@ def _read_resumable(folder: RunFolder, config: ResolvedConfig, has_checkpoints: 
         )
     # The record is read even without checkpoints, in order to refuse a config.json that another program wrote.
     record = folder.read_record() if has_checkpoints or folder.config_file.exists() else None
-    if record is None and any((folder.path / name).exists() for name in ("metrics.jsonl", "report.html")):
-        raise InputError(f"{folder} holds logs that are not a jtrain run's. Name another --workdir.")
     if record is None or not has_checkpoints:
         return None
     differences = _differences(resolve_config(record.config), config)

@@ -10,18 +10,18 @@ from jtrain.config.loading import ConfigLike, resolve_config
 from jtrain.config.resolved import ResolvedConfig
 from jtrain.contract import checks
 from jtrain.contract.terms import MetricAccumulator
+from jtrain.data.splits import SplitSource
 from jtrain.errors import InputError, Interrupted, TrainingError
 from jtrain.evaluation.run import Run
 from jtrain.reporting.logs import RunLogs, copy_messages, open_logs
-from jtrain.runtime import hosts, lost_hosts, process, signals
+from jtrain.runtime import hosts, lost_hosts, memory, process, signals
 from jtrain.storage import checkpoints
 from jtrain.storage.checkpoint_writer import open_writer
-from jtrain.storage.run_folder import PathLike, RunFolder, RunRecord
+from jtrain.storage.run_folder import PREDICTIONS, PathLike, RunFolder, RunRecord
 from jtrain.training import resume
 from jtrain.training.job import Job
-from jtrain.training.loop import Loop
+from jtrain.training.loop import Loop, Start
 from jtrain.training.metric_writer import MetricWriter
-from jtrain.training.state import TrainState
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def train(config: ConfigLike, workdir: PathLike) -> Run:
 
     Raises:
         InputError: The config or the data has a mistake.
-        TrainingError: The run has diverged, or cannot write.
+        TrainingError: The run has diverged, cannot write, or is out of memory.
         KeyboardInterrupt: A signal has stopped the run, after it saved.
 
     Example:
@@ -68,25 +68,30 @@ def _train(config: ResolvedConfig, folder: RunFolder, stack: contextlib.ExitStac
         # train.log cannot be opened until the step to resume from is known, so the first messages are kept for it.
         with copy_messages(first_messages := io.StringIO()):
             saved = resume.find_resumable(folder, config)
-            with stop.interruptible():
+            with stop.interruptible(), memory.explaining("reading the data"):
                 record = (job := Job(config, saved)).record()
+                if hosts.is_first():
+                    folder.check_ownership(record, ("metrics.jsonl", folder.report_file.name, PREDICTIONS))
             _check_hosts_agree(job, record)
             for name, fact in job.summary().items():
                 logger.info("%-8s %s", f"{name}:", fact)
-            state, unlogged = _restore(folder, saved, job) if saved else (job.first_state(), MetricAccumulator())
+            with memory.explaining("making the model"):
+                start = _restore(folder, saved, job) if saved else _begin(job)
         stop.check()
 
         logs: list[RunLogs] = []
-        opening = open_logs(folder, int(state.step) if saved else None, first_messages.getvalue())
+        opening = open_logs(
+            folder, int(start.state.step) if saved else None, first_messages.getvalue(), start.awaits_evaluation
+        )
         hosts.on_first(lambda: folder.write_record(record))
         _check_folder_is_shared(folder)
         hosts.on_first(lambda: logs.append(stack.enter_context(opening)))
         metric_writer = MetricWriter(job, folder, logs[0] if logs else None)
         settings = job.config.settings
         with open_writer(folder, job.criteria["checkpoint"], settings.checkpoint.keep) as writer:
-            loop = Loop(job, state, unlogged, metric_writer, writer)
-            del state  # The loop donates it.
-            loop.run(is_new=not saved, stop=stop)
+            loop = Loop(job, start, metric_writer, writer, stop)
+            del start  # The loop donates its state.
+            loop.run()
 
     variables, best_step = checkpoints.read_weights(folder, job.templates.variables, job.criteria["checkpoint"])
     if metric_writer.gallery_step != best_step:
@@ -94,6 +99,8 @@ def _train(config: ResolvedConfig, folder: RunFolder, stack: contextlib.ExitStac
         metric_writer.set_galleries(best_step, best)
     metric_writer.write_report(loop.step, best_step)
     metric_writer.conclude(loop.step, best_step)
+    if lost := sum(len(x.lost_rows) for x in job.sources.values() if isinstance(x, SplitSource)):
+        logger.warning("In all, %d rows were skipped because they could no longer be read.", lost)
     job.recipe.folder = folder
     return Run(job.config, record, job.evaluator, variables, best_step, job.validation)
 
@@ -114,11 +121,17 @@ def _check_folder_is_shared(folder: RunFolder) -> None:
             raise InputError(f"Host 0's files are not in {folder}. Name a --workdir that all hosts share.")
 
 
-def _restore(folder: RunFolder, saved: RunRecord, job: Job) -> tuple[TrainState, MetricAccumulator]:
+def _restore(folder: RunFolder, saved: RunRecord, job: Job) -> Start:
     with hosts.together():
         resume.check_continuation(folder, saved, job)
     latest = checkpoints.read_latest(folder, job.templates.variables, job.templates.with_variables({}))
     state = latest.training.with_variables(latest.weights)
     action = "Resuming from" if state.step < job.steps else "Nothing is left to train: the run is at"
     logger.info("%s step %d.", action, state.step)
-    return state, MetricAccumulator(latest.unlogged)
+    return Start(state, MetricAccumulator(latest.unlogged), latest.awaits_evaluation, is_saved=True)
+
+
+def _begin(job: Job) -> Start:
+    # A warm start is ranked with later checkpoints, so that fine-tuning cannot end worse than it began.
+    awaits_evaluation = bool(job.config.warm_starts or not job.steps)
+    return Start(job.first_state(), MetricAccumulator(), awaits_evaluation, is_saved=not awaits_evaluation)

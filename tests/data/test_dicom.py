@@ -32,6 +32,13 @@ def halving_table():
     return [table]
 
 
+def empty_table():
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", None)
+    table.add_new("LUTData", "OW", None)
+    return [table]
+
+
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
@@ -44,8 +51,11 @@ def halving_table():
         ),
         ({"VOILUTSequence": halving_table()}, RAMP / 8192),
         ({"pixels": np.full((2, 2, 3), (255, 51, 0), np.uint8), "shown_as": "RGB"}, np.full((2, 2, 3), (1, 0.2, 0))),
+        ({"VOILUTSequence": empty_table(), "WindowCenter": 1000, "WindowWidth": 500}, window(RAMP, 1000, 500)),
+        ({"ModalityLUTSequence": empty_table(), "VOILUTSequence": empty_table() + halving_table()}, RAMP / 8192),
+        ({"RescaleSlope": 2, "RescaleIntercept": None}, RAMP / RAMP.max()),
     ],
-    ids=["no window", "window", "monochrome1", "rescaled", "lookup table", "colour"],
+    ids=["no window", "window", "monochrome1", "rescaled", "lookup table", "colour", "empty", "both", "no intercept"],
 )
 def test_dicom_reads_as_a_viewer_shows_it(keys, expected):
     np.testing.assert_allclose(images.decode(dicom(**keys)), 255 * expected, atol=0.6)

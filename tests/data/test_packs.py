@@ -109,7 +109,7 @@ def test_sizes_from_another_version_of_the_crop_are_not_used(tmp_path, monkeypat
     folder = pack_lines(tmp_path)
     monkeypatch.setattr(cache, "VERSION", cache.VERSION + 1)
     assert lines_of(f"tfds:{folder}:train", trim=True).scan.sizes.all()
-    assert "Another version" in messages.text
+    assert "another version" in messages.text
 
 
 def test_a_shard_that_is_wrong_or_missing_is_named(tmp_path):

@@ -34,6 +34,7 @@ def value_and_gradients(function, x, kernel, cotangent):
         pytest.param((2, 1, 11, 8), (1, 5), 4, id="one dimension"),
         pytest.param((2, 6, 5, 4), (1, 1), 3, id="pointwise"),
         pytest.param((6, 8, 20, 16), (3, 3), 8, id="enough images for xla"),
+        pytest.param((6, 2, 3, 16), (3, 3), 8, id="smaller than the kernel"),
         pytest.param((4, 32, 200, 16), (3, 3), 8, id="patches in chunks"),
         pytest.param((2, 8, 12, 128), (3, 3), 160, id="winograd"),
         pytest.param((3, 5, 13, 128), (3, 3), 128, id="winograd with partial tiles"),
@@ -50,7 +51,10 @@ def test_convolution_and_its_gradients_equal_xlas(image, size, features):
         np.testing.assert_allclose(actual, expected, atol=2e-5 * np.abs(expected).max())
 
 
-@pytest.mark.parametrize(("image", "size"), [((2, 9, 8, 3), 7), ((2, 8, 7, 64), 3), ((2, 5, 6, 4), 1)])
+@pytest.mark.parametrize(
+    ("image", "size"),
+    [((2, 9, 8, 3), 7), ((2, 8, 7, 64), 3), ((2, 5, 6, 4), 1), ((6, 9, 8, 3), 7), ((6, 8, 7, 4), 3), ((6, 2, 2, 4), 3)],
+)
 def test_strided_convolution_and_its_gradients_equal_pytorchs(image, size):
     x, kernel = normal(*image), normal(size, size, image[-1], 64, seed=1)
     their_x, their_kernel = (torch.tensor(array, requires_grad=True) for array in (x, kernel))

@@ -18,6 +18,7 @@ from tests.support import (
     assert_same_bits,
     finish,
     latest_weights,
+    rows,
     rows_without_speeds,
     saved_steps,
     toy,
@@ -101,6 +102,16 @@ def halfway(unbroken, tmp_path):
 
 
 @pytest.mark.slow
+def test_when_one_host_loses_an_input_or_is_stopped_in_evaluation_all_save_first(unbroken, tmp_path):
+    errors = run(tmp_path, 2, faults={0: [("lose_input", 14)]})
+    assert all(err.endswith("An input is gone.\n") for err in errors) and saved_steps(tmp_path) == [5, 7]
+    run(tmp_path, 143, faults={0: [("signal_at_message", signal.SIGTERM, "step 20/")]})
+    assert (saved_steps(tmp_path)[-1], rows(tmp_path, "valid")[-1]["step"]) == (20, 10)
+    run(tmp_path)
+    assert_same_run(tmp_path, unbroken)
+
+
+@pytest.mark.slow
 def test_when_a_host_dies_the_others_say_so_and_all_resume_bit_for_bit(unbroken, tmp_path):
     # SIGSTOP stands for a machine that loses its power or its network: no connection is closed.
     for victim, number, step in ((2, signal.SIGKILL, 12), (0, signal.SIGKILL, 20), (1, signal.SIGSTOP, 32)):
@@ -163,7 +174,7 @@ def test_an_error_on_one_host_alone_ends_the_other(tmp_path):
     with running(tmp_path, {1: [("fail_in", "score")]}, count=2) as processes:
         first, second = (process.communicate(timeout=280)[1] for process in processes)
     assert "score is broken" in second and "nother host has died" in first
-    assert processes[0].returncode == 1 and not saved_steps(tmp_path)[1:]
+    assert processes[0].returncode == 1 and saved_steps(tmp_path)[0] == 5
 
 
 @pytest.mark.slow

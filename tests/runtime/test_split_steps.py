@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import multiprocessing
+import re
 
 import jax
 import numpy as np
@@ -103,6 +104,8 @@ def lower_for_accelerators(case, folder):
     "case", cases("ocr ctc", "resnet", "caption cider", "clevr residual", "layout", "csg net", "mlp")
 )
 def test_the_steps_lower_for_cuda_and_tpu(case, tmp_path, on_devices):
+    if case == "caption scorer":
+        pytest.skip("JAX lowers a host callback only for a platform that is present")
     on_devices(lower_for_accelerators, case, tmp_path)
 
 
@@ -135,6 +138,16 @@ def stay_split(case, folder):
 @pytest.mark.parametrize("case", cases("caption gru", "clevr generator", "clevr residual", "mlp"))
 def test_no_step_gathers_the_batch_communicates_in_a_loop_or_repeats_work(case, tmp_path, on_devices):
     on_devices(stay_split, case, tmp_path)
+
+
+@pytest.mark.parametrize("case", cases("ocr ctc"))
+def test_no_convolution_misses_the_fast_kernel_inside_the_loop_over_micro_batches(case, tmp_path):
+    if jax.default_backend() != "cpu":
+        pytest.skip("only XLA's CPU compiler has one fast layout")
+    traced = trace_steps(build(case, tmp_path, 1, **ACCUMULATE | {"batch_size": 8}))["train"]
+    layouts = set(re.findall(r"dim_labels=(\w+->\w+)", traced.lower().compile().as_text()))
+    assert layouts <= {"b01f_01io->b01f"}
+    assert layouts or not case.startswith("ocr")
 
 
 def run_steps(job, state):
@@ -182,7 +195,8 @@ def agree_under_pmap(folder):
     for parallel in ("jit", "pmap"):
         job = build("clevr residual", folder, DEVICES, parallel=parallel, **ACCUMULATE)
         state = job.first_state()
-        reports.append(job.devices.training_program(train_step, state)(state, job.reader()(0))[1])
+        program = job.devices.training_program(train_step, state)
+        reports.append(program(state, program.put(job.reader()(0)))[1])
     assert_trees_agree(*reports)
 
 

@@ -3,20 +3,30 @@
 import errno
 import json
 import os
+import pty
 import random
+import re
 import shutil
 import signal
+import subprocess
+import sys
 import time
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from etils import epath
 
 import jtrain
-from jtrain.storage import checkpoints
+from jtrain.reporting import console
+from jtrain.storage import checkpoints, read_faults
+from tests.faults import start_faulty
 from tests.support import (
     EVERYTHING_ON,
+    TOY,
     assert_same_bits,
     finish,
+    flags,
     latest_weights,
     rows,
     rows_without_speeds,
@@ -27,6 +37,7 @@ from tests.support import (
     wait_for,
     wait_for_progress,
 )
+from tests.toy import Toy
 
 
 @pytest.fixture(scope="module")
@@ -75,9 +86,17 @@ def test_a_run_killed_again_and_again_ends_with_the_same_bits(unbroken, tmp_path
     assert sorted(os.listdir(tmp_path / "checkpoints")) == sorted(os.listdir(unbroken / "checkpoints"))
 
 
-def test_sigterm_and_ctrl_c_save_and_say_how_to_resume(unbroken, tmp_path):
+@pytest.fixture
+def without_nohup():
+    """A child inherits an ignored signal, but gets the default for one that is handled."""
+    earlier = signal.signal(signal.SIGHUP, lambda *_: None)
+    yield
+    signal.signal(signal.SIGHUP, earlier)
+
+
+def test_stop_signals_save_and_say_how_to_resume(unbroken, tmp_path, without_nohup):
     keys = EVERYTHING_ON | {"checkpoint__every": 0}
-    for number, workers in ((signal.SIGTERM, 0), (signal.SIGINT, 2), (signal.SIGTERM, 1)):
+    for number, workers in ((signal.SIGTERM, 0), (signal.SIGINT, 2), (signal.SIGHUP, 1)):
         process = start_toy(tmp_path, keys | {"data__workers": workers}, start_new_session=True)
         wait_for_progress(tmp_path, process)
         os.killpg(process.pid, number)  # A terminal and a scheduler signal the workers too.
@@ -86,6 +105,69 @@ def test_sigterm_and_ctrl_c_save_and_say_how_to_resume(unbroken, tmp_path):
         assert "Traceback" not in err
     finish(start_toy(tmp_path, keys))
     assert_same_run(tmp_path, unbroken)
+
+
+def test_a_closed_terminal_saves_the_run(tmp_path, without_nohup):
+    primary, terminal = pty.openpty()
+    keys = flags({"steps": 10**6, "toy__delay": 0.01})
+    command = [sys.executable, "-m", "jtrain.main", f"--config={TOY}", f"--workdir={tmp_path}", *keys]
+    process = subprocess.Popen(command, stdout=terminal, stderr=terminal)
+    wait_for_progress(tmp_path, process)
+    os.close(primary)  # From here on, every write to the terminal fails.
+    os.close(terminal)
+    process.send_signal(signal.SIGHUP)
+    try:
+        assert process.wait(120) == 128 + signal.SIGHUP
+    finally:
+        process.kill()
+    assert saved_steps(tmp_path)[-1] >= rows(tmp_path)[-1]["step"]
+
+
+def test_an_evaluation_that_is_stopped_or_killed_loses_no_step_and_is_made_on_resume(unbroken, tmp_path):
+    keys = EVERYTHING_ON | {"checkpoint__every": 0}
+    for number, step, code in ((signal.SIGKILL, 20, -9), (signal.SIGTERM, 50, 143), (signal.SIGINT, 90, 130)):
+        finish(start_faulty(tmp_path, keys, [("signal_in_evaluation", number, step)]), code)
+        assert (saved_steps(tmp_path)[-1], rows(tmp_path, "valid")[-1]["step"]) == (step, step - 10)
+    finish(start_toy(tmp_path, keys))
+    assert_same_run(tmp_path, unbroken)
+    assert saved_steps(tmp_path) == saved_steps(unbroken)
+
+
+def test_an_error_in_the_data_saves_the_steps_before_it(unbroken, tmp_path):
+    keys = EVERYTHING_ON | {"checkpoint__every": 0}
+    _, err = finish(start_faulty(tmp_path, keys, [("lose_input", 40)]), 2)
+    assert saved_steps(tmp_path) == [7] and "It is saved at step 7" in err and err.endswith("An input is gone.\n")
+    finish(start_toy(tmp_path, keys))
+    assert_same_run(tmp_path, unbroken)
+
+
+def exhaust_host(*_):
+    return np.ones(1 << 50)
+
+
+def exhaust_device(*_):
+    return jnp.ones(1 << 46).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "exhaust", "message", "saved"),
+    [
+        (Toy, "training_data", exhaust_host, "reading the data .* data.workers", []),
+        (Toy, "loss", exhaust_host, "training .* optimizer.accumulate", []),
+        (Toy, "score", exhaust_device, "evaluating .* eval_examples", [12]),
+    ],
+)
+def test_a_lack_of_memory_names_the_work_and_its_keys(owner, method, exhaust, message, saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(owner, method, exhaust)
+    with pytest.raises(jtrain.TrainingError, match=f"Out of memory while {message}"):
+        jtrain.train(toy(), tmp_path)
+    assert saved_steps(tmp_path) == saved
+
+
+def test_a_long_evaluation_shows_its_progress(tmp_path, monkeypatch, messages):
+    monkeypatch.setattr(console, "_SECONDS_BETWEEN_LINES", 0)
+    jtrain.train(toy(steps=1), tmp_path)
+    assert re.search(r"Evaluating: \d+ of 13", messages.text)
 
 
 def test_single_bad_steps_are_counted_and_several_in_a_row_stop_the_run(tmp_path):
@@ -212,9 +294,29 @@ def test_a_passing_read_error_is_not_taken_for_damage(copy, monkeypatch):
         return read_bytes(file)
 
     monkeypatch.setattr(type(epath.Path(copy)), "read_bytes", failing)
+    monkeypatch.setattr(read_faults, "_RETRY_PAUSES", (0,))
     with pytest.raises(jtrain.InputError, match="Input/output error"):
         jtrain.train(toy(**EVERYTHING_ON | {"steps": 99}), copy)
     assert contents(copy) == before
+
+
+@pytest.mark.parametrize("status", ["UNKNOWN: Failed to read [os_error_code='5']", "UNAVAILABLE: The server is busy"])
+def test_arrays_that_cannot_be_read_are_tried_again_and_never_set_aside(status, copy, monkeypatch, messages):
+    before, handler, failures = contents(copy), checkpoints.ocp.StandardCheckpointHandler, [status] * 7
+    restore = handler.restore
+
+    def failing(*arguments, **options):
+        if failures:
+            raise Exception("Encountered error while reading array") from ValueError(failures.pop())
+        return restore(*arguments, **options)
+
+    monkeypatch.setattr(handler, "restore", failing)
+    monkeypatch.setattr(read_faults, "_RETRY_PAUSES", (0, 0, 0))
+    with pytest.raises(jtrain.InputError, match=r"cannot be read \((Input/output error|.*is busy)"):
+        jtrain.train(toy(**EVERYTHING_ON), copy)
+    assert contents(copy) == before
+    jtrain.train(toy(**EVERYTHING_ON), copy)
+    assert not failures and "the run is at step 90" in messages.text and "damaged" not in messages.text
 
 
 def test_changed_data_or_a_changed_shape_is_reported_on_resume(copy):

@@ -150,7 +150,7 @@ def test_a_config_that_no_longer_fits_is_refused_and_changes_nothing(finished, t
     ("name", "content", "message"),
     [
         ("config.json", '{"model_type": "bert"}', "not written by jtrain"),
-        ("metrics.jsonl", '{"epoch": 1}', "not a jtrain run's"),
+        ("metrics.jsonl", '{"epoch": 1}', "did not write"),
         ("config.json", '{"format_version": 99, "config": {}, "assets": [], "data": {}}', "Upgrade jtrain"),
     ],
 )

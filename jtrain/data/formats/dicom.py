@@ -15,6 +15,14 @@ def read(content: bytes) -> pydicom.Dataset:
     for tag in ("RescaleSlope", "VOILUTFunction", "WindowWidth"):
         if tag in dataset and not dataset.get(tag):
             delattr(dataset, tag)
+    # Others write a lookup table with nothing in it.
+    for tag in ("ModalityLUTSequence", "VOILUTSequence"):
+        if tables := [x for x in dataset.get(tag) or () if x.get("LUTDescriptor") and x.get("LUTData")]:
+            setattr(dataset, tag, tables)
+        elif tag in dataset:
+            delattr(dataset, tag)
+    if "RescaleSlope" in dataset and dataset.get("RescaleIntercept") is None:
+        dataset.RescaleIntercept = 0
     return dataset
 
 

@@ -12,11 +12,17 @@ from jtrain.data.formats.folders import find_files
 from jtrain.errors import BadInputError, name_extra
 
 MAX_PIXELS = 64_000_000
+MAX_PAGES = 1000
+MIN_CONTRAST = 4
+"""An image whose shades span less than this is blank."""
 SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".jp2"),
     *(".pbm", ".pgm", ".ppm", ".pnm", ".dcm", ".dicom"),
 )
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "JPEG2000", "PPM")
+# Bits of a TIFF frame's NewSubfileType, which mark a thumbnail and a transparency mask.
+_NOT_A_PAGE = 0b101
+_MIN_CONTRAST_ON_WHITE = 64
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
@@ -27,13 +33,33 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
         raise BadInputError(f"cannot be read ({error.strerror})") from None
 
 
-def decode(content: bytes) -> Image.Image:
+def find_pages(content: bytes) -> list[int]:
+    """Return the frames of a file that are pictures of their own. It stops once it has more than `MAX_PAGES`."""
+    pages, frame = list[int](), 0
+    try:
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        # A phone's JPEG, which Pillow calls MPO, has previews and depth maps after its picture.
+        while image.format != "MPO" and len(pages) <= MAX_PAGES:
+            if not getattr(image, "tag_v2", {}).get(ExifTags.Base.NewSubfileType, 0) & _NOT_A_PAGE:
+                pages.append(frame)
+            if image.format != "TIFF" and image.width * image.height > MAX_PIXELS:
+                break  # Seeking in an animation decodes it.
+            image.seek(frame := frame + 1)
+    except EOFError:
+        pass
+    except Exception:  # The frame counts as a page, so that `decode` says what is wrong with it.
+        pages.append(frame)
+    return pages or [0]
+
+
+def decode(content: bytes, frame: int = 0) -> Image.Image:
     """Decode an image file's bytes into an upright 8-bit image, grey or RGB. Raise `BadInputError` if that fails."""
     too_large = BadInputError(f"has more than {MAX_PIXELS:,} pixels, the most that jtrain reads; scale it down")
     try:
         if content[128:132] == b"DICM":
             return _decode_dicom(content, too_large)
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        image.seek(frame)
         if image.width * image.height > MAX_PIXELS:
             raise too_large
         image.load()
@@ -65,7 +91,7 @@ def _decode_dicom(content: bytes, too_large: BadInputError) -> Image.Image:
 
 
 def to_display_image(image: Image.Image) -> Image.Image:
-    """Apply the EXIF rotation, scale 16-bit and float pixels to 8 bits, and put transparent areas on white."""
+    """Apply the EXIF rotation, scale 16-bit and float pixels to 8 bits, and flatten any transparency."""
     zero_is_white = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I") or image.mode == "F":
@@ -76,8 +102,25 @@ def to_display_image(image: Image.Image) -> Image.Image:
         grey = 255 - grey if zero_is_white else grey  # Pillow inverts such a TIFF only if it has 8 bits or fewer.
         return Image.fromarray(np.where(pixels == image.info.get("transparency"), np.uint8(255), grey))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return _on_white(image.convert("RGBA"))
     return image if image.mode in ("L", "RGB") else image.convert("RGB")
+
+
+def contrast(image: Image.Image) -> int:
+    """Return the widest range of values in any channel."""
+    return int(np.ptp(np.reshape(image.getextrema(), (-1, 2)), axis=1).max())
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    """Put a partly transparent image on white. Light shapes that would vanish there are inverted first."""
+    colours, alpha = image.convert("RGB"), image.getchannel("A")
+    white = Image.new("RGB", image.size, "white")
+    flat = Image.composite(colours, white, alpha)
+    darkest = int(np.min(flat.convert("L").getextrema()))
+    if contrast(alpha) >= _MIN_CONTRAST_ON_WHITE > 255 - darkest:
+        inverted = Image.composite(ImageOps.invert(colours), white, alpha)
+        return max(flat, inverted, key=lambda choice: contrast(choice.convert("L")))
+    return flat
 
 
 def _white_level(pixels: np.ndarray) -> int:

@@ -112,5 +112,5 @@ def _may_be_header(first: tables.Row, rest: Sequence[tables.Row]) -> bool:
     counting from 0, or a word that no other row has.
     """
     words = {cell for cell in first.cells if cell and not _NUMBER.fullmatch(cell)}
-    is_counting = first.cells[:3] == ["0", "1", "2"]
+    is_counting = first.cells[:3] == ("0", "1", "2")
     return len(rest) > 3 and (is_counting or bool(words.difference(*(row.cells for row in rest))))

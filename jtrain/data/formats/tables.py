@@ -1,9 +1,9 @@
 """Reading CSV and TSV files from spreadsheets and scripts: `find_header` first, then `read_body`."""
 
 import csv
-import functools
 import itertools
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class Row(NamedTuple):
 
     number: int
     """The line on which the row starts, counting from 1."""
-    cells: list[str]
+    cells: Sequence[str]
 
 
 class Header(NamedTuple):
@@ -59,17 +59,27 @@ def find_header(lines: Sequence[str], is_header: Callable[[list[str]], bool]) ->
 
 
 def read_body(
-    file: str, lines: Sequence[str], header: Header, quoted: bool | None, problems: list[BadRow]
+    file: str,
+    lines: Sequence[str],
+    header: Header,
+    quoted: bool | None,
+    problems: list[BadRow],
+    ends_in_text: bool = False,
 ) -> Iterator[Row]:
-    """Yield the rows below the header that have the right number of columns, and append the others to `problems`."""
-    read = functools.partial(read_rows, file, lines, header.delimiter, header.number, quoted)
+    """Yield the rows below the header that have the right number of columns, and append the others to `problems`.
+
+    With `ends_in_text`, the last column is free text. Scripts write it unquoted, with its commas, as EasyOCR expects.
+    """
     columns = max(index for index, name in enumerate(header.names, 1) if name)
+    most_cells = columns if ends_in_text and header.delimiter != "\t" else None
+    if most_cells == 2 and quoted is None and _has_unquoted_text(lines[header.number :], header.delimiter):
+        quoted = False
+    rows = list(read_rows(file, lines, header.delimiter, header.number, quoted, most_cells))
     # An unquoted comma shows only as an extra cell. So if the rows differ in length, even blank extra cells are errors.
-    is_ragged = header.delimiter != "\t" and len({len(row.cells) for row in read()}) > 1
-    for row in read():
+    is_ragged = header.delimiter != "\t" and len({len(row.cells) for row in rows}) > 1
+    for row in rows:
         count = len(row.cells)
-        may_be_header = header.number and column_name(row.cells[0]) == header.names[0]
-        if may_be_header and [*map(column_name, row.cells)] == header.names:
+        if header.number and _is_header(row.cells, header):
             continue  # Concatenated files repeat the header.
         if count < columns and header.number:
             cause = f"{header.delimiter.join(row.cells)[:80]!r} has {count} of the header's {columns} columns"
@@ -79,35 +89,54 @@ def read_body(
             cause = f"more than {columns} columns; wrap a cell that holds {header.delimiter!r} in quotes"
             if header.delimiter == "\t" and not quoted:
                 cause += ", and pass --config.data.quoted=True"
+            elif most_cells:
+                cause += ", or pass --config.data.quoted=False if quotes are text in this file"
         else:
             yield row
             continue
         problems.append(BadRow(file, row.number, cause))
 
 
-def read_rows(file: str, lines: Sequence[str], delimiter: str, after: int, quoted: bool | None) -> Iterator[Row]:
+def _has_unquoted_text(lines: Sequence[str], delimiter: str) -> bool:
+    """Tell whether extra delimiters must be text: nothing is quoted, and they do not pad all rows to one length."""
+    counts = {line.count(delimiter) for line in lines if line.strip(delimiter + " ")}
+    return len(counts) > 1 and not any('"' in line for line in lines)
+
+
+def _is_header(cells: Sequence[str], header: Header) -> bool:
+    # The first test is cheap, and rules out nearly every row.
+    may_be = cells[0][:1].casefold() == header.names[0][:1] and column_name(cells[0]) == header.names[0]
+    return may_be and [*map(column_name, cells)] == header.names
+
+
+def read_rows(
+    file: str, lines: Sequence[str], delimiter: str, after: int, quoted: bool | None, most_cells: int | None = None
+) -> Iterator[Row]:
     """Yield the non-blank rows below line `after`, with their cells stripped.
 
-    Scripts often write TSV with no quoting at all. So for TSV, `quoted` says whether quotes wrap cells (True) or are
-    part of the text (False). With None, that is detected from the file.
+    `quoted` says whether quotes wrap cells (True) or are part of the text (False). With None they wrap cells, except in
+    TSV: scripts often write that with no quoting at all, so there it is detected. Without quoting, the last of
+    `most_cells` takes the rest of its line.
     """
     # Concatenating files leaves their byte-order marks at the start of some rows.
     body = (line.removeprefix("\ufeff") for line in itertools.islice(lines, after, None))
-    if delimiter == "\t" and not quoted:
+    if quoted is False or (delimiter == "\t" and not quoted):
         quoted = quoted is None and text.uses_spreadsheet_quotes(file, lines)
         for number, line in enumerate(body, after + 1):
-            cells = [text.unquote(cell.strip()).strip() if quoted else cell.strip() for cell in line.split("\t")]
-            if any(cells):
-                yield Row(number, cells)
+            cells = [cell.strip() for cell in line.split(delimiter, most_cells - 1 if most_cells else -1)]
+            cells = [text.unquote(cell).strip() for cell in cells] if quoted else cells
+            if any(cells) and line.strip(delimiter + " "):
+                yield Row(number, tuple(map(sys.intern, cells)))
         return
     reader = csv.reader(
         (line.rstrip(" ") + "\n" for line in body), delimiter=delimiter, skipinitialspace=True, strict=True
     )
     number = after + 1
     try:
-        for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
-                yield Row(number, cells)
+        for written in reader:
+            # Most cells of a large table repeat, and interning keeps one copy of each.
+            if any(row := tuple(map(sys.intern, map(str.strip, written)))):
+                yield Row(number, row)
             number = after + reader.line_num + 1
     except csv.Error as error:
         raise InputError(

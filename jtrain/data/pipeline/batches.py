@@ -1,16 +1,31 @@
 """Reading the planned batches from a source."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from jtrain.data.pipeline.plan import Indices, TrainingPlan
+from jtrain.data.pipeline.prefetch import prefetch
 from jtrain.data.source import Example, Source
 from jtrain.data.splits import SplitSource
-from jtrain.errors import InputError
+from jtrain.errors import InputError, LostInputError
+
+logger = logging.getLogger(__name__)
 
 HostBatch = dict[str, np.ndarray]
+
+_MAX_STAND_INS = 32
+_MAX_WARNINGS = 5
+
+
+class _PartialBatch(HostBatch):
+    """A batch in which some rows are masked because they could not be read. `lost` has the causes, by index."""
+
+    lost: dict[int, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,17 +40,77 @@ class BatchReader:
     plan: TrainingPlan | Sequence[Indices]
     share: range
     seed: int | None = None
+    skips_bad_rows: bool = False
+    """Whether an input that can no longer be read is masked, instead of stopping the run."""
+    small_shares: Mapping[int, range] = dataclasses.field(default_factory=dict)
+    """What replaces `share` for the batches that hold these examples. See `share_small_buckets`."""
 
     def __call__(self, step: int) -> HostBatch:
         indices = self.plan[step]
-        local = indices[self.share.start : self.share.stop]
+        share = self.small_shares.get(int(indices[0]), self.share)
+        local = indices[share.start : share.stop]
         # A host whose rows are all padding still reads one example, to get the bucket's shapes.
         chosen = (local if len(local) else indices[:1]).tolist()
+        try:
+            return stack(self._read(chosen, step), len(share), real=len(local))
+        except LostInputError:
+            if not self.skips_bad_rows:
+                raise
+        examples, lost = self._read_what_is_left(chosen, step)
+        batch = _PartialBatch(stack(examples, len(share), real=len(local)))
+        batch["mask"][: len(chosen)] &= [index not in lost for index in chosen]
+        batch.lost = lost
+        return batch
+
+    def prefetch(
+        self, steps: range, workers: int | None, put: Callable[[HostBatch], Any]
+    ) -> contextlib.AbstractContextManager[Iterator[Any]]:
+        """Provide an iterator over these steps' batches, which are read and `put` on the devices ahead of their use."""
+        return prefetch(self, steps, workers, lambda batch: put(self._count_lost(batch)))
+
+    def _read(self, chosen: list[int], step: int) -> list[Example]:
         rngs = [None if self.seed is None else np.random.default_rng([self.seed, step, index, 1]) for index in chosen]
         source = self.source
         read = source.examples(chosen, rngs) if isinstance(source, SplitSource) else map(source.example, chosen, rngs)
-        examples = [x | {"index": np.array(index, np.int32)} for index, x in zip(chosen, read, strict=True)]
-        return stack(examples, len(self.share), real=len(local))
+        return [x | {"index": np.array(index, np.int32)} for index, x in zip(chosen, read, strict=True)]
+
+    def _read_what_is_left(self, chosen: list[int], step: int) -> tuple[list[Example], dict[int, str]]:
+        """Read examples one by one. Another example of their bucket stands in for each that is lost."""
+        found, lost = {}, {}
+        for index in chosen:
+            try:
+                (found[index],) = self._read([index], step)
+            except LostInputError as error:
+                lost[index] = str(error)
+        buckets = self.source.buckets()
+        for other in [*found] or np.flatnonzero(buckets == buckets[chosen[0]])[:_MAX_STAND_INS].tolist():
+            with contextlib.suppress(LostInputError):
+                (stand_in,) = self._read([other], step)
+                return [found.get(index, stand_in) for index in chosen], lost
+        raise LostInputError(f"{lost[chosen[0]]} No other input of its size can be read either.")
+
+    def _count_lost(self, batch: HostBatch) -> HostBatch:
+        """This runs in the training process, since a worker's messages and counts would not reach it."""
+        if isinstance(batch, _PartialBatch) and isinstance(self.source, SplitSource):
+            for index in batch.lost.keys() - self.source.lost_rows:
+                self.source.lost_rows.add(index)
+                if (count := len(self.source.lost_rows)) <= _MAX_WARNINGS or count.bit_count() == 1:
+                    logger.warning("%s It is skipped (%d so far).", batch.lost[index], count)
+        return batch
+
+
+def share_small_buckets(source: Source, batch_size: int, share: Callable[[int], range]) -> dict[int, range]:
+    """Return `BatchReader.small_shares`, given the function from a number of rows to this host's share of them.
+
+    A bucket that holds only a few outliers is not padded to a whole batch, since its rows are the most costly.
+    """
+    buckets = source.buckets()
+    numbers, counts = np.unique(buckets, return_counts=True)
+    # A user's recipe may count on whole batches.
+    if not isinstance(source, SplitSource) or len(numbers) == 1:
+        return {}
+    small = [np.flatnonzero(buckets == number).tolist() for number in numbers[4 * counts <= batch_size]]
+    return {index: share(len(members)) for members in small for index in members}
 
 
 def stack(examples: Sequence[Example], rows: int, real: int) -> HostBatch:

@@ -1,7 +1,14 @@
 """Choosing the lengths to pad to. Each length costs a compilation, so there should be few of them."""
 
+import logging
+from collections.abc import Callable
+
 import numpy as np
 from jaxtyping import Int
+
+logger = logging.getLogger(__name__)
+
+_MAX_INFLATION = 3
 
 
 def round_up(length: int, multiple: int) -> int:
@@ -33,3 +40,23 @@ def choose_boundaries(lengths: Int[np.ndarray, " n"], max_buckets: int, multiple
     for start in reversed(starts):
         ends.append(start[ends[-1]])
     return sizes[np.array(ends[::-1]) - 1]
+
+
+def fit_buckets(
+    lengths: Int[np.ndarray, " n"], usual: int, allowed: int, multiple: int, place: Callable[[int], str]
+) -> Int[np.ndarray, " buckets"]:
+    """Return the lengths of the `usual` number of buckets or, if a few long examples would inflate them, of more.
+
+    It warns if even the `allowed` number leaves the batches mostly padding. `place` says where an example is.
+    """
+    useful = (-(-lengths // multiple) * multiple).sum()
+    for count in range(min(usual, allowed), allowed + 1):
+        boundaries = choose_boundaries(lengths, count, multiple)
+        if (inflation := boundaries[np.searchsorted(boundaries, lengths)].sum() / useful) <= _MAX_INFLATION:
+            return boundaries
+    logger.warning(
+        "Padding makes the batches %.0f times as large as the data. Raise data.buckets, or leave out the longest "
+        "examples, such as %s.",
+        *(inflation, place(int(lengths.argmax()))),
+    )
+    return boundaries

@@ -7,6 +7,7 @@ matters because workers are on by default beside an accelerator.
 import contextlib
 import functools
 import hashlib
+import multiprocessing.resource_tracker
 import os
 import pickle
 import shutil
@@ -20,8 +21,9 @@ from typing import Any, TypeVar
 
 import cloudpickle
 import loky
+import loky.backend.resource_tracker
 
-from jtrain.errors import TrainingError, warn_once
+from jtrain.errors import STOP_SIGNALS, TrainingError, warn_once
 
 T = TypeVar("T")
 
@@ -98,6 +100,7 @@ class _Pool:
                 executor.shutdown(kill_workers=True)
 
     def _start(self) -> loky.ProcessPoolExecutor:
+        _start_resource_trackers()
         arguments = os.getpid(), (self._functions, self._results)
         return loky.ProcessPoolExecutor(self._count, initializer=_init_worker, initargs=arguments, env=_ENVIRONMENT)
 
@@ -128,6 +131,17 @@ class _Pool:
         raise TrainingError("Data workers keep dying. Lower data.workers if memory is short; 0 runs without them.")
 
 
+def _start_resource_trackers() -> None:
+    """Start loky's two helper processes with the stop signals blocked. They ignore only SIGINT and SIGTERM."""
+    if hasattr(signal, "pthread_sigmask"):
+        earlier = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            loky.backend.resource_tracker.ensure_running()
+            multiprocessing.resource_tracker.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
 @functools.lru_cache(4)
 def _load(file: Path) -> Callable[[int], Any]:
     return pickle.loads(file.read_bytes())
@@ -154,7 +168,7 @@ def _init_worker(parent: int, folders: tuple[str, ...]) -> None:
 
     It ignores the stop signals that reach the whole process group, and it exits if the training process is killed.
     """
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
     def exit_with_parent() -> None:

@@ -71,8 +71,8 @@ def convolve(x: Inputs, kernel: Kernel, stride: int = 1) -> Outputs:
 # Jitted so that layers of the same shape are traced only once.
 @functools.partial(jax.jit, static_argnums=2)
 def _convolve(x: Inputs, kernel: Kernel, stride: int) -> Outputs:
-    xla = functools.partial(xla_convolve, stride=stride)
-    return lax.platform_dependent(x, kernel, cpu=in_float32(_cpu_convolve if stride == 1 else xla), default=xla)
+    cpu, xla = (functools.partial(method, stride=stride) for method in (_cpu_convolve, xla_convolve))
+    return lax.platform_dependent(x, kernel, cpu=in_float32(cpu), default=xla)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -94,8 +94,14 @@ def _xla_gradients(x: Inputs, kernel: Kernel, cotangent: Outputs, stride: int) -
     return jax.vjp(functools.partial(xla_convolve, stride=stride), x, kernel)[1](cotangent)
 
 
-def _cpu_convolve(x: Inputs, kernel: Kernel) -> Outputs:
-    """Convolve at stride 1."""
+def _cpu_convolve(x: Inputs, kernel: Kernel, stride: int = 1) -> Outputs:
+    height, width, _, features = kernel.shape
+    if x.shape[1] * x.shape[2] < height * width:
+        # XLA would swap the image and the kernel, which gives a layout that is slow inside a loop.
+        y = patches(x, height, width, stride) @ kernel.reshape(-1, features)
+        return y.reshape(*subsample(x, stride).shape[:-1], features)
+    if stride > 1:
+        return xla_convolve(x, kernel, stride)
     if _suits_winograd_rows(x, kernel) and min(kernel.shape[2:]) < 2 * _MIN_WINOGRAD_CHANNELS:
         return winograd_rows.convolve(x, kernel)
     if not _suits_winograd(x, kernel):
@@ -125,13 +131,29 @@ def _cpu_gradients(x: Inputs, kernel: Kernel, cotangent: Outputs, stride: int) -
         chunks = count_chunks(len(x), 1.5 * x.nbytes)
         return x_gradient, sum_over_chunks(winograd_rows.kernel_gradient, x, cotangent, chunks)
     if len(x) >= _MIN_BATCH_FOR_XLA:
-        return x_gradient, _xla_gradients(x, kernel, cotangent, stride)[1]
+        return x_gradient, _kernel_gradient(x, cotangent, kernel.shape[:2], stride)
 
     def im2col_gradient(x: Inputs, cotangent: Outputs) -> Float[Array, "kh*kw*in out"]:
         return im2col(x).T @ cotangent.reshape(-1, features)
 
     chunks = count_chunks(len(x), x.nbytes * kernel.shape[0] * kernel.shape[1] / stride**2)
     return x_gradient, sum_over_chunks(im2col_gradient, x, cotangent, chunks).reshape(kernel.shape)
+
+
+def _kernel_gradient(x: Inputs, cotangent: Outputs, window: tuple[int, ...], stride: int) -> Kernel:
+    """Convolve the inputs with the cotangent, in the only layout that XLA has a fast kernel for.
+
+    The automatic gradient has another layout. XLA converts that, but not inside a loop, such as the one over
+    micro-batches, where it then runs ten times slower.
+    """
+    padding = [
+        (size // 2, (outputs - 1) * stride + size - size // 2 - inputs)
+        for size, inputs, outputs in zip(window, x.shape[1:3], cotangent.shape[1:3], strict=True)
+    ]
+    gradient = lax.conv_general_dilated(
+        x.swapaxes(0, 3), cotangent.transpose(1, 2, 0, 3), (1, 1), padding, None, (stride, stride), LAYOUT_2D
+    )
+    return gradient.transpose(1, 2, 0, 3)
 
 
 def _suits_winograd(x: Inputs, kernel: Kernel) -> bool:

@@ -40,7 +40,7 @@ class CaptionDataConfig(SplitConfig):
     test_audio: DataPath = None
     """The audio for `data.test`, if that is not in `data.audio`."""
     quoted: bool | None = None
-    """Whether quotes in a tab-separated caption file wrap cells or are text. By default, this is detected."""
+    """Whether quotes in a table of captions wrap cells or are text. By default, this is detected."""
     language: Annotated[Literal["en", "zh"], FIXED] = "en"
     """English is split into lower-case words, and Chinese into characters."""
     vocabulary: Annotated[str | None, FIXED] = None

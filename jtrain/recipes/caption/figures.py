@@ -14,7 +14,7 @@ from jtrain.recipes.caption.data.frontend import Frames
 from jtrain.recipes.caption.data.source import ClipSource
 from jtrain.recipes.caption.evaluate import results
 from jtrain.recipes.caption.predict import output_words
-from jtrain.reporting.pictures import PADDING_COLOUR, Gallery, Picture, caption_font, sample_and_worst
+from jtrain.reporting.pictures import PADDING_COLOUR, Gallery, Picture, caption_font, legible, sample_and_worst
 
 _CLIPS_IN_A_GALLERY = 6
 _MAX_REFERENCES = 5
@@ -68,7 +68,8 @@ def _add_attention(spectrogram: Image.Image, attention: Float[np.ndarray, "t s"]
     for row, (label, weights) in enumerate(zip(labels, attention, strict=False)):
         top = _HEIGHT + _ROW * row
         image.paste(_heatmap(weights[None] / max(weights.max(), 1e-6), "Blues", (_WIDTH, _ROW - 1)), (_MARGIN, top + 1))
-        ImageDraw.Draw(image).text((_MARGIN - 5, top), label[:13], "black", caption_font(12), anchor="ra")
+        shown = legible(label[:13], f"word {row + 1}")
+        ImageDraw.Draw(image).text((_MARGIN - 5, top), shown, "black", caption_font(12), anchor="ra")
     return image
 
 

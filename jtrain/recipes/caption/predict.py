@@ -15,7 +15,7 @@ from jtrain.data.pipeline.buckets import round_up_coarsely
 from jtrain.data.source import Example
 from jtrain.data.vocabulary import Vocabulary
 from jtrain.errors import InputError
-from jtrain.evaluation.prediction import Request, predict_in_order
+from jtrain.evaluation.prediction import Request, is_file_content, predict_in_order, read_content
 from jtrain.recipes.caption.config import CaptionConfig
 from jtrain.recipes.caption.data.audio import Audio, AudioFile
 from jtrain.recipes.caption.data.audio_index import LIST_SUFFIXES, list_audio
@@ -37,9 +37,10 @@ def predict_clips(
     preprocess: Preprocessor,
     vocabulary: Vocabulary,
 ) -> Iterator[Row]:
-    """Yield a row for each clip. An input is an audio file, a folder or list of clips, or an array of samples."""
+    """Yield a row for each clip. An input is an audio file or its content, a folder or list of clips, or samples."""
 
-    def prepare(row: Row, clip: Audio | np.ndarray) -> Request:
+    def prepare(row: Row, clip: Audio | np.ndarray | bytes) -> Request:
+        clip = front_end.read(clip) if isinstance(clip, bytes) else clip
         frames = clip.frames(front_end) if isinstance(clip, Audio) else front_end.log_mel(clip)
         size = round_up_coarsely(len(frames), max(_MIN_FRAMES, preprocess.stride))
         return Request(preprocess(frames, size), lambda output: describe(output, vocabulary, settings.data.language))
@@ -63,13 +64,17 @@ def describe(output: Example, vocabulary: Vocabulary, language: str) -> Row:
     }
 
 
-def _list_clips(inputs: Iterable[Any], root: str | None) -> Iterator[tuple[str | int, Audio | np.ndarray]]:
-    """Yield each clip with its name. An array is named by its position."""
+def _list_clips(inputs: Iterable[Any], root: str | None) -> Iterator[tuple[str | int, Audio | np.ndarray | bytes]]:
+    """Yield each clip with its name. One without a path is named by its position."""
     for position, item in enumerate(inputs):
         if isinstance(item, np.ndarray) and item.ndim == 1 and item.dtype.kind == "f":
             yield position, item
+        elif is_file_content(item):
+            yield position, read_content(item)
         elif not isinstance(item, str | os.PathLike):
-            raise InputError("An input must be a path, or a 1-D array of floating-point samples at audio.rate.")
+            raise InputError(
+                "An input must be a path, bytes, an open file, or a 1-D array of floating-point samples at audio.rate."
+            )
         elif os.path.isdir(path := os.fspath(item)) or path.lower().endswith(LIST_SUFFIXES):
             # A folder or list without clips is tried as an audio file, so that it gets a row with an error.
             for name, audio in [*list_audio(path, root)] or [(path, AudioFile(path))]:

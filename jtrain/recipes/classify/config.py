@@ -19,6 +19,8 @@ class ClassifyDataConfig(ImageSplitConfig):
 
     tasks: Annotated[_Names, FIXED] = ()
     """The label columns or the classes to learn. By default, all that the training data has."""
+    separator: Literal["|", ";", ",", "space", "none"] | None = None
+    """What parts several findings in a cell of the column `Label`. By default this is detected."""
     votes: Annotated[str | None, FIXED] = None
     """A CSV column of raters' votes, with one digit for each rater, such as `01101`."""
     restore_zeros: bool | None = None
@@ -97,7 +99,7 @@ class MetricsConfig(Section):
     threshold: Annotated[Literal["f1", "youden"], FIXED] = "f1"
     """What each task's decision threshold is tuned to maximise: F1 or Youden's J."""
     resamples: Annotated[int, between(10, 100_000)] = 1000
-    """The number of bootstrap resamples for the confidence interval of AUROC."""
+    """The number of bootstrap resamples for the confidence interval of AUROC, on a set small enough to need them."""
 
 
 class PredictConfig(Section):

@@ -1,6 +1,7 @@
 """From the model's outputs on a split to its thresholds, metrics, per-image results and curves."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -53,7 +54,7 @@ def draw_curves(source: ImageSource, outputs: Outputs) -> list[Gallery]:
     """Draw the ROC, precision-recall and calibration curves of the first tasks."""
     if source.split.name == "dense":
         return []
-    cases = metrics.cases_by_task(*_counts_and_logits(source, outputs))[:_MAX_TASKS_DRAWN]
+    cases = list(itertools.islice(metrics.cases_by_task(*_counts_and_logits(source, outputs)), _MAX_TASKS_DRAWN))
     scores = _score_tasks(source, outputs, cases)
     return [Gallery("Tasks", list(map(figures.draw_task, source.dataset.tasks.names, cases, scores)))]
 
@@ -69,6 +70,6 @@ def _counts_and_logits(
     return counts, logits
 
 
-def _score_tasks(source: ImageSource, outputs: Outputs, cases: Sequence[metrics.Cases]) -> list[dict[str, float]]:
+def _score_tasks(source: ImageSource, outputs: Outputs, cases: Iterable[metrics.Cases]) -> list[dict[str, float]]:
     thresholds = next(iter(outputs.values()))["thresholds"]  # Every output holds the same tuned values.
     return [metrics.score_task(x, thresholds[task], source.config.metrics.resamples) for task, x in enumerate(cases)]

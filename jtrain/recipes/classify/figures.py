@@ -42,7 +42,7 @@ def draw_task(name: str, cases: Cases, scores: Mapping[str, float]) -> Picture:
         axes.tick_params(labelsize=7)
         axes.spines[["top", "right"]].set_visible(False)
     if cases.can_rank:
-        probabilities = special.expit(cases.logits)
+        probabilities = special.expit(cases.logits.astype(float))
         roc.plot(*metrics.roc_curve(*cases)[:2], color=_LINE)
         roc.plot((probabilities[~cases.truth] >= scores["threshold"]).mean(), scores["recall"], "o", color="k", ms=4)
         precision_recall.step(*metrics.precision_recall_curve(*cases)[1::-1], color=_LINE, where="post")

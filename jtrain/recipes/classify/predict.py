@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from scipy import special
 
 from jtrain.contract.recipe import Infer, Row
@@ -13,7 +14,7 @@ from jtrain.evaluation import image_inputs
 from jtrain.evaluation.prediction import Request, predict_in_order
 from jtrain.recipes.classify.config import ClassifyConfig
 from jtrain.recipes.classify.data.dataset import Tasks
-from jtrain.recipes.classify.data.preprocess import preprocess
+from jtrain.recipes.classify.data.preprocess import CROP_ADVICE, is_mostly_cropped, preprocess
 from jtrain.recipes.classify.figures import draw_map
 from jtrain.storage.outputs import OutputFolder, file_stem
 
@@ -33,7 +34,11 @@ def predict_images(
     """Yield a row for each image. If `maps` is given, class activation maps are written there."""
 
     def prepare(row: Row, item: Any) -> Request:
-        name, pixels = str(row["input"]), preprocess(image_inputs.open_image(item), config)
+        row |= image_inputs.page_field(item)
+        image = image_inputs.open_image(item)
+        name, pixels = str(row["input"]), preprocess(image, config)
+        if is_mostly_cropped(np.array(image.size)):
+            row["warning"] = f"is long and narrow. {CROP_ADVICE}"
 
         def finish(output: Example) -> Row:
             fields = describe(output, tasks)

@@ -117,7 +117,7 @@ class Predictor:
             yield partial(self._request, fields, example, partial(source.photo, row))
 
     def _image_request(self, fields: Row, example: Example, image: Any, tokens: Any, row: Row) -> Request:
-        row |= fields
+        row |= image_inputs.page_field(image) | fields
         photo, preprocessor = image_inputs.open_image(image), self._recipe.preprocessor
         example = example | {"image": np.asarray(preprocessor(images.resize(photo, preprocessor.input_size)[None]))[0]}
         if self._settings.uses_letters:

@@ -69,7 +69,10 @@ class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
         data = self.settings.data
         dataset = questions.read_questions(path, data.vocabulary, self._assets or self._inherited)
         image_path = paths.find_companion(data, name, "images") if self.settings.uses_images else None
-        return dataclasses.replace(dataset, name=name, image_path=image_path, workers=data.workers)
+        known = (self._assets or self._inherited).get("functions", ())
+        return dataclasses.replace(
+            dataset, name=name, image_path=image_path, workers=data.workers, known_functions=known
+        )
 
     def demo_dataset(self, name: str) -> QuestionDataset:
         return demo.DemoData(name, self.settings.data.demo_examples).questions(self.settings.model.task)

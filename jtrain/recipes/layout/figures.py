@@ -4,7 +4,7 @@ from PIL import Image, ImageDraw
 
 from jtrain.recipes.layout.data.dataset import Layout
 from jtrain.recipes.layout.metrics import Comparison, Graph
-from jtrain.reporting.pictures import Gallery, Picture, caption_font, draw_contact_sheet
+from jtrain.reporting.pictures import Gallery, Picture, caption_font, draw_contact_sheet, legible
 
 _SIDE = 240
 _UNMATCHED, _MATCHED, _UNMATCHED_PAIR, _MATCHED_PAIR = "#2458d6", "#13853a", "#d62424", "#e0a800"
@@ -24,7 +24,8 @@ def draw_layout(
     for box, colour in zip(corners, colours, strict=True):
         pen.rectangle(box, outline=colour, width=max(2, side // 160))
     # The names are drawn last, so that no outline crosses them.
-    for box, colour, name in zip(corners, colours, layout.names(categories), strict=True):
+    names = [legible(name, f"object {number}") for number, name in enumerate(layout.names(categories), 1)]
+    for box, colour, name in zip(corners, colours, names, strict=True):
         corner = max(min(box[0] + 2, side - font.getlength(name) - 2), 2), min(box[1], side - font.size - 4)
         left, _, right, _ = pen.textbbox(corner, name, font)
         pen.rectangle((left - 2, corner[1], right + 2, corner[1] + font.size + 3), colour)

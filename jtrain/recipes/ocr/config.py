@@ -1,12 +1,11 @@
 """The OCR recipe's config keys. The defaults describe the compact model."""
 
-import collections
 import math
 from typing import Annotated, Literal
 
-from jtrain.data.formats.text import normalise
-from jtrain.data.vocabulary import Vocabulary, describe_characters
+from jtrain.data.vocabulary import Vocabulary
 from jtrain.errors import InputError
+from jtrain.recipes.ocr.data.alphabet import names_file, read_alphabet
 from jtrain.schema.core import Config, ImageSplitConfig
 from jtrain.schema.keys import FIXED, IN_EVAL, TRAINING_PATH, Section, TrainingPath
 from jtrain.schema.types import Count, Fraction, NonNegative, NonNegativeInt, Probability, Rule, between
@@ -19,11 +18,11 @@ class OcrDataConfig(ImageSplitConfig):
     """Where the lines come from, and how they are scaled."""
 
     vocabulary: Annotated[str | None, FIXED] = None
-    """The characters, in order. By default, those of `init_from` and then those of the training data."""
+    """The characters in order, or a file with one on each row. By default, those of `init_from` and of the data."""
     without_mask_id: bool = False
     """Set this to import VietOCR weights from before August 2020, which reserve three token ids instead of four."""
     quoted: bool | None = None
-    """Whether tab-separated cells are quoted as a spreadsheet quotes them. By default this is detected."""
+    """Whether quotes wrap cells, as a spreadsheet writes them, or are text. By default this is detected."""
     path_column: str | None = None
     """The table's column of image paths. By default it is found by its name."""
     text_column: str | None = None
@@ -40,6 +39,8 @@ class OcrDataConfig(ImageSplitConfig):
     """The number of demo training lines. Validation has a tenth as many, at most 1,000."""
     right_to_left: Annotated[bool, FIXED] = False
     """Mirror every image, for scripts that are written from right to left."""
+    rotate_tall: Literal[0, 90, 270] = 0
+    """Turn images over twice as tall as wide by so many degrees anticlockwise. 90 suits text that runs downwards."""
     trim: bool = False
     """Crop each image to its ink, in training and in prediction."""
     straighten: bool = False
@@ -66,15 +67,7 @@ class OcrDataConfig(ImageSplitConfig):
 
     def given_vocabulary(self) -> Vocabulary | None:
         """Return `data.vocabulary`, if it is set."""
-        if (characters := self.vocabulary) is None:
-            return None
-        # Normalising would merge or reorder marks that are listed on their own, and so shift the ids of trained
-        # weights. It is done only if a character repeats, which shows that accented letters were typed decomposed.
-        if len(set(characters)) < len(characters):
-            characters = normalise(characters)
-        if repeated := [character for character, count in collections.Counter(characters).items() if count > 1]:
-            raise InputError(f"data.vocabulary lists {describe_characters(repeated)} more than once.")
-        return Vocabulary(characters)
+        return None if self.vocabulary is None else read_alphabet(self.vocabulary)
 
 
 class AugmentConfig(Section):
@@ -222,4 +215,5 @@ class OcrConfig(Config):
             raise InputError("This model has no trained CTC head. Use decode.method=attention.")
         if model.guided and not self.has_ctc:
             raise InputError("model.guided needs the compact model, with loss.ctc_weight above 0.")
-        data.given_vocabulary()  # It raises if a character is repeated.
+        if not names_file(data.vocabulary or ""):  # A trained model has its characters, and needs no file.
+            data.given_vocabulary()  # It raises if a character is repeated.

@@ -5,20 +5,33 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from jtrain.contract.recipe import Infer, Row
+from jtrain.data.image_loader import Flaw, find_flaws
 from jtrain.data.source import Example
 from jtrain.data.vocabulary import RESERVED, Vocabulary
 from jtrain.errors import BadInputError
 from jtrain.evaluation import image_inputs
 from jtrain.evaluation.prediction import Request, predict_in_order
 from jtrain.recipes.ocr.data import ink
-from jtrain.recipes.ocr.data.preprocess import Preprocessor, as_example, choose_crop, prediction_width
+from jtrain.recipes.ocr.data.preprocess import (
+    BLANK_IN_GREY,
+    FADED_ADVICE,
+    TALL,
+    TALL_ADVICE,
+    Preprocessor,
+    as_example,
+    choose_crop,
+    has_faded,
+    prediction_width,
+)
 
 logger = logging.getLogger(__name__)
 
 # Enough lines to fill batches of similar width, and few enough to bound memory.
 _CHUNK_SIZE = 1000
+_MIN_HEIGHT_OF_COLUMN = 64
 
 
 def describe_output(output: Example, vocabulary: Vocabulary) -> Row:
@@ -45,15 +58,15 @@ def predict_lines(
     crop = choose_crop(data)
 
     def prepare(row: Row, item: Any) -> Request:
-        image = image_inputs.open_image(item)
-        if ink.looks_like_page(image):
-            row["warning"] = f"looks like several lines of text. {ink.PAGE_ADVICE}"
-        image = crop.apply(image)
+        row |= image_inputs.page_field(item)
+        image = crop.apply(whole := image_inputs.open_image(item))
         if (width := int(preprocessor.natural_widths(np.array(image.size)))) > data.max_width:
             if not data.squeeze:
                 raise BadInputError(preprocessor.describe_too_wide(width))
             logger.warning("%s is squeezed: it %s.", row["input"], preprocessor.describe_too_wide(width))
         line = preprocessor(image)
+        if warning := _find_problem(whole, image, line):
+            row["warning"] = warning
         example = as_example(np.asarray(line), prediction_width(line.width))
         return Request(example, lambda output: describe_output(output, vocabulary))
 
@@ -62,3 +75,16 @@ def predict_lines(
             logger.warning("%s %s Other such inputs are marked in their rows.", row["input"], row["warning"])
             has_warned = True
         yield row
+
+
+def _find_problem(whole: Image.Image, cropped: Image.Image, line: Image.Image) -> str | None:
+    """Say why `line`, which the model is given, may not show what the user's image does."""
+    if ink.looks_like_page(whole if whole.height <= TALL * whole.width else cropped):
+        return f"looks like several lines of text. {ink.PAGE_ADVICE}"
+    if cropped.height > max(TALL * cropped.width, _MIN_HEIGHT_OF_COLUMN):
+        return f"is tall and narrow. If its text runs downwards, {TALL_ADVICE}."
+    if (flaws := find_flaws(cropped)) == Flaw.BLANK:
+        return "is blank."
+    if flaws == Flaw.BLANK_IN_GREY and line.mode == "L":
+        return f"{BLANK_IN_GREY}."
+    return f"fades when it is scaled to the model's height. {FADED_ADVICE}" if has_faded(cropped, line) else None

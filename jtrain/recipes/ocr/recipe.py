@@ -44,12 +44,14 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
     metrics: ClassVar[Directions] = {"cer": "min", "wer": "min", "exact": "max", "per_char": "max"}
 
     def read_dataset(self, name: str, path: str) -> LineDataset:
-        return loading.check_rows(loading.open_dataset(path, self.settings), name, self.settings)
+        return loading.check_rows(
+            loading.open_dataset(path, self.settings), name, self.settings, self._given_vocabulary
+        )
 
     def demo_dataset(self, name: str) -> LineDataset:
         data = self.settings.data
         lines = self._renderer.render_split(name) if data.renders else demo.DemoLines(name, data)
-        return loading.check_rows(lines, name, self.settings)
+        return loading.check_rows(lines, name, self.settings, self._given_vocabulary)
 
     def make_source(self, split: Split[LineDataset]) -> LineSource:
         loading.warn_of_problems(split, self.preprocessor, self.vocabulary)
@@ -77,7 +79,7 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
 
     def fit_assets(self, inherited: Assets) -> Assets:
         data = self.settings.data
-        if vocabulary := data.given_vocabulary():
+        if vocabulary := self._given_vocabulary:
             characters = list(vocabulary.tokens)
         else:
             # The held-out lines' characters are included, so that no held-out line is impossible to read.
@@ -135,8 +137,14 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
         return Preprocessor(self.settings, self.assets["stretch"])
 
     @functools.cached_property
+    def _given_vocabulary(self) -> Vocabulary | None:
+        """What `data.vocabulary` allows. A saved run keeps what it read then, since a file may have changed."""
+        data = self.settings.data
+        return self.vocabulary if self._assets and data.vocabulary else data.given_vocabulary()
+
+    @functools.cached_property
     def _renderer(self) -> rendered.Renderer:
-        return rendered.Renderer(self.settings.data)
+        return rendered.Renderer(self.settings.data, self._given_vocabulary)
 
     @functools.cached_property
     def _training_split(self) -> Split[LineDataset]:

@@ -72,6 +72,9 @@ def test_an_export_captions_arrays_folders_and_odd_clips(trained, tmp_path):
     assert "data.max_seconds" in found[3]["error"]
     assert sorted(row["caption"] for row in found[4:]) == sorted(CAPTIONS)
     assert found[-1]["confidence"] == pytest.approx(found[0]["confidence"], abs=1e-5)
+    with (file := trained.data / "shrill.wav").open("rb") as opened:
+        assert run.predict(opened) == run.predict(file.read_bytes()) == [run.predict(file)[0] | {"input": 0}]
+    assert "cannot be read as sound" in run.predict(b"noise")[0]["error"]
 
 
 def test_cider_on_one_clip_says_why_it_is_undefined(trained, tmp_path, messages):

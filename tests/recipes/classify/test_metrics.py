@@ -3,11 +3,13 @@ import math
 
 import numpy as np
 import pytest
-from scipy import special
+from scipy import special, stats
 from sklearn import metrics as reference
 
 from jtrain.recipes.classify import metrics
 from jtrain.recipes.classify.metrics import Cases
+
+DECISIONS = "f1", "precision", "recall", "accuracy"
 
 
 def cases(seed, count=60):
@@ -28,8 +30,35 @@ def test_the_threshold_is_the_best_of_all(seed):
         assert np.abs(logits - threshold).min() > 0.04
 
 
-def test_the_interval_is_close_to_delongs():
-    truth, logits = sample = cases(0, 600)
+@pytest.mark.parametrize("seed", range(4))
+def test_every_metric_is_scikit_learns_ties_included(seed):
+    truth, logits = cases(seed)
+    logits[:3] = 50, -50, 0.2
+    expected = {
+        "auroc": reference.roc_auc_score(truth, logits),
+        "auprc": reference.average_precision_score(truth, logits),
+        "log_loss": reference.log_loss(truth, special.expit(logits)),
+    } | {name: getattr(reference, f"{name}_score")(truth, logits >= 0.2) for name in DECISIONS}
+    scores = metrics.score_task(Cases(truth, logits), 0.2, 10)
+    assert {name: scores[name] for name in expected} == pytest.approx(expected)
+
+
+def test_the_interval_of_a_small_set_is_scipys_bootstrap():
+    truth, logits = cases(0, 40)
+
+    def auroc(positive, negative, axis):
+        return (np.sign(positive[..., None] - negative[..., None, :]) / 2 + 0.5).mean((-1, -2))
+
+    groups = logits[truth], logits[~truth]
+    expected = stats.bootstrap(groups, auroc, n_resamples=20_000, method="percentile", rng=0).confidence_interval
+    scores = metrics.score_task(Cases(truth, logits), 0, 20_000)
+    assert (scores["auroc_low"], scores["auroc_high"]) == pytest.approx(tuple(expected), abs=0.008)
+
+
+@pytest.mark.parametrize("jitter", [0, 0.1], ids=["by bootstrap", "by log-odds"])
+def test_the_interval_is_close_to_delongs(jitter):
+    truth, logits = cases(0, 600)
+    truth, logits = sample = Cases(truth, logits + jitter * np.random.default_rng(0).normal(size=600))
     wins = np.sign(logits[truth, None] - logits[~truth]) / 2 + 0.5
     reach = 1.96 * math.sqrt(wins.mean(1).var() / truth.sum() + wins.mean(0).var() / (~truth).sum())
     scores = metrics.score_task(sample, 0, 1000)

@@ -70,6 +70,17 @@ def test_both_dialects_gzip_and_hdf5_give_the_same_questions(release, tmp_path):
         assert contents(recipe_for("engine", other)) == expected
 
 
+def test_a_second_spelling_of_a_function_is_a_bad_row(release):
+    file, records = release
+    usual = next(record for record in records if any(node["value_inputs"] for node in record["program"]))
+    records.append(odd := json.loads(json.dumps(usual)))
+    node = next(node for node in odd["program"] if node["value_inputs"])
+    node["value_inputs"] = [(value := node["value_inputs"][0]).title()]
+    file.write_text(json.dumps({"questions": records}))
+    with pytest.raises(InputError, match=rf"question {len(records) - 1}: .*\[{value.title()}], which is .*\[{value}]"):
+        recipe_for("engine", file).training_data()
+
+
 def test_features_are_read_by_row_from_a_local_copy_and_in_workers(release, tmp_path):
     file = write_hdf5(tmp_path, recipe_for("engine", release[0]))
     source = recipe_for("engine", file, data__local_copy=tmp_path / "fast").training_data()

@@ -117,7 +117,8 @@ def _table_entries(file: str, quoted: bool | None, bad_rows: list[BadRow]) -> It
             "youtube_id and caption. A JSON file's name must end in .json."
         )
     name_column = next(name for name in NAME_COLUMNS if name in header.names)
-    for row in tables.read_body(file, lines, header, quoted, bad_rows):
+    ends_in_text = quoted is False and header.names[-1] == "caption"
+    for row in tables.read_body(file, lines, header, quoted, bad_rows, ends_in_text):
         # Words are numbered in order of appearance, which moving a column must not change.
         cells = sorted(zip(header.names, row.cells, strict=False), key=lambda cell: (len(cell[0]), cell[0]))
         names = _audiocaps_names(dict(cells)) if name_column == "youtubeid" else [dict(cells)[name_column]]

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int, UInt32
 
 from jtrain.data import cache
 from jtrain.data.dataset import Dataset, Digests, GroupKeys, Rows, digests
-from jtrain.errors import BadInputError, InputError
+from jtrain.errors import BadInputError, InputError, LostInputError
 from jtrain.recipes.caption.data.audio import Audio
 from jtrain.recipes.caption.data.captions import Captions, Clip, Words
 from jtrain.recipes.caption.data.frontend import Frames
@@ -77,7 +77,7 @@ class ClipDataset(Dataset):
         try:
             return self._loader.frames(self.audio[row])
         except BadInputError as error:
-            raise InputError(f"{self.audio[row]} {error}. It was intact when checked.") from None
+            raise LostInputError(f"{self.audio[row]} {error}. It was intact when checked.") from None
 
     def captions(self, rows: Rows) -> list[list[Words]]:
         """Return the reference captions of each of these clips."""

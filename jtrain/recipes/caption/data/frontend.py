@@ -1,6 +1,8 @@
 """The audio front end: decoding, resampling and log-mel spectrograms."""
 
+import contextlib
 import functools
+import io
 import os
 
 import numpy as np
@@ -32,10 +34,12 @@ class FrontEnd(AudioConfig):
         if seconds > self.max_seconds:
             raise BadInputError(f"lasts {seconds:,.0f} s, more than data.max_seconds ({self.max_seconds:g})")
 
-    def read(self, path: str) -> Samples:
-        """Return a file's samples, resampled and with the channels averaged."""
+    def read(self, file: str | bytes) -> Samples:
+        """Return the samples of a file, given its path or its content, resampled and with the channels averaged."""
         try:
-            with open(path, "rb") as stream, soundfile.SoundFile(stream.fileno(), closefd=False) as sound:
+            with contextlib.ExitStack() as stack:
+                stream = io.BytesIO(file) if isinstance(file, bytes) else stack.enter_context(open(file, "rb")).fileno()
+                sound = stack.enter_context(soundfile.SoundFile(stream, closefd=False))
                 self.check_length(sound.frames / sound.samplerate)
                 blocks = [np.zeros(0, np.float32)]
                 # Read in blocks, because a header may claim more samples than the file holds.
@@ -43,7 +47,7 @@ class FrontEnd(AudioConfig):
                     blocks.append(block.mean(1))
                 rate = sound.samplerate
         except OSError as error:
-            cause = "is a folder with no sound in it" if os.path.isdir(path) else f"cannot be read ({error.strerror})"
+            cause = "is a folder with no sound in it" if os.path.isdir(file) else f"cannot be read ({error.strerror})"
             raise BadInputError(cause) from None
         except soundfile.LibsndfileError as error:
             raise BadInputError(f"cannot be read as sound ({error.error_string.strip(' .')})") from None

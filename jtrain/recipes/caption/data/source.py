@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Int
 
-from jtrain.data.pipeline.buckets import choose_boundaries
+from jtrain.data.pipeline.buckets import fit_buckets
 from jtrain.data.source import Example
 from jtrain.data.splits import Split, SplitSource
 from jtrain.data.vocabulary import END, PAD, Vocabulary
@@ -39,8 +39,8 @@ class ClipSource(SplitSource[ClipDataset]):
         is_training, lengths = split.name == "train", self.dataset.scan.lengths[self.rows]
         counts = np.array([*map(len, self.captions)])
         self._pairs = [(clip, n) for clip, count in enumerate(counts) for n in range(count if is_training else 1)]
-        buckets = settings.data.buckets if is_training else min(settings.data.buckets, _MAX_EVAL_BUCKETS)
-        sizes = choose_boundaries(lengths, buckets, preprocess.stride)
+        usual = settings.data.buckets if is_training else _MAX_EVAL_BUCKETS
+        sizes = fit_buckets(lengths, usual, settings.data.buckets, preprocess.stride, split.place)
         self._buckets = np.searchsorted(sizes, lengths)
         longest = np.array([max(map(len, captions)) for captions in self.captions])
         # Each bucket's padded number of frames, of captions and of words.

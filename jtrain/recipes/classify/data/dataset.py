@@ -59,13 +59,15 @@ class LabelledImages(ImageDataset):
         """Count the negative and the positive labels of each image and task. An uncertain label is neither."""
         if self.votes is not None:
             return self.votes[rows, None]
-        return (self.labels[rows, :, None] == [NEGATIVE, POSITIVE]).astype(int)
+        labels = self.labels[rows]
+        return np.stack([labels == NEGATIVE, labels == POSITIVE], -1).view(np.int8)
 
     def label_bytes(self, rows: Rows) -> bytes:
         return self.labels[rows].astype("<i1").tobytes() + self.counts(rows).astype("<i4").tobytes()
 
     def label_digest(self, rows: Rows) -> int:
-        return cache.digest(self.label_bytes(rows))
+        votes = b"" if self.votes is None else self.votes[rows].astype("<i4").tobytes()
+        return cache.digest(self.labels[rows].astype("<i1").tobytes() + votes)
 
     def group_keys(self, rows: Rows) -> GroupKeys:
         # The keys of patients have 32 bits. With larger keys, images of unknown patients would never be held out.

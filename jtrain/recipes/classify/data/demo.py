@@ -42,7 +42,7 @@ class DemoImages(LabelledImages):
         self.origin, self.names = DEMO, [f"{split}-{row + 1}" for row in range(count)]
         # There are no files, so an image is identified by its random contrasts.
         crc32s = np.array(list(map(zlib.crc32, self._contrasts)), np.uint32)
-        self.scan = ImageScan(np.full((count, 2), _SIZE), digests(self._contrasts), crc32s)
+        self.scan = ImageScan.flawless(np.full((count, 2), _SIZE), digests(self._contrasts), crc32s)
         self.tasks, self.labels = Tasks(list(names), exclusive=False), (strengths > 0).astype(np.int8)
         if votes:
             belief = 1 / (1 + np.exp(3 - 9 * strengths[:, 0] - 1.5 * strengths[:, 1]))

@@ -36,7 +36,6 @@ class PackedTable(StoredImages, LabelTable):
         contents = StoreContents(split, address)
         header = tables.Header(0, ",", [*map(tables.column_name, notes["columns"])], notes["columns"])
         self._keep_rows(header, _read_rows(contents), where)
-        self.names = self._optional_column(tables.PATH_NAMES)
         self.store_rows = np.array(self.line_numbers, int) - 1
         # Tasks that were guessed from the whole file might not be guessed again without its bad rows, or from a slice.
         if "tasks" in notes and not (tasks or config.tasks) and where in (None, notes["where"]):
@@ -86,7 +85,7 @@ def _table(dataset: LabelledImages) -> tuple[list[str], list[list[str]]]:
     """Return the columns, and each row's cells. The demo data has no file, so its labels are written out."""
     if isinstance(dataset, LabelTable):
         by_line = dict(dataset.read_again())
-        return list(dataset.header.written), [by_line[line] for line in dataset.line_numbers]
+        return list(dataset.header.written), [list(by_line[line]) for line in dataset.line_numbers]
     cells = [[name, *map(str, labels)] for name, labels in zip(dataset.names, dataset.labels.tolist(), strict=True)]
     return ["Path", *dataset.tasks.names], cells
 

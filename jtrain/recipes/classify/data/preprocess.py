@@ -4,11 +4,17 @@ import functools
 import math
 
 import numpy as np
-from jaxtyping import Int, UInt8
+from jaxtyping import Bool, Int, UInt8
 from PIL import Image
 
 from jtrain.data.image_loader import ImageLoader, Transform
 from jtrain.recipes.classify.config import ClassifyConfig
+
+CROP_ADVICE = "The model sees one square, less than a third of the picture: pad it to a square, or cut it up."
+
+
+def is_mostly_cropped(sizes: Int[np.ndarray, "*n 2"]) -> Bool[np.ndarray, "*n"]:
+    return sizes.max(-1) > 3 * sizes.min(-1)
 
 
 def preprocess(image: Image.Image, config: ClassifyConfig) -> UInt8[np.ndarray, "crop crop 3"]:

@@ -11,7 +11,7 @@ from jtrain.data.source import Example
 from jtrain.data.splits import Split, SplitSource
 from jtrain.recipes.classify.config import ClassifyConfig
 from jtrain.recipes.classify.data.dataset import LabelledImages, find_name, task_key
-from jtrain.recipes.classify.data.preprocess import choose_loader
+from jtrain.recipes.classify.data.preprocess import CROP_ADVICE, choose_loader, is_mostly_cropped
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +32,9 @@ class ImageSource(SplitSource[LabelledImages]):
         self._whole, self._centre = choose_loader(config, training=True), choose_loader(config, training=False)
         if lacking := ", ".join(np.compress(~totals.all(1), names)):
             logger.warning("These lack positives or negatives in %s (-1 is uncertain): %s.", split.name, lacking)
+        if len(long := self.rows[is_mostly_cropped(self.dataset.scan.sizes[self.rows])]):
+            place = self.dataset.place(long[0])
+            logger.warning("%d images are long and narrow, the first at %s. %s", len(long), place, CROP_ADVICE)
         if split.name == "train":
             logger.info("Positives in training: %s.", ", ".join(map("{} {:,}".format, names, totals[:, 1])))
             if len(set(map(task_key, names))) < len(names):

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Int
@@ -13,6 +14,7 @@ from jtrain.data.dataset import Dataset, Digests, GroupKeys, Rows
 from jtrain.data.image_loader import ImageLoader
 from jtrain.recipes.clevr.data.images import scan_images
 from jtrain.recipes.clevr.data.tokens import Tokens
+from jtrain.recipes.clevr.programs import split_token
 
 ABSENT = -1
 """The family, image or target of a question that names none."""
@@ -45,6 +47,8 @@ class QuestionDataset(Dataset):
     """The key `data.workers`."""
     image_digests: dict[int, int] = dataclasses.field(default_factory=dict)
     """The digest of each image that has been checked."""
+    known_functions: Sequence[str] = ()
+    """Those of the run that is resumed or started from."""
 
     def __len__(self) -> int:
         return len(self.images)
@@ -57,6 +61,20 @@ class QuestionDataset(Dataset):
         unindexed = np.flatnonzero(self.images < 0).tolist() if self.image_path else ()
         faults = dict.fromkeys(unindexed, "it has no image_index") | self.faults
         return [BadRow(self.place(row), 0, cause, row) for row, cause in faults.items()]
+
+    def misread_rows(self) -> list[BadRow]:
+        """Find programs with a second spelling of a function, such as `filter_color[Red]`, which would get a module."""
+        if not (column := self.tokens.get("functions")):
+            return []
+        used, bad_rows = column.counts(np.arange(len(self))), []
+        # The right spelling is the model's own, or else one in lower case as CLEVR's are, or else the commonest.
+        ranked = sorted(used, key=lambda token: (token.islower(), used[token]))
+        usual = {_plain(token): token for token in (*ranked, *self.known_functions)}
+        for token in (token for token in used if token != usual[_plain(token)] and token not in self.known_functions):
+            rows = np.flatnonzero((column.ids == column.vocabulary.encode([token])[0]).any(1)).tolist()
+            cause = f"its program has {token}, which is spelled {usual[_plain(token)]} elsewhere"
+            bad_rows += [BadRow(self.place(row), 0, cause, row) for row in rows]
+        return bad_rows
 
     def check_images(self, rows: Rows, loader: ImageLoader) -> tuple[dict[int, str], list[BadRow]]:
         """Return the files of these rows' images by index, and the rows whose image is missing or damaged."""
@@ -87,3 +105,10 @@ class QuestionDataset(Dataset):
     def group_keys(self, rows: Rows) -> GroupKeys:
         """Hold out the last images, so that no image is in both splits and the first questions stay in training."""
         return -rows if self.images[rows].min() < 0 else -self.images[rows].astype(np.int64)
+
+
+def _plain(token: str) -> str:
+    """Remove what does not tell two functions apart. In a value that is text, such as a word on a sign, case does."""
+    function, value = split_token(token)
+    function = re.sub(r"[\s_-]", "", function).casefold()
+    return f"{function}[{value if 'text' in function else ''.join(value.split()).casefold()}]"

@@ -25,7 +25,7 @@ from jtrain.data.formats import images, text
 from jtrain.data.formats.handles import ReopensInWorkers, open_hdf5
 from jtrain.data.image_loader import ImageLoader, Transform
 from jtrain.data.source import Example
-from jtrain.errors import BadInputError, InputError
+from jtrain.errors import BadInputError, InputError, LostInputError
 from jtrain.recipes.clevr.data.paths import is_hdf5
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class ImageFiles:
         try:
             return cache.digest(content := images.read_file(self._files[image])), images.decode(content)
         except BadInputError as error:
-            raise InputError(f"{self._files[image]} {error}.") from None
+            raise LostInputError(f"{self._files[image]} {error}.") from None
 
 
 class Hdf5Array(ReopensInWorkers):

@@ -12,7 +12,7 @@ from PIL import Image
 from jtrain.data import cache
 from jtrain.data.dataset import DEMO
 from jtrain.data.formats import text
-from jtrain.data.pipeline.buckets import choose_boundaries
+from jtrain.data.pipeline.buckets import choose_boundaries, fit_buckets
 from jtrain.data.source import Example
 from jtrain.data.splits import Split, SplitSource
 from jtrain.data.vocabulary import PAD
@@ -57,7 +57,11 @@ class QuestionSource(SplitSource[QuestionDataset]):
             self._ids[field] = column.renumber(getattr(self.vocabularies, name), self.rows)
         lengths = {field: ids.shape[1] - (ids[:, ::-1] != PAD).argmax(1) for field, ids in self._ids.items()}
         inputs = next(iter(lengths.values()))
-        self._buckets = np.searchsorted(choose_boundaries(inputs, self.bucket_count, 1), inputs)
+        # Only training has `data.buckets` to raise, so only it warns of padding.
+        count, place = self.bucket_count, self.split.place
+        is_training = self.split.name == "train"
+        boundaries = fit_buckets(inputs, count, count, 1, place) if is_training else choose_boundaries(inputs, count, 1)
+        self._buckets = np.searchsorted(boundaries, inputs)
         self._widths = [
             {field: own[self._buckets == bucket].max() for field, own in lengths.items()}
             for bucket in range(self._buckets.max() + 1)

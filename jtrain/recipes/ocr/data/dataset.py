@@ -15,9 +15,9 @@ from jtrain.data.dataset import Rows, digests
 from jtrain.data.formats import images, text
 from jtrain.data.image_cache import Pixels
 from jtrain.data.image_dataset import ImageDataset
-from jtrain.data.image_loader import ImageLoader, ImageScan
+from jtrain.data.image_loader import Flaw, ImageLoader, ImageScan
 from jtrain.recipes.ocr.config import OcrDataConfig
-from jtrain.recipes.ocr.data.preprocess import choose_crop
+from jtrain.recipes.ocr.data.preprocess import BLANK_IN_GREY, TALL, TALL_ADVICE, choose_crop
 
 # Zero-width spaces, direction marks and byte-order marks. The two joiners are kept, since they change letters' shapes.
 _INVISIBLE = re.compile("[\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
@@ -30,6 +30,18 @@ class LineDataset(ImageDataset):
     max_held_out = 5000
 
     texts: Sequence[str]
+    is_read_in_grey = False
+
+    def misread_rows(self) -> list[BadRow]:
+        lengths, (widths, heights) = np.fromiter(map(len, self.texts), int), self.scan.sizes.T
+        flaws = np.where(lengths > 0, self.scan.flaws, 0)
+        return [
+            *super().misread_rows(),
+            *self.rows_with(flaws & Flaw.BLANK, "is blank, but has a label"),
+            *self.rows_with((flaws & Flaw.BLANK_IN_GREY) * self.is_read_in_grey, BLANK_IN_GREY),
+            # Three characters side by side are never this narrow.
+            *self.rows_with((heights > TALL * widths) & (lengths >= 3), f"has text that runs downwards; {TALL_ADVICE}"),
+        ]
 
     def labels(self, rows: Rows) -> list[str]:
         return [self.texts[row] for row in rows.tolist()]
@@ -62,7 +74,8 @@ class SyntheticLines(LineDataset):
         self._styles, self._drawn_sizes = styles, sizes
         self.names = [f"drawn-{number}" for number in range(1, len(texts) + 1)]
         identities = [repr(pair).encode() for pair in zip(texts, styles, strict=True)]
-        self.scan = ImageScan(np.array(sizes), digests(identities), np.fromiter(map(zlib.crc32, identities), np.uint32))
+        crc32s = np.fromiter(map(zlib.crc32, identities), np.uint32)
+        self.scan = ImageScan.flawless(np.array(sizes), digests(identities), crc32s)
         if self.crop.name:
             name = f"synthetic lines {self.crop.name} {Image.__version__} {cache.digest(self.scan.digests)}"
             loader = ImageLoader(self.crop, workers=data.workers)

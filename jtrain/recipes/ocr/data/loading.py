@@ -17,11 +17,12 @@ from jtrain.recipes.ocr.data.formats.annotations import AnnotatedLines
 from jtrain.recipes.ocr.data.formats.pairs import PairedLines
 from jtrain.recipes.ocr.data.formats.records import LMDB_FILE, LmdbRecords, RecordLines
 from jtrain.recipes.ocr.data.ink import PAGE_ADVICE
-from jtrain.recipes.ocr.data.preprocess import Preprocessor
+from jtrain.recipes.ocr.data.preprocess import FADED_ADVICE, Preprocessor, has_faded
 
 logger = logging.getLogger(__name__)
 
 _MAX_LABEL_LENGTH = 1000
+_FADING_SAMPLE = 8
 # Even between wide margins, one line of narrow type has fewer characters than this in a square of its height.
 _MAX_CHARACTERS_PER_SQUARE = 25
 
@@ -39,7 +40,7 @@ def open_dataset(path: str, config: OcrConfig) -> LineDataset:
     return PairedLines(path, loader) if os.path.isdir(path) else AnnotatedLines(path, data, loader)
 
 
-def check_rows(lines: LineDataset, split: str, config: OcrConfig) -> LineDataset:
+def check_rows(lines: LineDataset, split: str, config: OcrConfig, given: Vocabulary | None) -> LineDataset:
     """Add the rows that this config cannot use to the data set's bad rows, and return the data set."""
     if split == "train" and len(lines) and not any(lines.texts):
         raise InputError(f"{lines.origin} has no text in any row, so there is nothing to learn.")
@@ -48,19 +49,19 @@ def check_rows(lines: LineDataset, split: str, config: OcrConfig) -> LineDataset
         widths = preprocessor.natural_widths(lines.scan.sizes)
         too_wide = np.flatnonzero(widths > config.data.max_width).tolist()
         bad_rows += lines.image_errors({row: preprocessor.describe_too_wide(widths[row]) for row in too_wide})
-    vocabulary = config.data.given_vocabulary() if split == "train" else None
+    vocabulary = given if split == "train" else None
     for row, label in enumerate(lines.texts):
         if len(label) > _MAX_LABEL_LENGTH:
             cause = f"the text has {len(label):,} characters; the limit is {_MAX_LABEL_LENGTH:,}"
             bad_rows.append(lines.bad_row(row, cause))
         elif vocabulary and (missing := vocabulary.missing_from(label)):
             bad_rows.append(lines.bad_row(row, f"data.vocabulary lacks {describe_characters(missing)}"))
-    lines.bad_rows = bad_rows
+    lines.bad_rows, lines.is_read_in_grey = bad_rows, config.model.is_compact
     return lines
 
 
 def warn_of_problems(split: Split[LineDataset], preprocessor: Preprocessor, vocabulary: Vocabulary) -> None:
-    """Warn of squeezed lines, whole pages, empty labels, unknown characters and right-to-left text."""
+    """Warn of squeezed or faded lines, whole pages, empty labels, unknown characters and right-to-left text."""
     lines, data = split.dataset, preprocessor.config.data
     labels, sizes = lines.labels(split.rows), lines.scan.sizes[split.rows]
 
@@ -73,6 +74,10 @@ def warn_of_problems(split: Split[LineDataset], preprocessor: Preprocessor, voca
     lengths = np.array([len(label) for label in labels])
     is_page = lengths > _MAX_CHARACTERS_PER_SQUARE * np.maximum(sizes[:, 0] / sizes[:, 1], 1)
     warn(is_page, "images have too much text for one line", PAGE_ADVICE)
+    # Only a great reduction makes strokes fade, and looking at an image means decoding it again.
+    tallest = [row for row in sizes[:, 1].argsort()[-_FADING_SAMPLE:] if sizes[row, 1] > 4 * data.height]
+    faded = [row for row in tallest if has_faded(image := lines.image(split.rows[row]), preprocessor.resize(image))]
+    warn(np.isin(np.arange(len(sizes)), faded), f"of the {len(tallest)} tallest images fade when scaled", FADED_ADVICE)
     warn(lengths == 0, "labels are empty", "They count as blank images: remove any that are not.")
     if missing := vocabulary.missing_from("".join(labels)):
         advice = f"The vocabulary lacks {describe_characters(missing)}, which will count as errors."

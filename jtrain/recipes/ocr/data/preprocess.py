@@ -7,11 +7,18 @@ import numpy as np
 from jaxtyping import Int
 from PIL import Image, ImageOps
 
+from jtrain.data.formats.images import contrast
 from jtrain.data.image_cache import Pixels
 from jtrain.data.image_loader import UNCHANGED, ImageLoader, Transform
 from jtrain.data.source import Example
 from jtrain.recipes.ocr.config import OcrConfig, OcrDataConfig
 from jtrain.recipes.ocr.data import ink
+
+TALL = 2
+"""An image is tall if its height is more than this many times its width."""
+TALL_ADVICE = "turn it with --config.data.rotate_tall=90, or 270 if it runs upwards"
+BLANK_IN_GREY = "differs from its background only in hue, and this model reads grey; keep one colour channel"
+FADED_ADVICE = "Crop closer to the text, or set data.trim=True."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,11 +63,21 @@ class Preprocessor:
 
 
 def choose_crop(data: OcrDataConfig) -> Transform:
-    """Return the crop that `data.trim` and `data.straighten` ask for."""
-    if not (data.trim or data.straighten):
-        return UNCHANGED
-    name = "straighten" if data.straighten else "trim"
-    return Transform(name, functools.partial(ink.trim, straighten=data.straighten))
+    """Return the change that `data.rotate_tall`, `data.trim` and `data.straighten` ask for."""
+    trim = "straighten" if data.straighten else "trim" if data.trim else ""
+    name = f"{trim}_turned_{data.rotate_tall}" if data.rotate_tall else trim
+    return Transform(name, functools.partial(_crop, degrees=data.rotate_tall, trim=trim)) if name else UNCHANGED
+
+
+def _crop(image: Image.Image, degrees: int, trim: str) -> Image.Image:
+    if degrees and image.height > TALL * image.width:
+        image = image.rotate(degrees, expand=True)
+    return ink.trim(image, straighten=trim == "straighten") if trim else image
+
+
+def has_faded(image: Image.Image, line: Image.Image) -> bool:
+    """Tell whether scaling an image down to `line` has left little of its strokes."""
+    return 12 * contrast(line.convert("L")) < contrast(image.convert("L"))
 
 
 def as_example(line: Pixels, padded_width: int) -> Example:

@@ -46,8 +46,8 @@ Drawable = dict[str, Sequence[Font]]
 class Renderer:
     """Renders the lines that a config asks for: in place of `data.train`, or in addition to it."""
 
-    def __init__(self, data: OcrDataConfig) -> None:
-        self._data = data
+    def __init__(self, data: OcrDataConfig, vocabulary: Vocabulary | None) -> None:
+        self._data, self._vocabulary = data, vocabulary
 
     def render_split(self, name: str) -> LineDataset:
         """Return the `train` or `valid` lines of a config that has no `data.train`."""
@@ -84,7 +84,7 @@ class Renderer:
         else:
             origin, paragraphs = "the demo's text", compose_texts("train", count, random.Random(0))
         texts = cut_into_lines(paragraphs, data.rendered_length, count)
-        return _find_drawable(texts, open_fonts(data.fonts), data.given_vocabulary(), origin)
+        return _find_drawable(texts, open_fonts(data.fonts), self._vocabulary, origin)
 
 
 def cut_into_lines(paragraphs: Sequence[str], max_length: int, count: int) -> list[str]:

@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jtrain.data.image_cache import Pixels
-from jtrain.data.pipeline.buckets import choose_boundaries, round_up
+from jtrain.data.pipeline.buckets import fit_buckets, round_up
 from jtrain.data.source import Example
 from jtrain.data.splits import Split, SplitSource
 from jtrain.data.vocabulary import END, Vocabulary
-from jtrain.errors import InputError
+from jtrain.errors import LostInputError
 from jtrain.recipes.ocr.config import OcrConfig
 from jtrain.recipes.ocr.data.dataset import LineDataset
 from jtrain.recipes.ocr.data.preprocess import Preprocessor, as_example
@@ -36,9 +36,9 @@ class LineSource(SplitSource[LineDataset]):
         super().__init__(split)
         self.texts, self.preprocessor, self.vocabulary = self.dataset.labels(self.rows), preprocessor, vocabulary
         config, widths = preprocessor.config, preprocessor.widths(self.dataset.scan.sizes[self.rows])
-        max_buckets = min(config.data.buckets, 1 + len(widths) // _LINES_PER_BUCKET)
+        usual = 1 + len(widths) // _LINES_PER_BUCKET
         if split.name != "train":
-            max_buckets = min(max_buckets, _MAX_EVAL_BUCKETS)
+            usual = min(usual, _MAX_EVAL_BUCKETS)
         elif config.model.is_compact and len(narrow := self.rows[_ctc_width_ratios(split, preprocessor) > 1]):
             logger.warning(
                 "%d of %d training lines have too few frames for CTC, and train the attention decoder alone. "
@@ -46,7 +46,7 @@ class LineSource(SplitSource[LineDataset]):
                 *(len(narrow), len(self), self.dataset.place(narrow[0])),
             )
         self._loader = preprocessor.loader()
-        self._widths = choose_boundaries(widths, max_buckets, _WIDTH_MULTIPLE).tolist()
+        self._widths = fit_buckets(widths, usual, config.data.buckets, _WIDTH_MULTIPLE, split.place).tolist()
         self._buckets = np.searchsorted(self._widths, widths)
         lengths = np.array([len(label) + 1 for label in self.texts])
         self._frames = np.array([_ctc_frames(label) for label in self.texts])
@@ -69,7 +69,7 @@ class LineSource(SplitSource[LineDataset]):
     def _to_example(self, index: int, line: Pixels, rng: np.random.Generator | None) -> Example:
         label, bucket, config = self.texts[index], self._buckets[index], self.preprocessor.config
         if (width := line.shape[1]) > self._widths[bucket]:
-            raise InputError(f"{self.dataset.place(self.rows[index])}: the image has changed since the run began.")
+            raise LostInputError(f"{self.dataset.place(self.rows[index])}: the image has changed since the run began.")
         if rng is not None:
             from jtrain.recipes.ocr.data.augment import augment  # Only training needs OpenCV.
 

@@ -24,7 +24,8 @@ class AnnotatedLines(LineDataset):
         folder = data.root or os.path.dirname(file)
         numbers, paths, texts = [], [], []
         bad_rows: list[BadRow] = []
-        for number, cells in tables.read_body(file, lines, header, data.quoted, bad_rows):
+        ends_in_text = text_column == len(header.names) - 1
+        for number, cells in tables.read_body(file, lines, header, data.quoted, bad_rows, ends_in_text):
             if not cells[path_column]:
                 bad_rows.append(BadRow(file, number, "no image path"))
             elif breaks := cells[text_column].count("\n"):
