@@ -89,7 +89,7 @@ def faulty(tmp_path):
     (tmp_path / "img/lines1.png").unlink()
     (tmp_path / "img/lines2.png").write_bytes((tmp_path / "img/lines2.png").read_bytes()[:100])
     (tmp_path / "img/valid0.png").unlink()
-    Image.new("L", (2049, 16)).save(tmp_path / "img/wide.png")
+    Image.open(tmp_path / "img/lines0.png").resize((2049, 16)).save(tmp_path / "img/wide.png")
     extra = f"\nimg/lines0.png ab\nimg/wide.png\ta\nimg/lines0.png\ta\tb\nimg/lines0.png\t{'a' * 1001}\n"
     train.write_text(train.read_text() + extra)
     return train, valid
@@ -171,7 +171,7 @@ def test_held_out_lines_are_never_trained_on_even_as_copies(tmp_path):
 def test_lines_too_narrow_for_ctc_are_stretched_or_counted(tmp_path, messages):
     file = write_lines(tmp_path, ["abab" * 3, "abab" * 3, "aabb" * 4])
     for image in (tmp_path / "img").iterdir():
-        Image.new("L", (32, 32)).save(image)
+        Image.fromarray(255 * np.eye(32, dtype=np.uint8)).save(image)
     recipe = recipe_for(file)
     source = recipe.training_data()
     assert [int(source.example(index, None)["width"]) for index in range(3)] == [48] * 3

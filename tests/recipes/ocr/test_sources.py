@@ -64,7 +64,7 @@ def test_columns_can_be_named(tmp_path, clean):
     [
         ("path,text,label\nimg/lines0.png,a,b", ":1: .*text and label.*data.text_column"),
         ("path,text\nimg/lines0.png,a, b", ":2: more than 2 columns"),
-        ("path,text\nimg/lines0.png,a\nimg/lines0.png,Dear Sir,", ":3: more than 2 columns"),
+        ('path,text\nimg/lines0.png,"a"\nimg/lines0.png,Dear Sir,', ":3: more than 2 columns"),
         ("path,text,note\nimg/lines0.png,a\nimg/lines0.png,1,234", ":2: .* has 2 of the header's 3"),
         ("path,text\n\nimg/lines0.png", ":3: .* has 1 of the header's 2 columns"),
         ('path,text\nimg/lines0.png,a\nimg/lines0.png,"open\nimg/lines1.png,b', ":3: this row is not valid CSV"),
