@@ -12,11 +12,11 @@ import shutil
 import threading
 import time
 import uuid
-import zlib
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from jaxtyping import UInt8
 
 from jtrain.data import cache
@@ -150,8 +150,9 @@ class ImageCache:
 
 
 def _checksum(digest: int, pixels: Pixels) -> int:
-    """A crash of the machine can leave holes in a file, so every read is checked."""
-    return zlib.crc32(pixels.data, zlib.crc32(f"{digest} {pixels.shape}".encode()))
+    """A crash of the machine can leave holes in a file, so every read is checked. CRC-32 is too slow for that."""
+    seed = xxhash.xxh3_64_intdigest(f"{digest} {pixels.shape}".encode())
+    return xxhash.xxh3_64_intdigest(pixels.data, seed) % 2**32
 
 
 def _map_segment(segment: Path) -> mmap.mmap:

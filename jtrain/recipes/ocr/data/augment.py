@@ -45,14 +45,16 @@ def _jitter_colour(line: Pixels, amount: float, rng: Generator) -> Pixels:
 
 def _zoom(line: Pixels, factor: float) -> Pixels:
     """Scale the content about the centre, keeping the image's size."""
-    height, width = line.shape[:2]
+    (height, width), background = line.shape[:2], ink.background_colour(line)
     if factor > 1:
         # Enlarge only as far as the blank margins allow.
-        contrast = _contrast(line, ink.background_colour(line))
+        contrast = _contrast(line, background)
         left, top, ink_width, ink_height = cv2.boundingRect((contrast > contrast.max() // 10).view(np.uint8))
         for size, start, length in ((width, left, ink_width), (height, top, ink_height)) if ink_width else ():
             factor = min(factor, size / 2 / max(size / 2 - start, start + length - size / 2))
-    return _affine_transform(line, width, np.eye(2) * factor, np.array([width, height]) / 2 * (1 - factor))
+    # This keeps the image's centre in place, in OpenCV's coordinates.
+    matrix = np.array([[factor, 0, (width - 1) / 2 * (1 - factor)], [0, factor, (height - 1) / 2 * (1 - factor)]])
+    return cv2.warpAffine(line, matrix, (width, height), borderValue=background)
 
 
 def _warp(line: Pixels, widths: range, rng: Generator) -> Pixels:
