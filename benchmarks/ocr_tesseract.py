@@ -100,8 +100,10 @@ def _read(tesseract: list[str], paths: list[str]) -> list[str]:
 def _time_command(folder: str, paths: list[str]) -> float:
     """Time `jtrain predict` from launch to exit, with its programs already in the compilation cache."""
     flags = [f"--config.{key}={value}" for key, value in _BY_CTC.items()]
+    command = [sys.executable, "-m", "jtrain.main", "predict", folder, *paths, *flags]
+    # The benchmarks turn the cache off for themselves, and the command would inherit that.
+    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "true"}
+    subprocess.run(command, env=environment, capture_output=True, check=True)  # Fills the cache.
     began = time.perf_counter()
-    subprocess.run(
-        [sys.executable, "-m", "jtrain.main", "predict", folder, *paths, *flags], capture_output=True, check=True
-    )
+    subprocess.run(command, env=environment, capture_output=True, check=True)
     return round(time.perf_counter() - began, 2)
