@@ -8,7 +8,7 @@ import math
 import signal
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -23,7 +23,6 @@ from jtrain.errors import Interrupted, TrainingError
 from jtrain.reporting.console import Progress
 from jtrain.runtime import memory, process
 from jtrain.runtime.signals import StopRequest
-from jtrain.runtime.training_program import DeviceBatch
 from jtrain.storage.checkpoint_writer import CheckpointWriter
 from jtrain.storage.checkpoints import Checkpoint
 from jtrain.storage.ranking import SUSPECT
@@ -92,14 +91,16 @@ class Loop:
             return
         remaining = range(self.step, self._job.steps)
         profile_folder = self._log.profile_folder if self._config.profile else None
-        with self._job.reader().prefetch(remaining, self._config.data.workers, self._train_step.put) as prefetched:
+        put_ahead = _should_put_ahead()
+        put = self._train_step.put if put_ahead else None
+        with self._job.reader().prefetch(remaining, self._config.data.workers, put) as prefetched:
             batches = self._stop.before_failure(prefetched)
             for _ in profiled(remaining, profile_folder, lambda: jax.block_until_ready(self._state)):
-                self._update(batches)
+                self._update(batches, put_ahead)
                 if self._log_save_evaluate(self._stop.is_due() and self.step < self._job.steps):
                     return
 
-    def _update(self, batches: Iterator[DeviceBatch]) -> None:
+    def _update(self, batches: Iterator[Any], are_on_devices: bool) -> None:
         if self._job.rounds and self.step % self._job.rounds.steps == 0:
             self._begin_round()
         began = time.perf_counter()
@@ -108,6 +109,9 @@ class Loop:
         # Time spent here is lost only if the device has meanwhile finished its work.
         if not self._in_flight or self._in_flight[-1][1].gradient_norm.is_ready():  # type: ignore[attr-defined]
             self._meter.add_wait(time.perf_counter() - began)
+        if not are_on_devices:
+            with memory.explaining("reading the data"):
+                batch = self._train_step.put(batch)
         if not self._train_step.is_compiled_for(batch):
             self._collect(leave=0)
             self._train_step.compile(self._state, batch)
@@ -267,3 +271,8 @@ class Loop:
         if job.rounds and job.rounds.reset_optimizer:
             self._state = self._reset_optimizer(self._state)
         self._meter.restart_clock()
+
+
+def _should_put_ahead() -> bool:
+    """A CPU has no transfer to hide, and a thread that puts batches there slows each step by milliseconds."""
+    return jax.default_backend() != "cpu"

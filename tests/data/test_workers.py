@@ -98,3 +98,8 @@ def test_steps_evaluations_and_rounds_all_use_workers_and_give_the_same_bits(tmp
     jtrain.train(toy(**keys, data__workers=1), tmp_path / "workers")
     assert_same_bits(latest_weights(tmp_path / "workers"), latest_weights(tmp_path / "thread"))
     assert rows_without_speeds(tmp_path / "workers") == rows_without_speeds(tmp_path / "thread")
+
+
+def test_without_put_ahead_the_callers_thread_puts_each_item():
+    with prefetch(int, range(3), put=lambda item: (item, threading.get_ident()), put_ahead=False) as results:
+        assert list(results) == [(item, threading.get_ident()) for item in range(3)]

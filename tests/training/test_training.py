@@ -18,6 +18,12 @@ def finished(tmp_path_factory):
     return folder
 
 
+def test_putting_batches_ahead_as_on_an_accelerator_changes_no_bit(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr("jtrain.training.loop._should_put_ahead", lambda: True)
+    jtrain.train(toy(steps=8, checkpoint__keep=2, toy__scores=[1, 9, 5, 2], **SCRIPTED), tmp_path)
+    assert_same_bits(latest_weights(tmp_path), latest_weights(finished))
+
+
 def test_training_lowers_the_loss_and_fills_the_folder(tmp_path, messages):
     run = jtrain.train(toy(epochs=30, eval_every=60, log_every=50), tmp_path)
     assert [row["step"] for row in rows(tmp_path, "train")] == [50, 100, 150, 180]

@@ -63,9 +63,14 @@ class BatchReader:
         return batch
 
     def prefetch(
-        self, steps: range, workers: int | None, put: Callable[[HostBatch], Any]
+        self, steps: range, workers: int | None, put: Callable[[HostBatch], Any] | None
     ) -> contextlib.AbstractContextManager[Iterator[Any]]:
-        """Provide an iterator over these steps' batches, which are read and `put` on the devices ahead of their use."""
+        """Provide an iterator over these steps' batches, which are read and `put` on the devices ahead of their use.
+
+        Without `put`, they stay on the host.
+        """
+        if put is None:
+            return prefetch(self, steps, workers, self._count_lost, put_ahead=False)
         return prefetch(self, steps, workers, lambda batch: put(self._count_lost(batch)))
 
     def _read(self, chosen: list[int], step: int) -> list[Example]:

@@ -13,12 +13,16 @@ _PUT_AHEAD = 2
 
 @contextlib.contextmanager
 def prefetch(
-    read: Callable[[int], Any], items: range, workers: int | None = 0, put: Callable[[Any], Any] | None = None
+    read: Callable[[int], Any],
+    items: range,
+    workers: int | None = 0,
+    put: Callable[[Any], Any] | None = None,
+    put_ahead: bool = True,
 ) -> Iterator[Iterator[Any]]:
     """Provide an iterator over `put(read(item))` for each item, in order.
 
-    `read` runs ahead on one thread or, as `data.workers` says, in processes. `put` moves a batch to the devices. It
-    runs on a thread of its own, and only two items ahead, since device memory is scarce.
+    `read` runs ahead on one thread or, as `data.workers` says, in processes. `put` moves a batch to the devices. With
+    `put_ahead` it runs on a thread of its own, and only two items ahead, since device memory is scarce.
     """
     if not items:
         yield iter(())
@@ -33,6 +37,7 @@ def prefetch(
         threads = 2 * count if remote else 1
         options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=max(threads, _READ_AHEAD))
         dataset = grain.MapDataset.range(items.start, items.stop).map(remote or read).to_iter_dataset(options)
-        if put:
+        if put and put_ahead:
             dataset = grain.experimental.ThreadPrefetchIterDataset(dataset.map(put), prefetch_buffer_size=_PUT_AHEAD)
-        yield stack.enter_context(contextlib.closing(iter(dataset)))
+        results = stack.enter_context(contextlib.closing(iter(dataset)))
+        yield map(put, results) if put and not put_ahead else results
