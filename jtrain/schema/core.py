@@ -89,8 +89,8 @@ def _is_group(group: Mapping[str, Any]) -> bool:
 class OptimizerConfig(Section):
     """The update rule and the learning-rate schedule."""
 
-    name: Literal["adam", "adamw", "sgd"] = "adamw"
-    """The update rule, as PyTorch defines it. With `adam`, weight decay is coupled L2."""
+    name: Literal["adam", "adamw", "sgd", "muon"] = "adamw"
+    """The update rule. With `adam`, weight decay is coupled L2. `muon` is Muon for kernels, and AdamW for the rest."""
     learning_rate: NonNegative = 1e-3
     """The learning rate at the peak of the schedule."""
     accumulate: Count = 1

@@ -22,6 +22,8 @@ Params = Mapping[str, Any]
 
 _REST = "rest"
 _SMALL_ARRAY = 1024
+_ADAM_RMS = 0.2
+"""The usual root mean square of Adam's updates (Liu et al., 2025)."""
 
 
 class Hyperparameters(NamedTuple):
@@ -144,9 +146,28 @@ def _update_rule(
         scale_by_adam, beta1 = optax.inject_hyperparams(scale_by_adam), build_beta1_cycle(settings, steps)
     if settings.name != "sgd":
         adam = ("adam", scale_by_adam(beta1, settings.beta2, settings.epsilon))
+        if settings.name == "muon":
+            return optax.named_chain(("muon", _scale_by_muon(settings.beta1, others=adam[1])), decay, rate)
         return optax.named_chain(*((decay, adam) if settings.name == "adam" else (adam, decay)), rate)
     if not settings.momentum:
         return optax.named_chain(decay, rate)
     # As in PyTorch, the first gradient enters the momentum undamped.
     dampen = optax.scale_by_schedule(lambda count: jnp.where(count == 0, 1, 1 - settings.dampening))
     return optax.named_chain(decay, ("dampen", dampen), ("momentum", optax.trace(settings.momentum)), rate)
+
+
+def _scale_by_muon(momentum: float, others: optax.GradientTransformation) -> optax.GradientTransformation:
+    """Orthogonalise each kernel's update, and scale it to the size of Adam's, so that both take one learning rate."""
+
+    def axes(x: Array) -> optax.contrib.MuonDimensionNumbers:
+        return optax.contrib.MuonDimensionNumbers(tuple(range(x.ndim - 1)), x.ndim - 1)
+
+    def rescale(x: Array) -> Array:
+        return x * _ADAM_RMS * max(x.size // x.shape[-1], x.shape[-1]) ** 0.5
+
+    def choose_rule(path: jax.tree_util.KeyPath, x: Array) -> str:
+        return "kernels" if x.ndim > 1 and jax.tree_util.keystr(path[-1:], simple=True) == "kernel" else "others"
+
+    muon = optax.contrib.scale_by_muon(beta=momentum, weight_dimension_numbers=functools.partial(jax.tree.map, axes))
+    rules = {"kernels": optax.chain(muon, optax.stateless_with_tree_map(lambda x, _: rescale(x))), "others": others}
+    return optax.partition(rules, functools.partial(jax.tree.map_with_path, choose_rule))

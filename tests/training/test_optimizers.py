@@ -64,6 +64,26 @@ def test_update_rules_equal_pytorchs(keys, make):
     assert_equal(ours(**keys), theirs(make))
 
 
+def test_muon_equals_pytorchs_on_kernels_and_adamw_on_the_rest():
+    rng, shapes = np.random.default_rng(0), {"kernel": (3, 2, 4, 8), "bias": (8,), "embedding": (5, 8)}
+    start, *gradients = ({x: rng.standard_normal(shape, np.float32) for x, shape in shapes.items()} for _ in range(5))
+    config = toy(optimizer__name="muon", optimizer__learning_rate=0.1, optimizer__weight_decay=0.3)
+    optimizer = build_optimizer(resolve_config(config).settings.optimizer, start, STEPS).tx
+    params, state = start, optimizer.init(start)
+    expected = {name: torch.tensor(x.reshape(-1, 8), requires_grad=True) for name, x in start.items()}
+    muon = torch.optim.Muon([expected["kernel"]], 0.1, 0.3, 0.9, adjust_lr_fn="match_rms_adamw")
+    adamw = torch.optim.AdamW([expected["bias"], expected["embedding"]], 0.1, weight_decay=0.3)
+    for gradient in gradients:
+        changes, state = optimizer.update(gradient, state, params)
+        params = optax.apply_updates(params, changes)
+        for name, param in expected.items():
+            param.grad = torch.tensor(gradient[name].reshape(-1, 8))
+        muon.step(), adamw.step()
+    # PyTorch orthogonalises in bfloat16, and does not correct the momentum's bias.
+    for name, tolerance in (("kernel", 0.02), ("bias", 2e-5), ("embedding", 2e-5)):
+        np.testing.assert_allclose(params[name].reshape(-1, 8), expected[name].detach(), atol=tolerance)
+
+
 def test_groups_share_one_clipping_norm_unless_they_have_their_own():
     def sgd(params):
         body, head = params
