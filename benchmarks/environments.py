@@ -21,6 +21,7 @@ _INSTALLS = {
         ["numpy==1.26.4", "gdown", "six", "shapely", "prefetch_generator", "h5py"],
         ["--no-deps", "vietocr==0.3.13", "imgaug==0.4.0"],
     ],
+    "rapidocr": [["rapidocr==3.10.0", "onnxruntime"]],
 }
 
 

@@ -23,6 +23,7 @@ from jtrain.config.files import describe_config, find_run, shipped_configs
 from jtrain.errors import InputError, Interrupted, TrainingError
 from jtrain.runtime import memory
 from jtrain.runtime.plugins import skipping_idle_cuda
+from jtrain.storage import pretrained
 
 logger = logging.getLogger("jtrain.main")
 
@@ -89,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
         sub.set_defaults(command=command)
         if on_run:
-            sub.add_argument("run", metavar="RUN", help="a run folder or an export")
+            sub.add_argument("run", metavar="RUN", help="a run folder, an export, or the pretrained latin_print")
             sub.add_argument("--checkpoint", choices=("best", "latest"), default="best", help="default: best")
         else:
             sub.add_argument(
@@ -151,7 +152,7 @@ def _check_config(options: argparse.Namespace, overrides: dict[str, Any]) -> Non
             profile = {"profile": True} if options.profile else {}
             options.checked = jtrain.get_config(options.config, overrides | profile)
         else:
-            jtrain.get_config(RunFolder(options.run).read_record().config, overrides)
+            jtrain.get_config(RunFolder.for_reading(options.run).read_record().config, overrides)
 
 
 def _tuned_process() -> contextlib.AbstractContextManager[None]:
@@ -183,7 +184,8 @@ def _train(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 
 
 def _evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    results = options.predictions or os.path.join(options.run, _RESULTS)
+    # A pretrained model's folder is part of the package, and is never written to.
+    results = options.predictions or (None if pretrained.is_named(options.run) else os.path.join(options.run, _RESULTS))
     print_row(_load(options, overrides).evaluate(results, split=options.split))
 
 

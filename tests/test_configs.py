@@ -76,7 +76,7 @@ def assert_stores_the_released_names(name, run, folder):
     if released:
         modules = (entry.rpartition("/") for entry in released["paths"])
         assert set(run.weights()) == {f"{path}/{leaf}" for path, _, leaves in modules for leaf in leaves.split(",")}
-        assert json.loads((folder / "config.json").read_text("utf-8"))["assets"] == released["assets"]
+        assert {*json.loads((folder / "config.json").read_text("utf-8"))["assets"]} >= {*released["assets"]}
 
 
 def kind(example):

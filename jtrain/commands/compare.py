@@ -34,7 +34,7 @@ class RunSummary(NamedTuple):
 
 def read_run(name: str) -> RunSummary:
     """Read the config and the metrics of the run in the folder `name`."""
-    record = (folder := RunFolder(name)).read_record()
+    record = (folder := RunFolder.for_reading(name)).read_record()
     if not (rows := read_rows(folder)):
         raise InputError(f"{name} has no metrics. Name a run that has been trained, not an export.")
     config = resolve_config(record.config)

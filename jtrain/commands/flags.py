@@ -37,7 +37,7 @@ def complete_switches(arguments: Sequence[str]) -> list[str]:
     from jtrain.schema.types import base_types
     from jtrain.storage.run_folder import RunFolder
 
-    keys = resolve_config(RunFolder(run).read_record().config).keys
+    keys = resolve_config(RunFolder.for_reading(run).read_record().config).keys
     booleans = [name for name, key in keys.items() if name.startswith("predict.") and bool in base_types(key.hint)]
     switches = {flag for name in booleans for flag in (_OVERRIDE + name, name.replace("predict.", "--", 1))}
     pairs = zip(arguments, [*arguments[1:], ""], strict=True)

@@ -21,6 +21,7 @@ from jtrain.data.formats import hub, records
 from jtrain.errors import InputError, nearest
 from jtrain.schema.keys import Role, flatten
 from jtrain.schema.types import as_json, base_types, check_value
+from jtrain.storage import pretrained
 from jtrain.storage.run_folder import RunFolder
 
 ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
@@ -87,14 +88,14 @@ def resolve_config(config: ConfigLike | ResolvedConfig, overrides: Mapping[str, 
             value = [] if value in (None, "") else [value]
         value = check_value(name, value, key.hint)
         is_on_hub = name == "init_from" and hub.is_repo_id(value) and find_recipe(recipe).starts_from_backbones
-        is_start = name == "init_from" or Role.WARM_START in key.role
+        is_start = (name == "init_from" or Role.WARM_START in key.role) and not pretrained.is_named(value)
         values[name] = _absolute(value) if is_path or (is_start and not is_on_hub) else value
     return ResolvedConfig(keys, values)
 
 
 def _read_config(name: str, overrides: Mapping[str, Any]) -> ConfigDict | Mapping[str, Any]:
-    if run := find_run(name):
-        return RunFolder(run).read_record().config
+    if run := name if pretrained.is_named(name) else find_run(name):
+        return RunFolder.for_reading(run).read_record().config
     if name.lower().endswith((".yml", ".yaml")):
         return translate_yaml(name, overrides)
     if (file := find_config(name)) is None:
@@ -121,7 +122,7 @@ def _parse(value: Any, allowed: set[Any]) -> Any:
         return None
     if bool in allowed:
         return BOOLEANS.get(value.lower(), value)
-    if str not in allowed:
+    if str not in allowed or (tuple in allowed and value.startswith(("[", "(")) and not os.path.exists(value)):
         with contextlib.suppress(ValueError, SyntaxError):
             return ast.literal_eval(value)
     return value

@@ -38,8 +38,7 @@ class ResolvedConfig:
     @property
     def training_paths(self) -> list[str]:
         """The paths of all training data that the config names. The list is empty for a run on demo data."""
-        values = self.with_role(Role.TRAINING_DATA).values()
-        return [path for value in values if value for path in (value if isinstance(value, list) else [value])]
+        return _paths_in(list(self.with_role(Role.TRAINING_DATA).values()))
 
     @property
     def warm_starts(self) -> dict[str, str]:
@@ -73,3 +72,10 @@ class ResolvedConfig:
         if isinstance(recipe, DatasetRecipe):
             recipe.holdout_version = holdout_version
         return recipe
+
+
+def _paths_in(value: Any) -> list[str]:
+    """Lists may be nested, and hold weights beside their paths."""
+    if isinstance(value, list):
+        return [path for item in value for path in _paths_in(item)]
+    return [value] if value and isinstance(value, str) else []

@@ -56,6 +56,10 @@ class DatasetRecipe(Recipe[SourceT], Generic[ConfigT, DatasetT, SourceT]):
         """Return further sets that training scores and `eval` does not, such as a sample of the training data."""
         return {}
 
+    def default_steps(self, source: SourceT) -> int | None:
+        """Return a length that suits the training data, for a config that sets neither `steps` nor `epochs`."""
+        return None
+
     def check_start(self) -> None:
         """Raise an `InputError` if a new run needs a warm start that the config does not name."""
 

@@ -185,7 +185,7 @@ def load(
     """Open a trained model. Neither this nor predicting changes any process-wide setting.
 
     Args:
-        folder: A run folder, an export, or what `jtrain import` wrote.
+        folder: A run folder, an export, what `jtrain import` wrote, or a pretrained model's name: "latin_print".
         checkpoint: Which of a run's checkpoints to use.
         overrides: Changes to the config, by dotted key. The tables in docs/keys/ say which keys may change.
 
@@ -195,7 +195,7 @@ def load(
     """
     if checkpoint not in ("best", "latest"):
         raise InputError(f"checkpoint is {checkpoint!r}, but must be best or latest.")
-    record = (source := RunFolder(folder)).read_record()
+    record = (source := RunFolder.for_reading(folder)).read_record()
     config = resolve_config(saved := resolve_config(record.config), overrides)
     for name in overrides or {}:
         if config.values[name] != saved.values.get(name) and not config.keys[name].in_eval:

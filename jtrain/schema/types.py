@@ -75,6 +75,8 @@ def describe_type(hint: Any) -> str:
     if origin is Literal:
         return "one of " + ", ".join(map(str, arguments))
     if origin is tuple:
+        if arguments[-1] is not ... and len(set(arguments)) > 1:
+            return f"[{'; '.join(map(describe_type, arguments))}]"
         length = "" if arguments[-1] is ... else f" of {len(arguments)}"
         return "a list" if arguments[0] is Any else f"a list{length} (each {describe_type(arguments[0])})"
     return _NAMES.get(origin or hint, "anything")

@@ -17,6 +17,7 @@ from etils import epath
 from etils.epath.backend import fsspec_backend
 
 from jtrain.errors import InputError, TrainingError
+from jtrain.storage import pretrained
 
 FORMAT_VERSION = 2
 """The version of config.json that is written. All earlier versions are read."""
@@ -56,6 +57,11 @@ class RunFolder:
         self.weights_file = self.path / "weights.safetensors"
         self.report_file = self.path / "report.html"
         self._check_lease: Callable[[], None] = lambda: None
+
+    @classmethod
+    def for_reading(cls, name: PathLike) -> "RunFolder":
+        """Return the folder at this path, or that of the pretrained model with this name."""
+        return cls(pretrained.FOLDER / name if pretrained.is_named(name) else name)
 
     def __str__(self) -> str:
         return self.name

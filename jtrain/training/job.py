@@ -91,9 +91,11 @@ class Job:
         return bool(self.config.values.get("data.skip_bad_rows"))
 
     def length_of(self, settings: Config) -> int:
-        """Return the number of steps: by `steps` or `epochs`, or the shorter if both are set."""
+        """Return the number of steps: by `steps` or `epochs`, the shorter if both are set, or else the recipe's."""
         lengths = [settings.steps, None if settings.epochs is None else settings.epochs * self.plan.steps_per_epoch]
         if lengths == [None, None]:
+            if self._built_in and (steps := self._built_in.default_steps(self.training)):
+                return steps
             raise InputError("The config sets no length. Give --config.steps or --config.epochs.")
         return min(length for length in lengths if length is not None)
 

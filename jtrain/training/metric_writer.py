@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jtrain.errors import LostInputError
 from jtrain.evaluation.evaluator import Evaluation
-from jtrain.reporting.console import format_metrics
+from jtrain.reporting.console import format_metrics, format_number
 from jtrain.reporting.logs import RunLogs
 from jtrain.reporting.pictures import Gallery
 from jtrain.reporting.report import write_report
@@ -67,9 +67,12 @@ class MetricWriter:
         if best_step in scores:
             metrics = {name: value for name, value in scores[best_step].items() if name not in ("step", "split")}
             logger.info("Best checkpoint: step %d  %s", best_step, format_metrics(metrics))
-        earlier = [criterion.cost(row) for at, row in scores.items() if at < step]
+        earlier = [criterion.cost(row) for at, row in scores.items() if 0 < at < step]
         if earlier and criterion.cost(scores.get(step, {})) < min(earlier):
             logger.info("%s was still improving at the end. Raise --config.steps to go on.", criterion.metric)
+        if step and {0, best_step} <= scores.keys():
+            before, after = (format_number(scores[at].get(criterion.metric)) for at in (0, best_step))
+            logger.info("Validation %s was %s before training, and is now %s.", criterion.metric, before, after)
         try:
             sample = self._job.recipe.sample_input(SparingFolder(str(self._folder)))
         except LostInputError:

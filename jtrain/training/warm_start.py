@@ -23,7 +23,7 @@ def create_recipe(config: ResolvedConfig) -> Recipe:
     parts, inherited, holdout_version = config.recipe_class.start_keys, Assets(), HOLDOUT_VERSION
     for key, source in config.warm_starts.items():
         if key in parts or _is_folder(source):
-            record = RunFolder(source).read_record()
+            record = RunFolder.for_reading(source).read_record()
             inherited |= {name: x for name, x in record.assets.items() if key not in parts or name in parts[key].assets}
             # If this run's data includes that run's, holding out other rows would validate on rows already trained on.
             if flatten(record.config).get("data.train"):
@@ -41,7 +41,7 @@ def starting_weights(recipe: Recipe, fresh: Weights, starts: Mapping[str, str]) 
             }
             if part and not loaded:
                 raise InputError(f"{key} names {source}, which has no {part.module}.")
-            given |= recipe.adapt_weights(loaded, RunFolder(source).read_record().assets, fresh)
+            given |= recipe.adapt_weights(loaded, RunFolder.for_reading(source).read_record().assets, fresh)
         elif recipe.starts_from_backbones:
             given |= recipe.import_weights(read_pytorch(hub.weights_file(source)).tensors)
         else:

@@ -30,7 +30,7 @@ def check_start(settings: ClevrConfig) -> None:
         raise InputError("A checkpoint has its own vocabulary. Run `jtrain import` on it, and start from that folder.")
     start = None
     if settings.init_from:
-        values = resolve_config(RunFolder(settings.init_from).read_record().config).values
+        values = resolve_config(RunFolder.for_reading(settings.init_from).read_record().config).values
         if values["recipe"] != settings.recipe:
             raise InputError(f"init_from names a run of the recipe {values['recipe']}.")
         start = build_section(ClevrConfig, values)

@@ -16,10 +16,15 @@ PATCH = 2
 GAP_FRAMES = 2
 """How far the compact encoder's widest convolution reaches. Lines in one row are this far apart."""
 
+WeightedPath = tuple[str, Annotated[float, between(0.01, 100)]]
+"""A source of training lines, and how often each of its lines is seen, relative to those of the others."""
+
 
 class OcrDataConfig(ImageSplitConfig):
     """Where the lines come from, and how they are scaled."""
 
+    train: Annotated[str | tuple[str | WeightedPath, ...] | None, TRAINING_PATH] = None  # type: ignore[assignment]
+    """The training lines, or a list of sources, as in `['a.txt', ['b/', 3]]`. Without it, demo lines are used."""
     vocabulary: Annotated[str | None, FIXED] = None
     """The characters in order, or a file with one on each row. By default, those of `init_from` and of the data."""
     without_mask_id: bool = False
@@ -38,12 +43,20 @@ class OcrDataConfig(ImageSplitConfig):
     """How many lines to render. By default, as many as there are real training lines, or 20,000 if there are none."""
     rendered_length: Annotated[int, between(1, 200)] = 40
     """The most characters in a rendered line, not counting combining marks at its end."""
+    degrade: bool = False
+    """Make rendered lines look printed and then scanned or photographed. Without it they are clean."""
+    random_text: Probability = 0.0
+    """The share of rendered texts that are made up: prices, dates, codes and random strings among words."""
+    real_share: Annotated[float, between(0, 0.99)] = 0.0
+    """Among rendered lines, repeat the real ones until they are at least this share of all."""
     demo_examples: Count = 40_000
     """The number of demo training lines. Validation has a tenth as many, at most 1,000."""
     right_to_left: Annotated[bool, FIXED] = False
     """Mirror every image, for scripts that are written from right to left."""
     rotate_tall: Literal[0, 90, 270] = 0
     """Turn images over twice as tall as wide by so many degrees anticlockwise. 90 suits text that runs downwards."""
+    normalise: Annotated[bool | None, FIXED] = None
+    """Make each line dark on light, and crop its margins and their specks. By default, new compact models do."""
     trim: bool = False
     """Crop each image to its ink, in training and in prediction."""
     straighten: bool = False
@@ -64,9 +77,15 @@ class OcrDataConfig(ImageSplitConfig):
     """The most widths that batches are padded to, each compiled once. Packed rows need only one."""
 
     @property
+    def sources(self) -> list[tuple[str, float]]:
+        """Each path in `data.train`, with its weight."""
+        listed = [self.train] if isinstance(self.train, str) else self.train or ()
+        return [(source, 1.0) if isinstance(source, str) else source for source in listed]
+
+    @property
     def renders(self) -> bool:
-        """Whether training lines are rendered from the user's fonts or text."""
-        return bool(self.fonts or self.corpus)
+        """Whether training lines are rendered."""
+        return bool(self.fonts or self.corpus or self.degrade or self.random_text)
 
     def given_vocabulary(self) -> Vocabulary | None:
         """Return `data.vocabulary`, if it is set."""
@@ -80,6 +99,8 @@ class AugmentConfig(Section):
     """The share of lines that get a random slant, tilt and width, and sometimes a blur."""
     distort: Probability = 0.0
     """The share of lines whose slant, spacing, letter sizes and stroke weight are varied, as if by another writer."""
+    margins: Probability | None = None
+    """The share of lines that get wider margins, and often a speck. By default 0.2 if lines are normalised, else 0."""
     colour: Annotated[float, between(0, 0.5)] = 0.0
     """The largest random change in brightness, contrast, saturation and hue."""
     zoom: Annotated[float, between(1, 4)] = 1.0

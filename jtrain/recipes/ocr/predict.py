@@ -89,9 +89,10 @@ def _find_problem(whole: Image.Image, cropped: Image.Image, line: Image.Image) -
     """Say why `line`, which the model is given, may not show what the user's image does."""
     if ink.looks_like_page(whole if whole.height <= TALL * whole.width else cropped):
         return f"looks like several lines of text. {ink.PAGE_ADVICE}"
-    if cropped.height > max(TALL * cropped.width, _MIN_HEIGHT_OF_COLUMN):
+    # Cropping makes a lone "1" tall too, so the whole image must not be a wide one.
+    if cropped.height > max(TALL * cropped.width, _MIN_HEIGHT_OF_COLUMN) and whole.height > whole.width:
         return f"is tall and narrow. If its text runs downwards, {TALL_ADVICE}."
-    if (flaws := find_flaws(cropped)) == Flaw.BLANK:
+    if (flaws := find_flaws(whole)) == Flaw.BLANK:
         return "is blank."
     if flaws == Flaw.BLANK_IN_GREY and line.mode == "L":
         return f"{BLANK_IN_GREY}."

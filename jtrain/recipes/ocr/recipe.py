@@ -1,5 +1,6 @@
 """The OCR recipe, which connects the parts of this package to the core."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
@@ -20,22 +21,27 @@ from jtrain.data.vocabulary import Vocabulary
 from jtrain.recipes.ocr import evaluate, figures, losses, predict
 from jtrain.recipes.ocr.compat import jax_export, torch_import, vietocr_yaml
 from jtrain.recipes.ocr.config import OcrConfig
-from jtrain.recipes.ocr.data import demo, loading, rendered
+from jtrain.recipes.ocr.data import loading, mixing
 from jtrain.recipes.ocr.data.dataset import LineDataset
 from jtrain.recipes.ocr.data.formats.records import as_records
 from jtrain.recipes.ocr.data.preprocess import Preprocessor
-from jtrain.recipes.ocr.data.source import LineSource, fit_stretch
+from jtrain.recipes.ocr.data.source import LineSource, fit_narrowing, fit_steps, fit_stretch
+from jtrain.recipes.ocr.data.synthetic import demo, rendered
 from jtrain.recipes.ocr.models.decoding import decode
 from jtrain.recipes.ocr.models.model import TOKEN_AXES, Recogniser, build_model
 from jtrain.reporting.pictures import Gallery, Picture
 from jtrain.storage.run_folder import RunFolder
 from jtrain.storage.weights import Variables, Weights, move_rows
 
+_MARGINS = 0.2
+
 
 class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
     """Reads the text in an image of one line.
 
     Its assets are `vocabulary`, the list of characters, and `stretch`, the factor by which every line is widened.
+    A model that takes normalised lines also has `normalise`, the factor by which those are narrowed. It is kept apart
+    from `stretch`, so that a program that prepares lines without normalising them gives them their full width.
     """
 
     schema = OcrConfig
@@ -43,18 +49,23 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
     metrics: ClassVar[Directions] = {"cer": "min", "wer": "min", "exact": "max", "per_char": "max"}
 
     def read_dataset(self, name: str, path: str) -> LineDataset:
-        return loading.check_rows(
-            loading.open_dataset(path, self.settings), name, self.settings, self._given_vocabulary
-        )
+        paths = [path for path, _ in self.settings.data.sources] if name == "train" else [path]
+        parts = [loading.open_dataset(path, self._line_settings) for path in paths]
+        lines = mixing.ConcatenatedLines(parts) if len(parts) > 1 else parts[0]
+        return loading.check_rows(lines, name, self.settings, self._given_vocabulary)
 
     def demo_dataset(self, name: str) -> LineDataset:
-        data = self.settings.data
+        data = self._line_settings.data
         lines = self._renderer.render_split(name) if data.renders else demo.DemoLines(name, data)
         return loading.check_rows(lines, name, self.settings, self._given_vocabulary)
 
     def make_source(self, split: Split[LineDataset]) -> LineSource:
         loading.warn_of_problems(split, self.preprocessor, self.vocabulary)
         return LineSource(self._training_split if split.name == "train" else split, self.preprocessor, self.vocabulary)
+
+    def default_steps(self, source: LineSource) -> int:
+        real = self.splits.train
+        return fit_steps(real.dataset.labels(real.rows), source.texts, self.settings)
 
     def build_model(self) -> Recogniser:
         return build_model(self.settings, len(self.vocabulary))
@@ -96,8 +107,13 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
         # A warm start must see lines at the scale that its weights were trained on.
         stretch = data.stretch or inherited.get("stretch")
         if not stretch:
-            stretch = fit_stretch(self._training_split, self.settings) if self.settings.model.is_compact else 1.0
-        return {"vocabulary": characters, "stretch": stretch}
+            stretch = fit_stretch(self._training_split, self._line_settings) if self.settings.model.is_compact else 1.0
+        assets = {"vocabulary": characters, "stretch": stretch}
+        if self._line_settings.data.normalise:
+            may_narrow = self.settings.model.is_compact and not (data.stretch or inherited)
+            narrowing = fit_narrowing(self._training_split, self._line_settings) if may_narrow else 1.0
+            assets["normalise"] = inherited.get("normalise", narrowing)
+        return assets
 
     def score(self, source: LineSource, outputs: Outputs) -> dict[str, float]:
         return evaluate.score(source, outputs)
@@ -130,7 +146,7 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
 
     def records(self) -> dict[str, Iterable[Record]]:
         # Held-out lines stay in `train`. Training on the pack holds out the same ones, by their digests.
-        data = self.settings.data
+        data = self._line_settings.data
         is_packed = {"train": True, "valid": data.valid or not data.train, "test": data.test}
         return {name: as_records(self.splits.usable(name), data) for name in is_packed if is_packed[name]}
 
@@ -140,7 +156,17 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
 
     @functools.cached_property
     def preprocessor(self) -> Preprocessor:
-        return Preprocessor(self.settings, self.assets["stretch"])
+        return Preprocessor(self._line_settings, self.assets["stretch"] * self.assets.get("normalise", 1))
+
+    @property
+    def _line_settings(self) -> OcrConfig:
+        """The settings, with the defaults that depend on the run. Trained weights get the lines that they know."""
+        settings, trained = self.settings, self._assets or self._inherited
+        default = "normalise" in trained if trained else settings.model.is_compact
+        normalise = default if settings.data.normalise is None else settings.data.normalise
+        margins = _MARGINS * normalise if settings.augment.margins is None else settings.augment.margins
+        data = dataclasses.replace(settings.data, normalise=normalise)
+        return dataclasses.replace(settings, data=data, augment=dataclasses.replace(settings.augment, margins=margins))
 
     @functools.cached_property
     def _given_vocabulary(self) -> Vocabulary | None:
@@ -150,13 +176,14 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
 
     @functools.cached_property
     def _renderer(self) -> rendered.Renderer:
-        return rendered.Renderer(self.settings.data, self._given_vocabulary)
+        return rendered.Renderer(self._line_settings.data, self._given_vocabulary)
 
     @functools.cached_property
     def _training_split(self) -> Split[LineDataset]:
-        """The training split, followed by any rendered lines that are mixed into it."""
+        """The training split, repeated as its weights say, and followed by any rendered lines."""
         data = self.settings.data
-        return self._renderer.mix_into(self.splits.train) if data.renders and data.train else self.splits.train
+        split = mixing.apply_weights(self.splits.train, [weight for _, weight in data.sources])
+        return self._renderer.mix_into(split) if data.renders and data.train else split
 
 
 RECIPE = OcrRecipe

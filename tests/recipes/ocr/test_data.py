@@ -15,8 +15,8 @@ import jtrain
 from jtrain.data.formats.images import encode_png
 from jtrain.data.pipeline.batches import BatchReader, row_buckets
 from jtrain.recipes.ocr.config import OcrDataConfig
-from jtrain.recipes.ocr.data.demo import DemoLines
 from jtrain.recipes.ocr.data.preprocess import Preprocessor, prediction_width
+from jtrain.recipes.ocr.data.synthetic.demo import DemoLines
 from jtrain.training.job import Job
 from tests.support import LABELS, TINY_OCR, recipe_for, write_lines
 
@@ -99,7 +99,7 @@ def faulty(tmp_path):
 def test_all_bad_rows_are_reported_at_once(faulty):
     train, valid = faulty
     with pytest.raises(jtrain.InputError) as error:
-        recipe_for(train, valid=valid, vocabulary="ab").training_data()
+        recipe_for(train, valid=valid, vocabulary="ab", normalise=False).training_data()
     heading, *listed, remedy = str(error.value).splitlines()
     expected = [
         (f"{train}:2:", "No such file"),
@@ -173,7 +173,7 @@ def test_lines_too_narrow_for_ctc_are_stretched_or_counted(tmp_path, messages):
     file = write_lines(tmp_path, ["abab" * 3, "abab" * 3, "aabb" * 4])
     for image in (tmp_path / "img").iterdir():
         Image.fromarray(255 * np.eye(32, dtype=np.uint8)).save(image)
-    recipe = recipe_for(file)
+    recipe = recipe_for(file, normalise=False)
     source = recipe.training_data()
     assert [int(source.example(index, None)["width"]) for index in range(3)] == [48] * 3
     assert "3 of 3 training lines have too few frames for CTC at their own width" in messages.text

@@ -41,11 +41,12 @@ def test_straightening_levels_a_sloping_line_and_loses_no_ink():
     assert (255 - np.asarray(level, int)).sum() == pytest.approx((255 - np.asarray(sloping, int)).sum(), rel=0.02)
 
 
-def test_training_and_prediction_trim_alike(tmp_path):
+@pytest.mark.parametrize("keys", [{"trim": True, "normalise": False}, {}])
+def test_training_and_prediction_crop_alike(tmp_path, keys):
     file = write_lines(tmp_path, ["ab"])
     on_canvas(draw_line("ab"), 70, 50, (200, 120)).save(tmp_path / "img/lines0.png")
-    assert recipe_for(file).training_data().example(0, None)["width"] == 53
-    recipe, seen = recipe_for(file, trim=True), []
+    assert recipe_for(file, normalise=False).training_data().example(0, None)["width"] == 53
+    recipe, seen = recipe_for(file, **keys), []
     output = {"tokens": np.array([2]), "probabilities": np.ones(1), "lengths": 1, "truncated": False}
     list(recipe.predict([draw_line("ab")], lambda examples: seen.extend(examples) or [output]))
     trained = recipe.training_data().example(0, None)

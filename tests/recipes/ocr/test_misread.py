@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -85,6 +86,8 @@ LOST = {
 
 @pytest.mark.parametrize("cause", [*LOST, "fades"])
 def test_predict_warns_when_the_model_does_not_get_the_picture(cause, run):
+    if cause == "fades":  # A model that normalises would crop the hairline, and see it.
+        run = jtrain.load(Path(__file__).parents[2] / "format_1" / "run")
     fine, lost = run.predict([draw_line("cab"), LOST.get(cause, hairline)()])
     assert "warning" not in fine and cause in lost["warning"]
 
@@ -105,7 +108,7 @@ def test_in_training_such_an_image_is_a_bad_row_except_for_a_run_of_version_1(ca
 def test_training_warns_of_strokes_that_fade(tmp_path, messages):
     file = write_lines(tmp_path)
     hairline().save(tmp_path / "img/lines2.png")
-    recipe_for(file).training_data()
+    recipe_for(file, normalise=False).training_data()
     assert f"fade when scaled, the first at {file}:3" in messages.text
 
 

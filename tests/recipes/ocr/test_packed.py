@@ -7,6 +7,7 @@ import tensorflow_datasets as tfds
 import jtrain
 from jtrain.data.formats import images, packs, records
 from jtrain.main import main
+from jtrain.recipes.ocr.data.normalise import normalise
 from jtrain.recipes.ocr.recipe import OcrRecipe
 from tests.support import LABELS, TINY_OCR, assert_same_bits, draw_line, latest_weights, write_lines
 
@@ -74,8 +75,7 @@ def test_a_data_set_that_tfds_prepared_is_found_by_name(tmp_path):
     Signs(data_dir=tmp_path, file_format="array_record").download_and_prepare(download_config=offline)
     source = training_data("tfds:signs:train", tmp_path)
     assert sorted(source.texts) == sorted(LABELS)
-    line = np.asarray(draw_line(source.texts[0]))
-    assert np.array_equal(source.example(0, None)["image"][:, : line.shape[1], 0], line)
+    assert np.array_equal(source.dataset.image(0), normalise(draw_line(source.texts[0])))
     assert training_data("tfds:signs:1.10.0:train[:50%]", tmp_path).texts == source.texts[:4]
     mistakes = {"tfds:sings:train": "no prepared data set", "tfds:signs:test": "test", "tfds:signs": "NAME:SPLIT"}
     for address, message in mistakes.items():

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ import pytest
 import jtrain
 from jtrain.contract.checks import init_key
 from jtrain.recipes.ocr.compat import jax_export
+from jtrain.recipes.ocr.data import normalise
 from jtrain.recipes.ocr.recipe import OcrRecipe
 from jtrain.storage.weights import as_variables
 from tests.support import TINY_SEQ2SEQ, draw_line
@@ -37,6 +39,7 @@ def noise(widths, channels):
 @pytest.mark.parametrize("runtime", [1, 2], ids=["jax.export", "onnx"])
 def test_the_manuals_code_reads_a_line_without_jtrain_or_flax(export, runtime):
     draw_line("Việt 12").save(export.parent / "line.png")
+    shutil.copy(normalise.__file__, export.parent)
     blocks = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
     script = f"import sys\nsys.modules.update(jtrain=None, flax=None)\n{blocks[0]}{blocks[runtime]}"
     printed = subprocess.run([sys.executable, "-X", "utf8", "-c", script], cwd=export.parent, capture_output=True)

@@ -6,9 +6,9 @@ import pytest
 from fontTools.ttLib import TTFont
 
 import jtrain
-from jtrain.recipes.ocr.data import fonts
 from jtrain.recipes.ocr.data.ink import find_ink
-from jtrain.recipes.ocr.data.rendered import cut_into_lines
+from jtrain.recipes.ocr.data.synthetic import fonts
+from jtrain.recipes.ocr.data.synthetic.rendered import cut_into_lines
 from jtrain.training.job import Job
 from tests.support import LABELS, TINY_OCR, recipe_for, write_lines
 
@@ -51,7 +51,14 @@ def test_empty_and_stand_in_glyphs_count_as_missing(tmp_path):
 @pytest.mark.parametrize("trim", [False, True])
 def test_rendered_lines_are_whole_and_validation_text_is_unseen(corpus, trim):
     recipe = recipe_for(
-        None, fonts=SANS, corpus=corpus, rendered_lines=200, valid_share=0.1, rendered_length=20, trim=trim
+        None,
+        fonts=SANS,
+        corpus=corpus,
+        rendered_lines=200,
+        valid_share=0.1,
+        rendered_length=20,
+        trim=trim,
+        normalise=False,
     )
     training, validation = recipe.training_data(), recipe.validation_data()["valid"]
     assert (len(training), len(validation)) == (200, 20) and not set(training.texts) & set(validation.texts)

@@ -34,6 +34,22 @@ def augment(line: Pixels, config: AugmentConfig, widths: range, rng: Generator) 
         line = _distort(line, widths, rng)
     if rng.random() < config.warp:
         line = _warp(line, widths, rng)
+    if config.margins and rng.random() < config.margins:
+        line = _add_margins(line, widths, rng)
+    return line
+
+
+def _add_margins(line: Pixels, widths: range, rng: Generator) -> Pixels:
+    """Shrink a line within its height, as a speck or a rule does by keeping it from being cropped tightly."""
+    height, width = line.shape[:2]
+    scale_y, (left, right) = rng.uniform(0.45, 1), rng.uniform(0, 0.2 * height, 2)
+    new_width = max(min(round(width * rng.uniform(scale_y, 1.15) + left + right), widths.stop - 1), widths.start)
+    inner = max(new_width - left - right, 0.75 * new_width)
+    offset = np.array([(new_width - inner) * left / (left + right), height * (1 - scale_y) * rng.beta(2, 2)])
+    line = _affine_transform(line, new_width, np.diag([inner / width, scale_y]), offset)
+    if rng.random() < 0.5:
+        x, y = (rng.beta(0.3, 0.3, 2) * (new_width, height)).astype(int).tolist()
+        line[max(y - 1, 0) : y + int(rng.integers(1, 3)), max(x - 1, 0) : x + int(rng.integers(1, 3))] = line.min()
     return line
 
 

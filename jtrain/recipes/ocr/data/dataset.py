@@ -1,4 +1,4 @@
-"""`LineDataset`, the labelled lines that every reader returns, and its synthetic and concatenated kinds."""
+"""`LineDataset`, the labelled lines that every reader returns, and its synthetic kind."""
 
 import abc
 import re
@@ -13,7 +13,6 @@ from jtrain.data import cache
 from jtrain.data.bad_rows import BadRow
 from jtrain.data.dataset import Rows, digests
 from jtrain.data.formats import images, text
-from jtrain.data.image_cache import Pixels
 from jtrain.data.image_dataset import ImageDataset
 from jtrain.data.image_loader import Flaw, ImageLoader, ImageScan
 from jtrain.recipes.ocr.config import OcrDataConfig
@@ -58,8 +57,10 @@ class SyntheticLines(LineDataset):
     """Lines that are drawn when needed.
 
     A line is identified by the `repr` of its text and style, so that must hold all that decides the picture. Runs
-    store fingerprints of it: renaming a style's class or fields would keep them from resuming. `sizes` must be those
-    of the images that `draw` returns.
+    store fingerprints of it: renaming a style's class or fields would keep them from resuming.
+
+    `sizes` are those of the images that `draw` returns. To know their sizes after a crop, all would have to be drawn
+    at the start. `ink_sizes` are estimates that spare this: a line that turns out wider is squeezed to its estimate.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class SyntheticLines(LineDataset):
         styles: Sequence[Any],
         sizes: Sequence[tuple[int, int]],
         data: OcrDataConfig,
+        ink_sizes: Sequence[tuple[int, int]] | None = None,
     ) -> None:
         self.origin, self.texts, self.crop = origin, texts, choose_crop(data)
         self._styles, self._drawn_sizes = styles, sizes
@@ -76,7 +78,12 @@ class SyntheticLines(LineDataset):
         identities = [repr(pair).encode() for pair in zip(texts, styles, strict=True)]
         crc32s = np.fromiter(map(zlib.crc32, identities), np.uint32)
         self.scan = ImageScan.flawless(np.array(sizes), digests(identities), crc32s)
-        if self.crop.name:
+        self._is_estimated = ink_sizes is not None
+        if ink_sizes is not None:
+            from jtrain.recipes.ocr.data.normalise import size_with_margins
+
+            self.scan = self.scan._replace(sizes=np.array([size_with_margins(*size) for size in ink_sizes]))
+        elif self.crop.name:
             name = f"synthetic lines {self.crop.name} {Image.__version__} {cache.digest(self.scan.digests)}"
             loader = ImageLoader(self.crop, workers=data.workers)
             entry = cache.cached(name, lambda: {"sizes": loader.scan(len(texts), self.content, origin)[0].sizes})
@@ -87,36 +94,14 @@ class SyntheticLines(LineDataset):
         """Return the line before it is cropped."""
 
     def read(self, rows: Sequence[int]) -> Iterator[tuple[int, Image.Image]]:
-        return ((int(self.scan.digests[row]), self.crop.apply(self.draw(row))) for row in rows)
+        for row in rows:
+            line, (width, height) = self.crop.apply(self.draw(row)), self.scan.sizes[row].tolist()
+            if self._is_estimated and line.width * height > width * line.height:
+                line = line.resize((max(width * line.height // height, 1), line.height), Image.Resampling.LANCZOS)
+            yield int(self.scan.digests[row]), line
 
     def content(self, row: int) -> bytes:
         return images.encode_png(self.draw(row))
-
-
-class ConcatenatedLines(LineDataset):
-    """The rows of one data set, then those of another. It is only trained on, so it does not supply `content`."""
-
-    def __init__(self, first: LineDataset, second: LineDataset) -> None:
-        self._first, self._second, self.origin = first, second, first.origin
-        self.names, self.texts = [*first.names, *second.names], [*first.texts, *second.texts]
-        self.scan = ImageScan._make(map(np.concatenate, zip(first.scan, second.scan, strict=True)))
-
-    def _locate(self, row: int) -> tuple[LineDataset, int]:
-        return (self._first, row) if row < len(self._first) else (self._second, row - len(self._first))
-
-    def image(self, row: int) -> Image.Image:
-        lines, row = self._locate(row)
-        return lines.image(row)
-
-    def pixels(self, rows: Sequence[int], loader: ImageLoader) -> list[Pixels]:
-        count = len(self._first)
-        first = iter(self._first.pixels([row for row in rows if row < count], loader))
-        second = iter(self._second.pixels([row - count for row in rows if row >= count], loader))
-        return [next(first if row < count else second) for row in rows]
-
-    def bad_row(self, row: int, cause: str) -> BadRow:
-        lines, row = self._locate(row)
-        return lines.bad_row(row, cause)
 
 
 def clean_label(label: str) -> str:

@@ -34,6 +34,8 @@ def open_dataset(path: str, config: OcrConfig) -> LineDataset:
     loader = Preprocessor(config, data.stretch or 1.0).loader()
     if path.startswith(records.PREFIX):
         return RecordLines(records.TfdsSplit(path, data.root), path, loader)
+    if "," in path and "://" not in path and not os.path.exists(path):
+        raise InputError(f"""{path} does not exist. data.train takes several sources as a list: "['a.txt', 'b/']".""")
     folder = os.path.dirname(path) if os.path.basename(path) == LMDB_FILE else path
     if os.path.isfile(os.path.join(folder, LMDB_FILE)):
         return RecordLines(LmdbRecords(folder), folder, loader)

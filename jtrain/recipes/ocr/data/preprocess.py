@@ -63,16 +63,26 @@ class Preprocessor:
 
 
 def choose_crop(data: OcrDataConfig) -> Transform:
-    """Return the change that `data.rotate_tall`, `data.trim` and `data.straighten` ask for."""
-    trim = "straighten" if data.straighten else "trim" if data.trim else ""
+    """Return the change that `data.rotate_tall`, `data.normalise`, `data.trim` and `data.straighten` ask for."""
+    trim = "straighten" if data.straighten else "trim" if data.trim and not data.normalise else ""
     name = f"{trim}_turned_{data.rotate_tall}" if data.rotate_tall else trim
-    return Transform(name, functools.partial(_crop, degrees=data.rotate_tall, trim=trim)) if name else UNCHANGED
+    name += f"_normalised_{data.max_width / data.height:g}" if data.normalise else ""
+    return Transform(name, functools.partial(_crop, data=data, trim=trim)) if name else UNCHANGED
 
 
-def _crop(image: Image.Image, degrees: int, trim: str) -> Image.Image:
-    if degrees and image.height > TALL * image.width:
-        image = image.rotate(degrees, expand=True)
-    return ink.trim(image, straighten=trim == "straighten") if trim else image
+def _crop(image: Image.Image, data: OcrDataConfig, trim: str) -> Image.Image:
+    if data.rotate_tall and image.height > TALL * image.width:
+        image = image.rotate(data.rotate_tall, expand=True)
+    if not data.normalise:
+        return ink.trim(image, straighten=trim == "straighten") if trim else image
+    from jtrain.recipes.ocr.data.normalise import normalise  # Other models are spared importing OpenCV.
+
+    line = ink.trim(normalise(image), straighten=True) if trim else normalise(image)
+    # Cropping enlarges the letters, which must not take a line past the limit.
+    widest = data.max_width * line.height // data.height
+    if line.width > widest and image.width * data.height // image.height <= data.max_width:
+        return line.resize((max(widest, 1), line.height), Image.Resampling.LANCZOS)
+    return line
 
 
 def has_faded(image: Image.Image, line: Image.Image) -> bool:

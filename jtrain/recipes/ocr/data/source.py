@@ -25,6 +25,9 @@ logger = logging.getLogger(__name__)
 # line so quickly that a bucket must hold more, unless it searches with a beam.
 _LINES_PER_BUCKET, _HYPOTHESES_PER_COMPACT_BUCKET = 256, 1024
 _MAX_EVAL_BUCKETS = 3
+# A narrowed line keeps so many frames for each character: usually, and in all but the densest lines.
+_USUAL_FRAMES, _FEWEST_FRAMES = 2.75, 1.5
+_BASE_CHARACTERS, _PASSES, _MAX_CHARACTERS = 300_000, 10, 10_000_000
 
 
 class LineSource(SplitSource[LineDataset]):
@@ -104,6 +107,24 @@ def fit_stretch(split: Split[LineDataset], config: OcrConfig) -> float:
             *((ratios > 1).sum(), len(ratios), stretch),
         )
     return stretch
+
+
+def fit_narrowing(split: Split[LineDataset], config: OcrConfig) -> float:
+    """Return a factor from 0.5 to 1 for the width of normalised lines, whose larger letters would only cost time."""
+    ratios = _ctc_width_ratios(split, Preprocessor(config))
+    least = max(0.5, config.model.stride_x / config.data.min_width)
+    wanted = max(_USUAL_FRAMES * np.median(ratios), _FEWEST_FRAMES * np.quantile(ratios, 0.99), least)
+    return min(math.ceil(8 * wanted) / 8, 1.0)
+
+
+def fit_steps(real: Sequence[str], mixed: Sequence[str], config: OcrConfig) -> int:
+    """Return the length of a fine-tuning run, given the labels of the real lines and of all that it trains on.
+
+    It is counted in characters, since a step's time follows them, and lines differ tenfold in length.
+    """
+    characters = min(_BASE_CHARACTERS + _PASSES * sum(map(len, real)), _MAX_CHARACTERS)
+    per_step = config.batch_size * config.optimizer.accumulate * np.mean([len(label) + 1 for label in mixed])
+    return math.ceil(characters / per_step / 50) * 50
 
 
 def _ctc_frames(label: str) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import weakref
 from collections.abc import Sequence
@@ -119,15 +120,17 @@ class RecordLines(StoredImages, LineDataset):
 
 
 def as_records(split: Split[LineDataset], data: OcrDataConfig) -> ImageRecords:
-    """Return the records for `jtrain pack`. Their index serves every setting of `data.trim` and `data.straighten`."""
+    """Return the records for `jtrain pack`. Their index serves each way of cropping the lines."""
     lines = split.dataset
 
     def describe(row: int) -> Record:
         return {"text": lines.texts[row], "name": os.path.basename(lines.names[row])}
 
-    modes = (False, False), (True, False), (True, True)
-    crops = [choose_crop(dataclasses.replace(data, trim=trim, straighten=straighten)) for trim, straighten in modes]
-    return ImageRecords(split, describe, crops, workers=data.workers)
+    plain = OcrDataConfig(rotate_tall=data.rotate_tall)
+    modes = itertools.product((False, True), repeat=3)
+    settings = (dataclasses.replace(plain, normalise=a, trim=b, straighten=c) for a, b, c in modes)
+    crops = {crop.name: crop for crop in map(choose_crop, settings)}
+    return ImageRecords(split, describe, [*crops.values()], workers=data.workers)
 
 
 def _replace_undecodable(text: str) -> str:

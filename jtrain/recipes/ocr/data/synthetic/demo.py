@@ -12,8 +12,8 @@ from PIL import Image, ImageDraw, ImageFont
 from jtrain.data import cache
 from jtrain.data.dataset import DEMO
 from jtrain.recipes.ocr.config import OcrDataConfig
-from jtrain.recipes.ocr.data import fonts
 from jtrain.recipes.ocr.data.dataset import SyntheticLines
+from jtrain.recipes.ocr.data.synthetic import fonts
 
 _HEIGHT, _BASELINE = 32, 25
 _MAX_TEXT_LENGTH = 22
@@ -79,9 +79,11 @@ class DemoLines(SyntheticLines):
     def __init__(self, split: str, data: OcrDataConfig) -> None:
         count = validation_size(data.demo_examples) if split == "valid" else data.demo_examples
         libraries = [importlib.metadata.version(name) for name in ("matplotlib", "pillow")]
-        lines = cache.cached(f"ocr demo {split} {count}", lambda: _choose_lines(split, count), libraries)
+        lines = cache.cached(f"ocr demo lines {split} {count}", lambda: _choose_lines(split, count), libraries)
         sizes = [(width, _HEIGHT) for width in lines["widths"]]
-        super().__init__(DEMO, lines["texts"], [*map(_Style._make, lines["styles"])], sizes, data)
+        styles = [*map(_Style._make, lines["styles"])]
+        ink_sizes = lines["ink_sizes"] if data.normalise and split == "train" else None
+        super().__init__(DEMO, lines["texts"], styles, sizes, data, ink_sizes)
 
     def draw(self, row: int) -> Image.Image:
         # Pasting cached glyphs is many times faster than having FreeType lay out each line.
@@ -113,7 +115,9 @@ def _choose_lines(split: str, count: int) -> cache.Entry:
     rng = random.Random(split)
     texts = compose_texts(split, count, rng)
     styles = [_choose_style(text, rng) for text in texts]
-    return {"texts": texts, "styles": styles, "widths": [*map(_width, texts, styles)]}
+    ink_sizes = [*map(_ink_size, texts, styles)]
+    widths = [width + 2 * style.margin for (width, _), style in zip(ink_sizes, styles, strict=True)]
+    return {"texts": texts, "styles": styles, "widths": widths, "ink_sizes": ink_sizes}
 
 
 def _compose(rng: random.Random) -> str:
@@ -143,8 +147,9 @@ def _choose_style(text: str, rng: random.Random) -> _Style:
     return _Style(font, size, rng.randint(5, 9), rng.randint(0, 1), rng.randint(0, 90), rng.randint(180, 255))
 
 
-def _width(text: str, style: _Style) -> int:
-    return 2 * style.margin + sum(_glyph(style.font, style.size, character).advance for character in text)
+def _ink_size(text: str, style: _Style) -> tuple[int, int]:
+    glyphs = [_glyph(style.font, style.size, character) for character in text]
+    return sum(x.advance for x in glyphs), max(x.top + x.mask.height for x in glyphs) - min(x.top for x in glyphs)
 
 
 @functools.cache

@@ -1,0 +1,130 @@
+"""python -m benchmarks.fine_tuning [PART...]: what `latin_print` reads as it is, and after `ocr_finetune`."""
+
+import argparse
+import json
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+import jtrain
+from benchmarks import ocr_readers, real_lines
+from benchmarks.real_lines import Labelled
+from jtrain.recipes.ocr.evaluate import score_lines
+
+Row = dict[str, Any]
+
+_FOLDS = 3
+_SIZES = (20, 60, 200, 1000, None)
+_STARTS = {"ocr_finetune": "From latin_print", "ocr_print": "From scratch"}
+
+
+def as_it_is(folder: Path) -> Iterator[Row]:
+    """Score the three readers without training. The receipts' labels are in capitals, so their readings are too."""
+    for name, lines, case in (("books", real_lines.scanned_books(), str), ("receipts", _receipts("val"), str.upper)):
+        yield {
+            "data": name,
+            "reader": "latin_print",
+            "cer": _cer(lines, _read(jtrain.load("latin_print"), lines), case),
+        }
+        for start in (ocr_readers.tesseract, ocr_readers.ppocr):
+            with start([*lines]) as reader:
+                yield {"data": name, "reader": reader.name, "cer": _cer(lines, reader.read(), case)}
+
+
+def books(folder: Path) -> Iterator[Row]:
+    """Cross-validate on UW-III, with each page's lines in one fold."""
+    lines, texts, seconds = real_lines.scanned_books(), dict[str, str](), []
+    pages = {path: Path(path).name.partition("-")[0] for path in lines}
+    folds = {page: number % _FOLDS for number, page in enumerate(sorted({*pages.values()}))}
+    for fold in range(_FOLDS):
+        held = {path: label for path, label in lines.items() if folds[pages[path]] == fold}
+        run, took = _train("ocr_finetune", {x: lines[x] for x in lines if x not in held}, folder / f"books-{fold}")
+        texts |= zip(held, _read(run, held), strict=True)
+        seconds.append(took)
+    yield {"data": "books", "folds": _FOLDS, "cer": _cer(lines, [texts[path] for path in lines]), "seconds": seconds}
+
+
+def receipts(folder: Path) -> Iterator[Row]:
+    for size in (200, None):
+        yield _tune_on_receipts("ocr_finetune", size, folder)
+
+
+def handwriting(folder: Path) -> Iterator[Row]:
+    data = real_lines.unpack("vnondb_lines")
+    lines, test = (real_lines.read_list(data / f"{name}.txt") for name in ("train", "val"))
+    run, seconds = _train("ocr_finetune", lines, folder / "handwriting", {"data.straighten": True})
+    yield {"data": "handwriting", "lines": len(lines), "cer": _cer(test, _read(run, test)), "seconds": seconds}
+
+
+def chart(folder: Path) -> Iterator[Row]:
+    """Draw the receipts' CER against the number of training lines, as fine-tuning.png."""
+    axes = (figure := Figure(figsize=(7, 4), layout="constrained")).subplots()
+    for config, label in _STARTS.items():
+        yield from (rows := [_tune_on_receipts(config, size, folder) for size in _SIZES])
+        axes.plot([row["lines"] for row in rows], [100 * row["cer"] for row in rows], "o-", label=label)
+    with ocr_readers.tesseract([*(test := _receipts("val"))]) as tesseract:
+        axes.axhline(100 * _cer(test, tesseract.read(), str.upper), color="grey", linestyle="--", label="Tesseract")
+    axes.set(xscale="log", yscale="log", xlabel="Transcribed lines", ylabel="Character errors on other receipts")
+    axes.set_xticks(sizes := [row["lines"] for row in rows], [f"{size:,}" for size in sizes])
+    axes.set_yticks(percentages := [1, 2, 5, 10, 20, 50, 100], [f"{x}%" for x in percentages])
+    axes.minorticks_off()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(folder / "fine-tuning.png", dpi=110)
+
+
+def _tune_on_receipts(config: str, size: int | None, folder: Path) -> Row:
+    everything, test = [*_receipts("train").items()], _receipts("val")
+    lines = dict(random.Random(0).sample(everything, len(everything))[:size])
+    run, seconds = _train(config, lines, folder / f"receipts-{config}-{len(lines)}")
+    cer = _cer(test, _read(run, test))
+    return {"data": "receipts", "config": config, "lines": len(lines), "cer": cer, "seconds": seconds}
+
+
+def _receipts(split: str) -> Labelled:
+    return real_lines.read_list(real_lines.unpack("sroie_lines") / f"{split}.txt")
+
+
+def _train(config: str, lines: Labelled, folder: Path, keys: Row | None = None) -> tuple[jtrain.Run, int]:
+    """Train, unless that is done already. A tenth of `lines` is held out, and chooses the checkpoint."""
+    if not (timing := folder.with_suffix(".seconds")).exists():
+        (file := folder.with_suffix(".txt")).write_text("".join(f"{x}\t{lines[x]}\n" for x in lines), "utf-8")
+        began = time.perf_counter()
+        # With no length set, a run from scratch gets the one that fine-tuning does.
+        jtrain.train(
+            jtrain.get_config(config, {"data.train": file, "data.quoted": False, "steps": None} | (keys or {})), folder
+        )
+        timing.write_text(f"{time.perf_counter() - began:.0f}")
+    return jtrain.load(folder), int(timing.read_text())
+
+
+def _read(run: jtrain.Run, lines: Labelled) -> list[str]:
+    return [row["text"] for row in run.predict([*lines])]
+
+
+def _cer(lines: Labelled, texts: Sequence[str], case: Callable[[str], str] = str) -> float:
+    return round(score_lines([*lines.values()], [*map(case, texts)])["cer"], 4)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (as_it_is, books, receipts, handwriting, chart)}
+    parser = argparse.ArgumentParser("python -m benchmarks.fine_tuning", description=__doc__)
+    parser.add_argument("parts", metavar="PART", nargs="*", help=f"of {', '.join(parts)}; default: all")
+    parser.add_argument("--workdir", type=Path, default="runs/fine_tuning", help="finished runs in it are reused")
+    given = parser.parse_args()
+    if unknown := [name for name in given.parts if name not in parts]:
+        parser.error(f"there is no part {unknown[0]}; choose from {', '.join(parts)}")
+    if not real_lines.ocr_folder().is_dir():
+        parser.error("JTRAIN_DATA does not name a folder with ocr/ in it")
+    given.workdir.mkdir(parents=True, exist_ok=True)
+    for name in given.parts or parts:
+        for row in parts[name](given.workdir):
+            print(json.dumps(row), flush=True)
+
+
+if __name__ == "__main__":
+    main()

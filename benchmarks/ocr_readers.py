@@ -1,0 +1,71 @@
+"""The readers that jtrain's are compared with: Tesseract and PP-OCRv6."""
+
+import contextlib
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL import Image, ImageOps
+
+from benchmarks import environments
+from jtrain.recipes.ocr.data.ink import background_colour
+
+_BORDER = 16
+
+
+class Reader(NamedTuple):
+    name: str
+    read: Callable[[], list[str]]
+    """Reads the lines from their files."""
+
+
+@contextlib.contextmanager
+def tesseract(paths: Sequence[str]) -> Iterator[Reader]:
+    """Tesseract, with one process for each core. It gets a blank border, on which it makes half the errors."""
+    program = environments.debian_program("tesseract", "tesseract-ocr")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    version = subprocess.run([*program, "--version"], capture_output=True, text=True, check=True).stdout
+    with tempfile.TemporaryDirectory() as folder:
+        bordered = [os.path.join(folder, f"{number}.png") for number in range(len(paths))]
+        for line, copy in zip(map(Image.open, paths), bordered, strict=True):
+            ImageOps.expand(grey := line.convert("L"), _BORDER, background_colour(grey)).save(copy)
+
+        def read() -> list[str]:
+            with ThreadPoolExecutor(cores) as pool:
+                shares = list(pool.map(lambda core: _run_tesseract(program, bordered[core::cores]), range(cores)))
+            return [shares[index % cores][index // cores].strip() for index in range(len(paths))]
+
+        yield Reader(f"{version.splitlines()[0]}, {cores} processes", read)
+
+
+@contextlib.contextmanager
+def ppocr(paths: Sequence[str]) -> Iterator[Reader]:
+    """PP-OCRv6's recogniser, loaded in a process of its own."""
+    command = [str(environments.python_of("rapidocr", offline=False)), "-m", "benchmarks.peers.ppocr", paths[0]]
+    pipe, root, environment = subprocess.PIPE, Path(__file__).parents[1], os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, cwd=root, env=environment, text=True) as process:
+
+        def read(chosen: Sequence[str] = paths) -> list[str]:
+            assert process.stdin and process.stdout
+            print(json.dumps([*chosen]), file=process.stdin, flush=True)
+            return [text.strip() for text in json.loads(process.stdout.readline())]
+
+        read(paths[:8])
+        yield Reader("PP-OCRv6 small", read)
+
+
+def _run_tesseract(program: list[str], paths: list[str]) -> list[str]:
+    """Read a whole list in one single-threaded process, which is the fastest way to run Tesseract."""
+    # An unpacked package keeps its languages beside it, not where the program was built to look.
+    unpacked = next(Path(program[-1]).parents[1].glob("share/tesseract-ocr/*/tessdata"), None)
+    command = [*program, "stdin", "stdout", "--psm", "7", *(["--tessdata-dir", str(unpacked)] if unpacked else [])]
+    environment = os.environ | {"OMP_THREAD_LIMIT": "1"}
+    done = subprocess.run(command, input="\n".join(paths), capture_output=True, text=True, env=environment, check=True)
+    pages = done.stdout.split("\f")
+    assert len(pages) >= len(paths), done.stderr
+    return pages

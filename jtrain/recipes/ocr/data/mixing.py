@@ -1,0 +1,81 @@
+"""Training on several data sets as one, and on some of their lines more often than on others."""
+
+import bisect
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Float
+from PIL import Image
+
+from jtrain.data.bad_rows import BadRow
+from jtrain.data.image_cache import Pixels
+from jtrain.data.image_loader import ImageLoader, ImageScan
+from jtrain.data.splits import Split
+from jtrain.recipes.ocr.data.dataset import LineDataset
+
+logger = logging.getLogger(__name__)
+
+
+class ConcatenatedLines(LineDataset):
+    """The rows of several data sets, one set after another."""
+
+    def __init__(self, parts: Sequence[LineDataset]) -> None:
+        self.parts, self._starts = parts, [0, *itertools.accumulate(map(len, parts[:-1]))]
+        self.origin, self.crop = " and ".join(part.origin for part in parts), parts[0].crop
+        self.names, self.texts = [x for part in parts for x in part.names], [x for part in parts for x in part.texts]
+        self.scan = ImageScan._make(map(np.concatenate, zip(*(part.scan for part in parts), strict=True)))
+        self.bad_rows = [
+            bad._replace(row=bad.row + start) if bad.row >= 0 else bad
+            for part, start in zip(parts, self._starts, strict=True)
+            for bad in part.bad_rows
+        ]
+
+    def content(self, row: int) -> bytes:
+        part, own = self._locate(row)
+        return self.parts[part].content(own)
+
+    def read(self, rows: Sequence[int]) -> Iterator[tuple[int, Image.Image]]:
+        return (next(self.parts[part].read([own])) for part, own in map(self._locate, rows))
+
+    def pixels(self, rows: Sequence[int], loader: ImageLoader) -> list[Pixels]:
+        places = [*map(self._locate, rows)]
+        found = [
+            iter(lines.pixels([own for part, own in places if part == number], loader))
+            for number, lines in enumerate(self.parts)
+        ]
+        return [next(found[part]) for part, _ in places]
+
+    def bad_row(self, row: int, cause: str) -> BadRow:
+        part, own = self._locate(row)
+        return self.parts[part].bad_row(own, cause)._replace(row=row)
+
+    def _locate(self, row: int) -> tuple[int, int]:
+        """Return the number of a row's data set, and its row there."""
+        part = bisect.bisect_right(self._starts, row) - 1
+        return part, row - self._starts[part]
+
+
+def apply_weights(split: Split[LineDataset], weights: Sequence[float]) -> Split[LineDataset]:
+    """Repeat each data set's lines in proportion to its weight. Those with the lowest occur once."""
+    if not isinstance(lines := split.dataset, ConcatenatedLines):
+        return split
+    times = np.repeat(np.divide(weights, min(weights)), [*map(len, lines.parts)])
+    return _repeat(split, times[split.rows])
+
+
+def append_rendered(real: Split[LineDataset], rendered: LineDataset, real_share: float) -> Split[LineDataset]:
+    """Return real and rendered lines together. The real ones are repeated until they have at least `real_share`."""
+    times = max(math.ceil(round(real_share / (1 - real_share) * len(rendered) / len(real), 6)), 1)
+    repeated = f", which are each repeated {times} times" if times > 1 else ""
+    logger.info("%s rendered lines are mixed with the real ones%s.", f"{len(rendered):,}", repeated)
+    rows = np.concatenate([real.rows.repeat(times), len(real.dataset) + np.arange(len(rendered))])
+    return Split(real.name, ConcatenatedLines([real.dataset, rendered]), rows)
+
+
+def _repeat(split: Split[LineDataset], times: Float[np.ndarray, " rows"]) -> Split[LineDataset]:
+    """Fractions carry over from row to row, so that 1.5 doubles every other one."""
+    counts = np.diff(np.floor(times.cumsum() + 0.5), prepend=0).astype(int)
+    return split.select(np.arange(len(split)).repeat(counts))

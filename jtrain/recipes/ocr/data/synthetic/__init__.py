@@ -1,0 +1,1 @@
+"""Lines that jtrain draws itself: the demo data, and lines rendered from fonts and text."""

@@ -1,0 +1,1 @@
+"""Builds the pretrained reader `latin_print`: python -m jtrain.recipes.ocr.pretraining."""

@@ -1,0 +1,70 @@
+"""Trains `latin_print` on rendered lines, and writes it as it is shipped."""
+
+import dataclasses
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jtrain
+from jtrain.config.loading import resolve_config
+from jtrain.evaluation.run import write_export
+from jtrain.recipes.ocr.pretraining import corpus, faces
+from jtrain.storage.run_folder import RunFolder
+
+MODEL = {
+    "model.features": 192,
+    "model.feedforward": 384,
+    "model.encoder_layers": 3,
+    "model.guided": True,
+}
+
+_TRAINING = {
+    "steps": 3600,
+    "batch_size": 48,
+    "log_every": 200,
+    "eval_every": 0,
+    "data.vocabulary": corpus.ALPHABET,
+    "data.degrade": True,
+    "data.random_text": 0.4,
+    "data.rendered_length": 72,
+    "data.stretch": 1.0,
+    "data.cache_gb": 0,  # Each line is seen once.
+    "augment.warp": 0.15,
+    "augment.distort": 0.1,
+    "augment.margins": 0.0,  # The renderer has added its own.
+    "model.dropout": 0.0,
+    "model.encoder_dropout": 0.0,
+    "optimizer.name": "muon",
+    "optimizer.learning_rate": 3e-3,
+    "optimizer.warmup_steps": 200,
+}
+# What the shipped config goes back to, so that it names no file, and suits training on other lines.
+_SHIPPED = ("steps", "batch_size", "init_from", "data", "augment", "optimizer")
+
+
+def build(workdir: str, export: str, overrides: Mapping[str, Any]) -> None:
+    """Fetch the fonts and the text, train, and export. Each step that is already done in `workdir` is skipped."""
+    folder = Path(workdir)
+    settings = resolve_config("ocr", MODEL | _TRAINING | dict(overrides)).values
+    lines = settings["data.rendered_lines"] or settings["steps"] * settings["batch_size"]
+    if not (fonts := folder / "fonts").exists():
+        shutil.rmtree(partial := folder / "fonts.partial", ignore_errors=True)
+        faces.link_fonts(partial)
+        partial.rename(fonts)
+    if not (text := folder / f"corpus-{lines}.txt").exists():
+        corpus.write_corpus(partial := text.with_suffix(".partial"), lines, settings["data.rendered_length"])
+        partial.rename(text)
+    data = {"data.fonts": fonts, "data.corpus": text, "data.rendered_lines": lines}
+    jtrain.train(jtrain.get_config("ocr", MODEL | _TRAINING | data | dict(overrides)), folder / "run")
+    write_for_shipping(folder / "run", export)
+
+
+def write_for_shipping(run: Path, export: str) -> None:
+    """Export a run's latest weights in 16-bit floats, without the keys that only pretraining needs."""
+    record, usual = RunFolder(run).read_record(), resolve_config("ocr").for_saving()
+    config = record.config | {key: usual[key] for key in _SHIPPED}
+    weights = {path: x.astype(np.float16) for path, x in jtrain.load(run, checkpoint="latest").weights().items()}
+    write_export(RunFolder(export), dataclasses.replace(record, config=config, data={}), weights)

@@ -1,0 +1,127 @@
+"""The text of `latin_print`: prose and word lists from Debian's packages, cut into lines as a page has them."""
+
+import gzip
+import html
+import random
+import re
+import string
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from jtrain.recipes.ocr.pretraining import debian
+
+_VIETNAMESE = "đ" + "".join(
+    unicodedata.normalize("NFC", vowel + tone)
+    for vowel in "aăâeêioôơuưy"
+    for tone in ("", *"\u0300\u0301\u0303\u0309\u0323")
+)
+_LETTERS = _VIETNAMESE + "äåæçëîïðñöøœšûüÿþž"
+_SIGNS = "ß‘’“”„«»‹›–—…•·°§¶†‡©®™€£¥¢₫×÷±½¼¾¿¡ªºµ²³"
+ALPHABET = "".join(sorted({*string.printable[:95], *_LETTERS, *_LETTERS.upper(), *_SIGNS}))
+
+_HANDBOOK = "debian-handbook/usr/share/doc/debian-handbook/html"
+# The handbook's translations, each with its share of the lines and a word list in the same language.
+_TRANSLATIONS = {
+    "de-DE": (4, "wngerman"),
+    "fr-FR": (4, "wfrench"),
+    "es-ES": (3, "wspanish"),
+    "pt-BR": (2.5, "wportuguese"),
+    "it-IT": (2, "witalian"),
+    "nl-NL": (1, "wdutch"),
+    "sv-SE": (1, "wswedish"),
+    "nb-NO": (1, "wdanish"),
+    "ca-ES": (1, "wcatalan"),
+}
+_OTHER_PACKAGES = (
+    "debian-handbook dict-devil dict-gcide wordnet-base r-doc-html wamerican hunspell-vi maint-guide-vi "
+    "libreoffice-help-vi"
+)
+
+
+def write_corpus(file: Path, count: int, max_length: int) -> None:
+    """Write `count` lines of at most `max_length` characters."""
+    root = debian.unpack([*_OTHER_PACKAGES.split(), *(package for _, package in _TRANSLATIONS.values())])
+    rng = random.Random(0)
+    shares, texts = zip(*_read_sources(root, rng), strict=True)
+    lines = (
+        _restyle(_excerpt(text, max_length, rng), rng)[:max_length] for text in rng.choices(texts, shares, k=count)
+    )
+    file.write_text("\n".join(lines), encoding="utf-8")
+
+
+def _read_sources(root: Path, rng: random.Random) -> Iterator[tuple[float, str]]:
+    """Yield each source's share of the lines, and its text."""
+    english = _paragraphs(root / _HANDBOOK / "en-US")
+    yield 6, _join(english)
+    yield 7, _join(_paragraphs(root / "r-doc-html/usr/share/R/doc/manual"))
+    yield 5, _join(_dictionary(root / "dict-devil/usr/share/dictd/devil.dict.dz").split("\n\n"))
+    # Webster's dictionary of 1913 indents its quotations from literature.
+    webster = _dictionary(root / "dict-gcide/usr/share/dictd/gcide.dict.dz")
+    yield 14, _join(x.replace("--", "") for x in re.findall(r"(?m)(?:^ {12,}[^\[\]{}\\\n]+\n)+", webster))
+    glosses = (x.read_text() for x in sorted((root / "wordnet-base/usr/share/wordnet").glob("data.*")))
+    yield 20, _join(x + rng.choice("..,,") for text in glosses for x in re.findall(r" \| (.+?) *\n", text))
+    yield 6, _shuffled(_words(root / "wamerican/usr/share/dict"), rng)
+    for language, (share, package) in _TRANSLATIONS.items():
+        translated = sorted(set(_paragraphs(root / _HANDBOOK / language)) - set(english))
+        # Some translations have hardly begun.
+        prose_share = min(len(translated) / 2000, 0.6)
+        yield share * prose_share, _join(translated)
+        yield share * (1 - prose_share), _shuffled(_words(root / package / "usr/share/dict"), rng)
+    folders = root / _HANDBOOK / "vi-VN", root / "maint-guide-vi", root / "libreoffice-help-vi"
+    vietnamese = {x for folder in folders for x in _paragraphs(folder) if len(re.findall("[ươđếệạ]", x)) > len(x) / 40}
+    yield 6, _join(sorted(vietnamese))
+    yield 6, _shuffled((root / "hunspell-vi/usr/share/hunspell/vi_VN.dic").read_text("utf-8").split()[1:], rng)
+
+
+def _paragraphs(folder: Path) -> list[str]:
+    pages = (file.read_text("utf-8") for file in sorted(folder.rglob("*.html")))
+    found = (x for page in pages for x in re.findall(r'(?s)<(?:p\b[^>]*|div class="para")>(.*?)</(?:p|div)>', page))
+    return [" ".join(html.unescape(re.sub("<[^>]*>", "", paragraph)).split()) for paragraph in found]
+
+
+def _dictionary(file: Path) -> str:
+    return gzip.decompress(file.read_bytes()).decode(errors="replace")
+
+
+def _words(folder: Path) -> list[str]:
+    largest = max((x for x in sorted(folder.iterdir()) if not x.is_symlink()), key=lambda file: file.stat().st_size)
+    # The Swedish list is the only one that is not UTF-8.
+    words = largest.read_text("latin-1" if largest.name == "swedish" else "utf-8").split()
+    return [word for word in words if not word.endswith("'s")]
+
+
+def _shuffled(words: list[str], rng: random.Random) -> str:
+    endings = rng.choices(["", ",", ".", ";", ":", "?", "!"], [85, 7, 5, 1, 1, 0.5, 0.5], k=100_000)
+    return _join(rng.choice(words) + ending for ending in endings)
+
+
+def _join(paragraphs: Iterable[str]) -> str:
+    cleaned, known = (unicodedata.normalize("NFC", " ".join(x.split())) for x in paragraphs), set(ALPHABET)
+    return " ".join(x for x in cleaned if x and known.issuperset(x))
+
+
+def _excerpt(text: str, max_length: int, rng: random.Random) -> str:
+    """Return whole words from a random place. As in a book, the first or last may be broken by a hyphen."""
+    start, length = rng.randrange(max(len(text) - max_length, 1)), int(rng.triangular(4, max_length, max_length / 3))
+    words = text[start : start + length].split()
+    if len(words) < 3:
+        return rng.choice(text[start : start + max_length].split())
+    first = words[:1] if rng.random() < 0.08 and words[0].isalpha() else []
+    last = [words[-1] + "-"] if rng.random() < 0.15 and words[-1].isalpha() and len(words[-1]) > 1 else []
+    return " ".join([*first, *words[1:-1], *last])
+
+
+def _restyle(line: str, rng: random.Random) -> str:
+    """Vary the case, and add the typographic signs and figures that plain-text sources lack."""
+    line = rng.choices([line, line.capitalize(), string.capwords(line), line.upper()], [72, 8, 12, 8])[0]
+    if rng.random() < 0.5:
+        line = re.sub(r'(^|[ (])"', r"\1“", line).replace('"', "”").replace("'", "’").replace("--", "—")
+    words = line.split()
+    if rng.random() < 0.2:
+        number, year, initial = rng.randint(1, 120), rng.randint(1850, 2030), rng.choice(string.ascii_uppercase)
+        forms = ["({})", "“{}”", "‘{}’", "«{}»", "„{}“", "{}—", "{} –", f"{{}} [{number}]", f"{{}} ({year})", "{},"]
+        forms += [f"{{}} {number}", f"{{}}, {year}.", f"{initial}. {{}}", f"{{}}-{rng.choice(words)}", "{}?", "{}!"]
+        at = rng.randrange(len(words))
+        words[at] = rng.choice(forms).replace("{}", words[at], 1)
+    return " ".join(words)

@@ -1,0 +1,97 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+import jtrain
+from jtrain.recipes.ocr.data.normalise import normalise
+from jtrain.recipes.ocr.data.synthetic.fonts import built_in_path
+from jtrain.training.job import Job
+from tests.support import LABELS, TINY_OCR, draw_line, recipe_for, write_lines
+
+RELEASED = Path(__file__).parents[2] / "format_1" / "run"
+TEXTS = ["Total 12.50", "Ẩm ướt.", "minimum", "é", "1", "8", ": 20", ".5", "a = b", "x_1", "it's", "“so”", "No. 1."]
+
+
+def tight_line(text, font="DejaVuSans", ink=30, paper=220):
+    face = ImageFont.truetype(built_in_path(font), 32)
+    mask = Image.new("L", (500, 100))
+    ImageDraw.Draw(mask).text((20, 20), text, 255, face)
+    mask = mask.crop(mask.getbbox())
+    return Image.composite(Image.new("L", mask.size, ink), Image.new("L", mask.size, paper), mask)
+
+
+def amount_of_ink(line, paper=220):
+    return np.maximum(paper - np.asarray(line, float), 0).sum()
+
+
+@pytest.mark.parametrize("font", ["DejaVuSans", "DejaVuSerif-Italic", "DejaVuSansMono"])
+def test_no_accent_or_stop_is_cropped_away(font):
+    for text in TEXTS:
+        line = ImageOps.expand(tight_line(text, font), 9, 220)
+        assert amount_of_ink(normalise(line)) == pytest.approx(amount_of_ink(line), rel=0.002), text
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_polarity_and_margins_change_nothing(text):
+    line = tight_line(text)
+    expected = np.asarray(normalise(ImageOps.expand(line, 4, 220)), int)
+    for margins in (0, 1, (0, 12, 30, 2), line.height // 2):
+        padded = ImageOps.expand(line, margins, 220)
+        np.testing.assert_array_equal(normalise(ImageOps.invert(padded)), normalise(padded))
+        if margins or len(text) > 1:  # A lone letter with no margin shows too little paper to take its shade from.
+            np.testing.assert_allclose(normalise(padded), expected, atol=8)
+
+
+@pytest.mark.parametrize("place", [(1, 1), (90, 2), (60, -5), (2, 20), (-4, 16), (-5, -4)])
+def test_a_speck_in_the_margin_is_cropped_away_even_beside_faded_print(place):
+    clean = ImageOps.expand(tight_line("Total 12.50", ink=150), 13, 220)
+    pixels, (x, y) = np.array(clean), place
+    pixels[y:, x:][:3, :3] = 0
+    np.testing.assert_array_equal(normalise(Image.fromarray(pixels)), normalise(clean))
+
+
+def test_uneven_light_is_not_taken_for_ink():
+    clean = ImageOps.expand(tight_line("Total 12.50"), 14, 220)
+    shaded = Image.fromarray((np.asarray(clean) * np.linspace(0.6, 1, clean.width)).astype(np.uint8))
+    np.testing.assert_allclose(normalise(shaded).size, normalise(clean).size, atol=1)
+
+
+def test_any_picture_gives_a_line():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        shape = rng.choice([1, 2, 3, 9, 40], 2)
+        pixels = (rng.random(shape) < rng.random()) * rng.choice([0, 20, 255])
+        assert min(normalise(Image.fromarray(pixels.astype(np.uint8))).size) >= 1
+
+
+def test_a_model_that_a_compact_config_trains_reads_them_all_alike(ocr_run):
+    lines = [*map(draw_line, LABELS)]
+    specked = [ImageOps.expand(line, 16, 255) for line in lines]
+    for line in specked:
+        line.paste(0, (3, 3, 6, 6))
+    changed = [*map(ImageOps.invert, lines), *(ImageOps.expand(line, 16, 255) for line in lines), *specked]
+    assert [row["text"] for row in jtrain.load(ocr_run[0]).predict(changed)] == LABELS * 3
+
+
+def test_trained_weights_keep_the_kind_of_line_that_they_know(tmp_path, ocr_run):
+    def is_normalised(config="ocr", **keys):
+        keys = {"data.train": write_lines(tmp_path), **keys}
+        return Job(jtrain.get_config(config, TINY_OCR | keys)).recipe.preprocessor.config.data.normalise
+
+    assert is_normalised() and is_normalised(init_from=ocr_run[0])
+    assert not is_normalised("ocr_vietocr") and not is_normalised(**{"data.normalise": False})
+    old = shutil.copytree(RELEASED, tmp_path / "old")
+    assert "normalise" not in json.loads((old / "config.json").read_bytes())["assets"]
+    assert not jtrain.load(old)._recipe.preprocessor.config.data.normalise and not is_normalised(init_from=old)
+
+
+def test_cropping_takes_no_line_past_the_limit(tmp_path):
+    file = write_lines(tmp_path, ["a line of a few words"])
+    limit = draw_line("a line of a few words").width
+    assert recipe_for(file, max_width=limit, stretch=1).training_data().example(0, None)["width"] in (limit - 1, limit)
+    with pytest.raises(jtrain.InputError, match="past the limit"):
+        recipe_for(file, max_width=limit - 1).training_data()

@@ -1,0 +1,96 @@
+import json
+import re
+import shutil
+import string
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+import jtrain
+from jtrain.main import main
+from jtrain.recipes.ocr.evaluate import score_lines
+from jtrain.storage import pretrained
+from jtrain.training.job import Job
+from tests.support import draw_line, recipe_for, rows, write_lines
+
+FOLDER = pretrained.FOLDER / "latin_print"
+TEXTS = ["Total: €12.50 (paid)", "Déjà vu, Größe, año", "Việt Nam đất nước"]
+
+
+@pytest.fixture(scope="module")
+def reader():
+    return jtrain.load("latin_print")
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    """Work outside the checkout, and see that the package's folder is left alone."""
+    monkeypatch.chdir(tmp_path)
+    before = {file: file.stat().st_mtime_ns for file in FOLDER.iterdir()}
+    yield
+    assert {file: file.stat().st_mtime_ns for file in FOLDER.iterdir()} == before
+
+
+def test_it_is_small_names_no_path_and_has_the_alphabet():
+    assert sum(file.stat().st_size for file in FOLDER.iterdir()) <= 8_000_000
+    assert "/" not in (FOLDER / "config.json").read_text("utf-8")
+    letters = "àâäåæçèéêëìíîïñòóôõöøœùúûüýÿăđĩũơưạảấầẩẫậắằẳẵặẹẻẽếềểễệỉịọỏốồổỗộớờởỡợụủứừửữựỳỵỷỹ"
+    wanted = {*string.printable[:95], *letters, *letters.upper(), *"ß“”‘’«»–—€£§°©"}
+    assert wanted <= set(json.loads((FOLDER / "vocabulary.json").read_bytes()))
+
+
+def test_it_reads_lines_whatever_their_margins_and_polarity(reader):
+    lines = [*map(draw_line, TEXTS)]
+    changed = [*lines, *map(ImageOps.invert, lines), *(ImageOps.expand(line, 16, 255) for line in lines)]
+    assert [row["text"] for row in reader.predict(changed)] == TEXTS * 3
+    assert {x.dtype for x in reader.weights().values()} == {np.dtype(np.float32)}
+
+
+def test_it_reads_scanned_books(reader, real_data):
+    files = sorted((real_data / "ocr/uw3").glob("*.bin.png"))
+    labels = [file.with_suffix("").with_suffix(".gt.txt").read_text().strip() for file in files]
+    assert score_lines(labels, [row["text"] for row in reader.predict(map(Image.open, files))])["cer"] <= 0.02
+
+
+def test_its_name_works_in_the_commands(tmp_path, capsys):
+    file = write_lines(tmp_path, TEXTS)
+    assert main(["predict", "latin_print", "img/lines0.png", "--checkpoint", "best"]) == 0
+    assert json.loads(capsys.readouterr().out)["text"] == TEXTS[0]
+    assert main(["eval", "latin_print", f"--config.data.valid={file}"]) == 0
+    assert json.loads(capsys.readouterr().out)["cer"] == 0
+    assert main(["show", "--config=latin_print"]) == 0
+
+
+@pytest.mark.slow
+def test_it_can_be_exported_under_its_own_name(reader, tmp_path):
+    assert main(["export", "latin_print", "latin_print"]) == 0
+    assert (tmp_path / "latin_print/model.onnx").exists()
+    assert jtrain.load(tmp_path / "latin_print").predict(draw_line(TEXTS[0])) == reader.predict(draw_line(TEXTS[0]))
+
+
+def test_a_users_own_run_of_that_name_comes_first(ocr_run, tmp_path):
+    shutil.copytree(ocr_run[0], tmp_path / "latin_print")
+    assert jtrain.load("latin_print").step is not None
+    assert jtrain.get_config("ocr", {"init_from": "latin_print"}).init_from == str(tmp_path / "latin_print")
+
+
+def test_the_length_of_fine_tuning_follows_the_data(tmp_path):
+    def steps(count, **keys):
+        labels = [f"{number:05} is the number of this line" for number in range(4)]
+        (file := write_lines(tmp_path, labels)).write_text(file.read_text() * (count // 4))
+        keys |= {"data.train": file, "data.valid_share": 0, "data.rendered_lines": 40}
+        return Job(jtrain.get_config("ocr_finetune", keys)).steps
+
+    assert 2 * steps(4) < steps(4000) and steps(4, steps=7) == 7
+    assert recipe_for(None, "ocr_finetune").config.init_from == "latin_print"
+
+
+@pytest.mark.slow
+def test_fine_tuning_learns_a_new_character_and_prints_the_gain(tmp_path, messages):
+    file = write_lines(tmp_path, [f"{word} Ж {number}" for number, word in enumerate(["Gate", "Row", "Seat", "Car"])])
+    keys = {"data.train": file, "data.valid": file, "steps": 80, "batch_size": 8, "data.rendered_lines": 300}
+    run = jtrain.train(jtrain.get_config("ocr_finetune", keys), "run")
+    assert [row["text"] for row in run.predict(map(draw_line, ["Door Ж 7", TEXTS[0]]))] == ["Door Ж 7", TEXTS[0]]
+    before, after = re.search(r"cer was ([\d.]+) before training, and is now ([\d.]+)\.", messages.text).groups()
+    assert float(before) == pytest.approx(rows(tmp_path / "run", "valid")[0]["cer"], rel=1e-3) and float(after) == 0
