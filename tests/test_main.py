@@ -62,6 +62,7 @@ def test_eval_predict_and_export(ocr_run, tmp_path, capsys):
         "config.json",
         "vocabulary.json",
         "stretch.json",
+        "normalise.json",
         "model.jaxexport",
         "model.onnx",
     }

@@ -209,6 +209,8 @@ def load(
     if source.weights_file.exists():
         tensors = weights.read_safetensors(source.weights_file)
         weights.check_fit(tensors, weights.by_path(shapes), source.weights_file, "Export or import it again.")
+        # A pretrained model is stored in 16 bits, to keep the package small.
+        tensors = {path: x.astype(np.float32) if x.dtype == np.float16 else x for path, x in tensors.items()}
         variables = devices.place(weights.as_variables(tensors))
     else:
         criterion = config.criterion("checkpoint", recipe) if checkpoint == "best" else None

@@ -41,7 +41,7 @@ def to_safetensors(weights: Weights) -> bytes:
 
 
 def read_safetensors(file: epath.Path) -> Weights:
-    """Read a file's tensors. Those in 16-bit floats become float32, which holds them exactly."""
+    """Read a file's tensors. Those in bfloat16 become float32, which holds them exactly."""
     try:
         tensors = safetensors.deserialize(file.read_bytes())
     except (OSError, safetensors.SafetensorError) as error:
@@ -51,7 +51,7 @@ def read_safetensors(file: epath.Path) -> Weights:
         if (kind := tensor["dtype"]) not in _DTYPES:
             raise InputError(f"{file} holds {path} as {kind}, which jtrain cannot read. Save it as float32.")
         weight = np.frombuffer(tensor["data"], _DTYPES[kind]).reshape(tensor["shape"])
-        weights[path] = weight.astype(np.float32) if kind in ("BF16", "F16") else weight
+        weights[path] = weight.astype(np.float32) if kind == "BF16" else weight
     return weights
 
 

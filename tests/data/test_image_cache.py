@@ -12,7 +12,9 @@ from tests.support import draw_line, recipe_for, write_lines
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
 SOURCES = {
-    "ocr": lambda folder, gb: recipe_for(folder / "lines.txt", "ocr_handwriting", cache_gb=gb).training_data(),
+    "ocr": lambda folder, gb: recipe_for(
+        folder / "lines.txt", "ocr_handwriting", stretch=1, cache_gb=gb
+    ).training_data(),
     "vietocr": lambda folder, gb: recipe_for(folder / "lines.txt", "ocr_vietocr", cache_gb=gb).training_data(),
     "classify": lambda folder, gb: classify.recipe_for(folder / "xrays/train.csv", data__cache_gb=gb).training_data(),
 }
