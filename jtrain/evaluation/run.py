@@ -207,10 +207,10 @@ def load(
     recipe.folder = source
     devices, shapes, step = Devices(config.settings), stored_variable_shapes(recipe), None
     if source.weights_file.exists():
-        tensors = weights.read_safetensors(source.weights_file)
-        weights.check_fit(tensors, weights.by_path(shapes), source.weights_file, "Export or import it again.")
+        tensors, expected = weights.read_safetensors(source.weights_file), weights.by_path(shapes)
+        weights.check_fit(tensors, expected, source.weights_file, "Export or import it again.")
         # A pretrained model is stored in 16 bits, to keep the package small.
-        tensors = {path: x.astype(np.float32) if x.dtype == np.float16 else x for path, x in tensors.items()}
+        tensors = {path: x.astype(expected[path].dtype) if x.dtype == np.float16 else x for path, x in tensors.items()}
         variables = devices.place(weights.as_variables(tensors))
     else:
         criterion = config.criterion("checkpoint", recipe) if checkpoint == "best" else None
