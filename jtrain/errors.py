@@ -16,6 +16,7 @@ EXTRAS = {
     "torch": ["torch>=2.7"],
     "dicom": ["pydicom>=3"],
     "onnx": ["onnx>=1.16", "onnxruntime"],
+    "pages": ["rapidocr>=3.10,<3.11", "onnxruntime", "pypdfium2>=5"],
     "kaldi": ["kaldi_native_io"],
     "spice": ["pycocoevalcap"],
 }

@@ -190,9 +190,14 @@ def _evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 
 
 def _predict(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    from jtrain.evaluation.prediction import PlainRow
+
     failures, first = 0, ""
     for row in _load(options, overrides).stream(options.inputs):
-        print_row(row)
+        if not isinstance(row, PlainRow):
+            print_row(row)
+        elif row.plain is not None:
+            print_result(row.plain)
         if "error" in row:
             failures, first = failures + 1, first or f"{row['input']} {row['error']}"
     if failures:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jtrain.errors import InputError
+from jtrain.storage import pretrained
 
 _OVERRIDE = "--config."
 
@@ -29,7 +30,9 @@ def split_overrides(
 def complete_switches(arguments: Sequence[str]) -> list[str]:
     """Give `predict`'s boolean flags the value True where they have none, as in `--maps scan.png`."""
     # RUN comes first, unless flags precede it. Then it is the first argument that is a run folder.
-    runs = (x for x in arguments[1:] if os.path.isfile(os.path.join(os.path.expanduser(x), "config.json")))
+    runs = (
+        x for x in arguments[1:] if pretrained.is_named(x) or os.path.isfile(os.path.expanduser(f"{x}/config.json"))
+    )
     run = arguments[1] if arguments[1:] and not arguments[1].startswith("-") else next(runs, None)
     if not run or "--help" in arguments or all("=" in x for x in arguments if x.startswith("--")):
         return list(arguments)

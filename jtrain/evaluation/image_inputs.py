@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,14 +22,16 @@ class _Page(NamedTuple):
     number: int | None
 
 
-def expand(inputs: Iterable[Any]) -> Iterator[tuple[str | int, Any]]:
+def expand(
+    inputs: Iterable[Any], order: Callable[[Iterable[str]], Iterable[str]] = iter
+) -> Iterator[tuple[str | int, Any]]:
     """Yield each picture, for `open_image`, with a name: its path or else its input's position.
 
-    A folder is replaced by its images, and a file by its pages.
+    A folder is replaced by its images, which `order` may sort, and a file by its pages.
     """
     for position, item in enumerate(inputs):
         if isinstance(item, str | os.PathLike):
-            paths = images.find_images(os.fspath(item)) if os.path.isdir(item) else iter(())
+            paths = iter(order(images.find_images(os.fspath(item))) if os.path.isdir(item) else ())
             for path in itertools.chain([next(paths, os.fspath(item))], paths):
                 yield from ((path, page) for page in _split_pages(path))
         else:

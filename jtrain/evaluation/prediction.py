@@ -22,6 +22,14 @@ class Request(NamedTuple):
     """Inputs of like length are batched together, since a search goes on until its longest has finished."""
 
 
+class PlainRow(Row):
+    """A row for which the command line prints `plain` in place of JSON, or nothing if that is None."""
+
+    def __init__(self, fields: Row, plain: str | None) -> None:
+        super().__init__(fields)
+        self.plain = plain
+
+
 def is_file_content(item: Any) -> bool:
     """Tell whether an input is a file's bytes, or an open file."""
     return isinstance(item, bytes | bytearray | memoryview) or callable(getattr(item, "read", None))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import textwrap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,6 +24,8 @@ class Picture:
     """Short texts by heading, such as {"Label": "Total"}. The report shows each heading as a column."""
     below: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """Longer texts by heading. The report shows them under the image."""
+    marks: Mapping[str, Collection[int]] = dataclasses.field(default_factory=dict)
+    """The positions of the characters to highlight in the texts of `below`, by heading."""
 
 
 @dataclasses.dataclass(frozen=True)

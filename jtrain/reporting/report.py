@@ -1,7 +1,8 @@
 """Writing report.html, a self-contained page with a run's curves, scores, pictures and config."""
 
 import base64
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jinja2
@@ -52,7 +53,14 @@ def render_galleries(title: str, galleries: Sequence[Gallery]) -> bytes:
 def _render(**values: Any) -> bytes:
     environment = jinja2.Environment(loader=jinja2.PackageLoader("jtrain.reporting", ""), autoescape=True)
     environment.filters |= {"number": format_number, "png": lambda image: _data_url("image/png", encode_png(image))}
+    environment.filters["split_at_marks"] = _split_at_marks
     return environment.get_template("report.html.jinja").render(**values).encode(errors="backslashreplace")
+
+
+def _split_at_marks(text: str, marks: Collection[int]) -> list[tuple[bool, str]]:
+    """Return the text in pieces, each with whether it is highlighted."""
+    runs = itertools.groupby(enumerate(text), lambda item: item[0] in marks)
+    return [(is_marked, "".join(character for _, character in run)) for is_marked, run in runs]
 
 
 def _metric_names(rows: Sequence[Row], excluded: set[str]) -> list[str]:

@@ -52,7 +52,7 @@ class OcrDataConfig(ImageSplitConfig):
     demo_examples: Count = 40_000
     """The number of demo training lines. Validation has a tenth as many, at most 1,000."""
     right_to_left: Annotated[bool, FIXED] = False
-    """Mirror every image, for scripts that are written from right to left."""
+    """Mirror every image, and learn labels in their stored order. Right-to-left text does better without it."""
     rotate_tall: Literal[0, 90, 270] = 0
     """Turn images over twice as tall as wide by so many degrees anticlockwise. 90 suits text that runs downwards."""
     normalise: Annotated[bool | None, FIXED] = None
@@ -201,6 +201,19 @@ class DecodeConfig(Section):
     """The most tokens in a prediction, counting the end token."""
 
 
+class PredictConfig(Section):
+    """What `predict` is given, and what it writes."""
+
+    role = IN_EVAL
+
+    pages: bool = False
+    """The inputs are pages: images, PDFs, PAGE or ALTO. Without it, each image is one line."""
+    format: Literal["json", "text", "alto", "page", "pairs"] = "json"
+    """`alto` and `page` imply `predict.pages`. `pairs` writes each line's image and text, to be corrected."""
+    output: str | None = None
+    """The folder for `pairs`, `alto` and `page`. Without it, the XML of a single page is printed."""
+
+
 class OcrConfig(Config):
     """The whole config of an OCR run."""
 
@@ -211,6 +224,7 @@ class OcrConfig(Config):
     model: ModelConfig
     loss: LossConfig
     decode: DecodeConfig
+    predict: PredictConfig
 
     @property
     def has_ctc(self) -> bool:

@@ -28,7 +28,7 @@ def results(source: LineSource, outputs: Outputs) -> Iterator[Row]:
     A label is suspect if the model disagrees with it, and is confident of every character that it read.
     """
     for index, output in outputs.items():
-        label, row = source.texts[index], describe_output(output, source.vocabulary)
+        label, row = source.texts[index], describe_output(output, source.tokenizer)
         edits = Levenshtein.distance(label, row["text"])
         is_suspect = edits > 0 and not row["truncated"] and min_confidence(row) >= _SUSPECT_CONFIDENCE
         name = source.dataset.names[source.rows[index]]

@@ -11,9 +11,9 @@ from rapidfuzz.distance import Levenshtein
 
 from jtrain.contract.recipe import Outputs
 from jtrain.data.source import Example
-from jtrain.data.vocabulary import Vocabulary
 from jtrain.recipes.ocr import evaluate
 from jtrain.recipes.ocr.data.source import LineSource
+from jtrain.recipes.ocr.data.tokenizer import Tokenizer
 from jtrain.reporting.pictures import PADDING_COLOUR, Gallery, Picture, evenly_spaced
 
 _GALLERY_SIZE = 12
@@ -28,7 +28,12 @@ def draw_results(source: LineSource, outputs: Outputs) -> list[Gallery]:
         texts = {"Label": row["label"], "Read": row["text"] + (" [truncated]" if row["truncated"] else "")}
         captions = captions or {"Edits": str(row["edits"]), "Confidence": f"{row['confidence']:.2f}"}
         line = source.preprocessor.resize(source.dataset.image(source.rows[index]))
-        return Picture(line, captions | {"Image": os.path.basename(row["input"])}, texts)
+        edits = Levenshtein.editops(row["label"], row["text"])
+        marks = {
+            "Label": {edit.src_pos for edit in edits if edit.tag != "insert"},
+            "Read": {edit.dest_pos for edit in edits if edit.tag != "delete"},
+        }
+        return Picture(line, captions | {"Image": os.path.basename(row["input"])}, texts, marks)
 
     def draw_confusion(characters: tuple[str, str], indices: list[int]) -> Picture:
         expected, predicted = map(_visible, characters)
@@ -66,8 +71,8 @@ def _visible(character: str) -> str:
     return {"": "(nothing)", " ": "(space)"}.get(character, character if character.isprintable() else ascii(character))
 
 
-def draw_example(example: Example, vocabulary: Vocabulary) -> Picture:
+def draw_example(example: Example, tokenizer: Tokenizer) -> Picture:
     """Draw a training example. The padding gets a colour of its own, since the model does not see it."""
     pixels = np.broadcast_to(example["image"], (*example["image"].shape[:2], 3)).copy()
     pixels[:, example["width"] :] = PADDING_COLOUR
-    return Picture(Image.fromarray(pixels), {"Label": vocabulary.decode(example["targets"].tolist())})
+    return Picture(Image.fromarray(pixels), {"Label": tokenizer.decode(example["targets"].tolist())[0]})

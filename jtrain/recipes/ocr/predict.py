@@ -1,5 +1,6 @@
 """Prediction on a user's images, and the model's outputs as text."""
 
+import functools
 import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,10 +11,10 @@ from PIL import Image
 from jtrain.contract.recipe import Infer, Row
 from jtrain.data.image_loader import Flaw, find_flaws
 from jtrain.data.source import Example
-from jtrain.data.vocabulary import RESERVED, Vocabulary
 from jtrain.errors import BadInputError
 from jtrain.evaluation import image_inputs
 from jtrain.evaluation.prediction import Request, predict_in_order
+from jtrain.recipes.ocr.config import PredictConfig
 from jtrain.recipes.ocr.data import ink
 from jtrain.recipes.ocr.data.preprocess import (
     BLANK_IN_GREY,
@@ -26,6 +27,7 @@ from jtrain.recipes.ocr.data.preprocess import (
     has_faded,
     prediction_width,
 )
+from jtrain.recipes.ocr.data.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -34,43 +36,61 @@ _CHUNK_SIZE = 1000
 _MIN_HEIGHT_OF_COLUMN = 64
 
 
-def describe_output(output: Example, vocabulary: Vocabulary) -> Row:
+def describe_output(output: Example, tokenizer: Tokenizer) -> Row:
     """Turn one example's outputs from `Recipe.infer` into the fields of its row.
 
     `confidences` has the probability of each character of `text`. `confidence` is their mean or, for an empty text,
     the probability of stopping at once. `truncated` says that decoding stopped at its length limit.
     """
     tokens, probabilities = (output[name][: output["lengths"]] for name in ("tokens", "probabilities"))
-    of_characters = probabilities[tokens >= RESERVED]
+    text, positions = tokenizer.decode(tokens.tolist())
+    of_characters = probabilities[positions]
     return {
-        "text": vocabulary.decode(tokens.tolist()),
+        "text": text,
         "confidence": float((of_characters if len(of_characters) else probabilities).mean()),
         "confidences": [round(probability, 4) for probability in of_characters.tolist()],
         "truncated": bool(output["truncated"]),
     }
 
 
-def predict_lines(
-    inputs: Iterable[Any], infer: Infer, preprocessor: Preprocessor, vocabulary: Vocabulary
+def predict(inputs: Iterable[Any], infer: Infer, preprocessor: Preprocessor, tokenizer: Tokenizer) -> Iterator[Row]:
+    """Yield the rows that the `predict` keys ask for."""
+    read = functools.partial(_read_lines, infer, preprocessor, tokenizer)
+    if (options := preprocessor.config.predict) == PredictConfig():
+        return read(image_inputs.expand(inputs), False)
+    from jtrain.recipes.ocr.pages.predict import predict_formatted  # Plain lines are spared its libraries.
+
+    return predict_formatted(inputs, options, read)
+
+
+def _read_lines(
+    infer: Infer, preprocessor: Preprocessor, tokenizer: Tokenizer, named: Iterable[tuple[Any, Any]], are_cut: bool
 ) -> Iterator[Row]:
-    """Yield a row for each image. Each is scaled down as it is opened, so that large images are never held."""
+    """Yield a row for each image. Each is scaled down as it is opened, so that large images are never held.
+
+    Lines that `are_cut` from a page get no warnings: a sliver of the line above is no fault there.
+    """
     data, has_warned = preprocessor.config.data, False
     crop = choose_crop(data)
 
     def prepare(row: Row, item: Any) -> Request:
         row |= image_inputs.page_field(item)
-        image = crop.apply(whole := image_inputs.open_image(item))
+        try:
+            image = crop.apply(whole := image_inputs.open_image(item))
+        except BadInputError as error:
+            is_document = not are_cut and str(row["input"]).lower().endswith((".pdf", ".xml"))
+            raise BadInputError(f"{error}; --pages reads PDF, PAGE and ALTO files" if is_document else error) from None
         if (width := int(preprocessor.natural_widths(np.array(image.size)))) > data.max_width:
             if not data.squeeze:
                 raise BadInputError(preprocessor.describe_too_wide(width))
             logger.warning("%s is squeezed: it %s.", row["input"], preprocessor.describe_too_wide(width))
         line = preprocessor(image)
-        if warning := _find_problem(whole, image, line):
+        if warning := not are_cut and _find_problem(whole, image, line, bool(data.normalise)):
             row["warning"] = warning
         example = as_example(np.asarray(line), prediction_width(line.width))
-        return Request(example, lambda output: describe_output(output, vocabulary), line.width)
+        return Request(example, lambda output: describe_output(output, tokenizer), line.width)
 
-    for row in predict_in_order(image_inputs.expand(inputs), prepare, infer, _CHUNK_SIZE):
+    for row in predict_in_order(named, prepare, infer, _CHUNK_SIZE):
         if "warning" in row and not has_warned:
             logger.warning("%s %s Other such inputs are marked in their rows.", row["input"], row["warning"])
             has_warned = True
@@ -78,19 +98,20 @@ def predict_lines(
 
 
 def blank_lines(preprocessor: Preprocessor) -> list[Example]:
-    """Return an example of each width that `predict_lines` pads to."""
+    """Return an example of each width that `predict` pads to."""
     data, channels = preprocessor.config.data, preprocessor.config.model.image_channels
     narrowest, widest = preprocessor.widths(np.array([[1, data.height], [data.max_width, data.height]])).tolist()
     blank = np.zeros((data.height, narrowest, channels), np.uint8)
     return [as_example(blank, width) for width in sorted({*map(prediction_width, range(narrowest, widest + 1))})]
 
 
-def _find_problem(whole: Image.Image, cropped: Image.Image, line: Image.Image) -> str | None:
+def _find_problem(whole: Image.Image, cropped: Image.Image, line: Image.Image, is_normalised: bool) -> str | None:
     """Say why `line`, which the model is given, may not show what the user's image does."""
     if ink.looks_like_page(whole if whole.height <= TALL * whole.width else cropped):
-        return f"looks like several lines of text. {ink.PAGE_ADVICE}"
-    # Cropping makes a lone "1" tall too, so the whole image must not be a wide one.
-    if cropped.height > max(TALL * cropped.width, _MIN_HEIGHT_OF_COLUMN) and whole.height > whole.width:
+        return "looks like several lines of text. Pass --pages to have them found and read one by one."
+    # Normalising makes a lone "1" tall too, so then the whole image must not be a wide one.
+    is_tall = cropped.height > max(TALL * cropped.width, _MIN_HEIGHT_OF_COLUMN)
+    if is_tall and (whole.height > whole.width or not is_normalised):
         return f"is tall and narrow. If its text runs downwards, {TALL_ADVICE}."
     if (flaws := find_flaws(whole)) == Flaw.BLANK:
         return "is blank."

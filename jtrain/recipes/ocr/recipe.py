@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -22,11 +22,13 @@ from jtrain.recipes.ocr import evaluate, figures, losses, predict
 from jtrain.recipes.ocr.compat import jax_export, torch_import, vietocr_yaml
 from jtrain.recipes.ocr.config import OcrConfig
 from jtrain.recipes.ocr.data import loading, mixing
+from jtrain.recipes.ocr.data.bidirectional import has_right_to_left
 from jtrain.recipes.ocr.data.dataset import LineDataset
 from jtrain.recipes.ocr.data.formats.records import as_records
 from jtrain.recipes.ocr.data.preprocess import Preprocessor
 from jtrain.recipes.ocr.data.source import LineSource, fit_narrowing, fit_steps, fit_stretch
 from jtrain.recipes.ocr.data.synthetic import demo, rendered
+from jtrain.recipes.ocr.data.tokenizer import Tokenizer
 from jtrain.recipes.ocr.models.decoding import decode
 from jtrain.recipes.ocr.models.model import TOKEN_AXES, Recogniser, build_model
 from jtrain.reporting.pictures import Gallery, Picture
@@ -42,6 +44,7 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
     Its assets are `vocabulary`, the list of characters, and `stretch`, the factor by which every line is widened.
     A model that takes normalised lines also has `normalise`, the factor by which those are narrowed. It is kept apart
     from `stretch`, so that a program that prepares lines without normalising them gives them their full width.
+    One with right-to-left letters has `order`. Unless that is "visual", its tokens are in the labels' own order.
     """
 
     schema = OcrConfig
@@ -61,7 +64,7 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
 
     def make_source(self, split: Split[LineDataset]) -> LineSource:
         loading.warn_of_problems(split, self.preprocessor, self.vocabulary)
-        return LineSource(self._training_split if split.name == "train" else split, self.preprocessor, self.vocabulary)
+        return LineSource(self._training_split if split.name == "train" else split, self.preprocessor, self.tokenizer)
 
     def default_steps(self, source: LineSource) -> int:
         real = self.splits.train
@@ -85,7 +88,10 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
         )._asdict()
 
     def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[Row]:
-        return predict.predict_lines(inputs, infer, self.preprocessor, self.vocabulary)
+        preprocessor = dataclasses.replace(
+            self.preprocessor, config=self._line_settings
+        )  # `predict.*` may have changed.
+        return predict.predict(inputs, infer, preprocessor, self.tokenizer)
 
     @property
     def prefers_small_batches(self) -> bool:
@@ -113,6 +119,8 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
             may_narrow = self.settings.model.is_compact and not (data.stretch or inherited)
             narrowing = fit_narrowing(self._training_split, self._line_settings) if may_narrow else 1.0
             assets["normalise"] = inherited.get("normalise", narrowing)
+        if has_right_to_left(characters) and not data.right_to_left:
+            assets["order"] = inherited.get("order", "visual")
         return assets
 
     def score(self, source: LineSource, outputs: Outputs) -> dict[str, float]:
@@ -125,7 +133,7 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
         return figures.draw_results(source, outputs)
 
     def picture(self, example: Example) -> Picture:
-        return figures.draw_example(example, self.vocabulary)
+        return figures.draw_example(example, self.tokenizer)
 
     def sample_input(self, folder: RunFolder) -> str:
         split = self.splits.valid or self.splits.train
@@ -137,6 +145,10 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
     @classmethod
     def translate_config(cls, file: str, content: Mapping[str, Any], overrides: Mapping[str, Any]) -> ConfigDict | None:
         return vietocr_yaml.translate(file, content, overrides)
+
+    @classmethod
+    def translate_checkpoints(cls, notes: Sequence[Mapping[str, Any]]) -> tuple[dict[str, Any], Assets]:
+        return {}, {"order": "logical"}  # VietOCR does not reorder its labels.
 
     def import_weights(self, tensors: Weights) -> Weights:
         return torch_import.convert_vietocr(tensors, self.settings)
@@ -153,6 +165,10 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary("".join(self.assets["vocabulary"]))
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.vocabulary, self.assets.get("order") == "visual")
 
     @functools.cached_property
     def preprocessor(self) -> Preprocessor:
@@ -176,7 +192,11 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
 
     @functools.cached_property
     def _renderer(self) -> rendered.Renderer:
-        return rendered.Renderer(self._line_settings.data, self._given_vocabulary)
+        known = set((self._assets or self._inherited).get("vocabulary", ()))
+        if self.settings.data.train:
+            # A resumed run's vocabulary has the held-out lines' characters, and it must render the same texts.
+            known.update(*self.splits.dataset("train").labels(self.splits.usable("train").rows))
+        return rendered.Renderer(self._line_settings.data, self._given_vocabulary, known)
 
     @functools.cached_property
     def _training_split(self) -> Split[LineDataset]:

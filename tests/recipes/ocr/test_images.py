@@ -1,4 +1,4 @@
-"""Trimming, straightening, augmentation, and images that are not one left-to-right line."""
+"""Trimming, straightening, augmentation, and images that are not one line."""
 
 import numpy as np
 import pytest
@@ -118,12 +118,3 @@ def test_a_page_among_the_training_lines_is_named(tmp_path, messages):
     page().save(tmp_path / "img/lines1.png")
     recipe_for(file).training_data()
     assert f"1 images have too much text for one line, the first at {file}:2" in messages.text
-
-
-def test_right_to_left_labels_get_a_warning_whose_remedy_mirrors_the_lines(tmp_path, messages):
-    file = write_lines(tmp_path, ["שלום עולם", "12 مرحبا", "shalom שלום", "12"])
-    mirrored = recipe_for(file, right_to_left=True).training_data().example(0, None)
-    assert "right to left" not in messages.text
-    plain = recipe_for(file).training_data().example(0, None)
-    assert "50% of the labels" in messages.text and "--config.data.right_to_left=True" in messages.text
-    assert np.array_equal(mirrored["image"][:, : plain["width"]], plain["image"][:, : plain["width"]][:, ::-1])

@@ -11,7 +11,7 @@ from PIL import Image
 
 from jtrain.data import cache
 from jtrain.data.bad_rows import BadRow
-from jtrain.data.dataset import Rows, digests
+from jtrain.data.dataset import Digests, GroupKeys, Rows, digests
 from jtrain.data.formats import images, text
 from jtrain.data.image_dataset import ImageDataset
 from jtrain.data.image_loader import Flaw, ImageLoader, ImageScan
@@ -29,7 +29,15 @@ class LineDataset(ImageDataset):
     max_held_out = 5000
 
     texts: Sequence[str]
+    pages: Digests | None = None
+    """What identifies the page that each line was cut from, if that is known."""
     is_read_in_grey = False
+
+    def group_keys(self, rows: Rows) -> GroupKeys:
+        """A page's lines are held out together, unless there is only one page."""
+        if self.pages is None or len(np.unique(self.pages[rows])) < 2:
+            return self.input_digests(rows)
+        return self.pages[rows]
 
     def misread_rows(self) -> list[BadRow]:
         lengths, (widths, heights) = np.fromiter(map(len, self.texts), int), self.scan.sizes.T

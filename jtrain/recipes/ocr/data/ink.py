@@ -18,8 +18,6 @@ _MIN_HEIGHT = 8
 """The lowest height after trimming, so that a lone dash or full stop is not enlarged into a block."""
 _MIN_PAGE_HEIGHT = 48
 
-PAGE_ADVICE = "jtrain reads one line at a time: cut pages into lines first, with a segmenter such as kraken's."
-
 
 def background_colour(line: Image.Image | np.ndarray) -> tuple[int, ...]:
     """Return the median of the top and bottom rows."""

@@ -1,22 +1,16 @@
 """Opens a data set in any format, finds its bad rows, and warns of rows that are usable but probably mistakes."""
 
 import logging
-import os
-import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
 
-from jtrain.data.formats import records
 from jtrain.data.splits import Split
 from jtrain.data.vocabulary import Vocabulary, describe_characters
 from jtrain.errors import InputError
 from jtrain.recipes.ocr.config import OcrConfig
 from jtrain.recipes.ocr.data.dataset import LineDataset
-from jtrain.recipes.ocr.data.formats.annotations import AnnotatedLines
-from jtrain.recipes.ocr.data.formats.pairs import PairedLines
-from jtrain.recipes.ocr.data.formats.records import LMDB_FILE, LmdbRecords, RecordLines
-from jtrain.recipes.ocr.data.ink import PAGE_ADVICE
+from jtrain.recipes.ocr.data.formats.opening import open_lines
 from jtrain.recipes.ocr.data.preprocess import FADED_ADVICE, Preprocessor, has_faded
 
 logger = logging.getLogger(__name__)
@@ -25,21 +19,15 @@ _MAX_LABEL_LENGTH = 1000
 _FADING_SAMPLE = 8
 # Even between wide margins, one line of narrow type has fewer characters than this in a square of its height.
 _MAX_CHARACTERS_PER_SQUARE = 25
+_PAGE_ADVICE = "Pages need their lines marked: train on PAGE or ALTO files, or on `jtrain predict --pages` corrected."
 
 
 def open_dataset(path: str, config: OcrConfig) -> LineDataset:
-    """Read a TFDS split, an LMDB folder, a folder of image and text pairs, or an annotation file."""
+    """Read the lines at a path, in any of the formats of docs/ocr-data.md."""
     data = config.data
     # The scan caches lines at the usual stretch. If the labels turn out to need another, they are resized again.
     loader = Preprocessor(config, data.stretch or 1.0).loader()
-    if path.startswith(records.PREFIX):
-        return RecordLines(records.TfdsSplit(path, data.root), path, loader)
-    if "," in path and "://" not in path and not os.path.exists(path):
-        raise InputError(f"""{path} does not exist. data.train takes several sources as a list: "['a.txt', 'b/']".""")
-    folder = os.path.dirname(path) if os.path.basename(path) == LMDB_FILE else path
-    if os.path.isfile(os.path.join(folder, LMDB_FILE)):
-        return RecordLines(LmdbRecords(folder), folder, loader)
-    return PairedLines(path, loader) if os.path.isdir(path) else AnnotatedLines(path, data, loader)
+    return open_lines(path, data, loader)
 
 
 def check_rows(lines: LineDataset, split: str, config: OcrConfig, given: Vocabulary | None) -> LineDataset:
@@ -63,7 +51,7 @@ def check_rows(lines: LineDataset, split: str, config: OcrConfig, given: Vocabul
 
 
 def warn_of_problems(split: Split[LineDataset], preprocessor: Preprocessor, vocabulary: Vocabulary) -> None:
-    """Warn of squeezed or faded lines, whole pages, empty labels, unknown characters and right-to-left text."""
+    """Warn of squeezed or faded lines, whole pages, empty labels and unknown characters."""
     lines, data = split.dataset, preprocessor.config.data
     labels, sizes = lines.labels(split.rows), lines.scan.sizes[split.rows]
 
@@ -75,7 +63,7 @@ def warn_of_problems(split: Split[LineDataset], preprocessor: Preprocessor, voca
     warn(is_squeezed, f"lines are squeezed to {data.max_width} px", "Raise data.max_width to avoid that.")
     lengths = np.array([len(label) for label in labels])
     is_page = lengths > _MAX_CHARACTERS_PER_SQUARE * np.maximum(sizes[:, 0] / sizes[:, 1], 1)
-    warn(is_page, "images have too much text for one line", PAGE_ADVICE)
+    warn(is_page, "images have too much text for one line", _PAGE_ADVICE)
     # Only a great reduction makes strokes fade, and looking at an image means decoding it again.
     tallest = [row for row in sizes[:, 1].argsort()[-_FADING_SAMPLE:] if sizes[row, 1] > 4 * data.height]
     faded = [row for row in tallest if has_faded(image := lines.image(split.rows[row]), preprocessor.resize(image))]
@@ -84,16 +72,3 @@ def warn_of_problems(split: Split[LineDataset], preprocessor: Preprocessor, voca
     if missing := vocabulary.missing_from("".join(labels)):
         advice = f"The vocabulary lacks {describe_characters(missing)}, which will count as errors."
         warn([bool(vocabulary.missing_from(label)) for label in labels], "labels have unknown characters", advice)
-    sample = labels[:: 1 + len(labels) // 10_000]
-    if not data.right_to_left and (share := sum(map(_is_right_to_left, sample)) / len(sample)):
-        logger.warning(
-            "%.3g%% of the labels in %s run from right to left, and the model reads from left to right. "
-            "Train those lines apart from any others, with --config.data.right_to_left=True.",
-            *(100 * share, lines.origin),
-        )
-
-
-def _is_right_to_left(label: str) -> bool:
-    """The first letter decides, as in Unicode's bidirectional algorithm."""
-    kinds = () if label.isascii() else map(unicodedata.bidirectional, label)
-    return next((kind != "L" for kind in kinds if kind in ("L", "R", "AL")), False)

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from PIL import Image
 
 from jtrain.data.bad_rows import BadRow
+from jtrain.data.dataset import Digests, Rows
 from jtrain.data.image_cache import Pixels
 from jtrain.data.image_loader import ImageLoader, ImageScan
 from jtrain.data.splits import Split
@@ -27,11 +28,17 @@ class ConcatenatedLines(LineDataset):
         self.origin, self.crop = " and ".join(part.origin for part in parts), parts[0].crop
         self.names, self.texts = [x for part in parts for x in part.names], [x for part in parts for x in part.texts]
         self.scan = ImageScan._make(map(np.concatenate, zip(*(part.scan for part in parts), strict=True)))
+        self._identities = np.concatenate([part.input_digests(np.arange(len(part))) for part in parts])
+        if any(part.pages is not None for part in parts):
+            self.pages = np.concatenate([part.scan.digests if part.pages is None else part.pages for part in parts])
         self.bad_rows = [
             bad._replace(row=bad.row + start) if bad.row >= 0 else bad
             for part, start in zip(parts, self._starts, strict=True)
             for bad in part.bad_rows
         ]
+
+    def input_digests(self, rows: Rows) -> Digests:
+        return self._identities[rows]
 
     def content(self, row: int) -> bytes:
         part, own = self._locate(row)
@@ -51,6 +58,10 @@ class ConcatenatedLines(LineDataset):
     def bad_row(self, row: int, cause: str) -> BadRow:
         part, own = self._locate(row)
         return self.parts[part].bad_row(own, cause)._replace(row=row)
+
+    def place(self, row: int) -> str:
+        part, own = self._locate(row)
+        return self.parts[part].place(own)
 
     def _locate(self, row: int) -> tuple[int, int]:
         """Return the number of a row's data set, and its row there."""

@@ -12,12 +12,13 @@ from jtrain.data.image_cache import Pixels
 from jtrain.data.pipeline.buckets import fit_buckets, round_up
 from jtrain.data.source import Example
 from jtrain.data.splits import Split, SplitSource
-from jtrain.data.vocabulary import END, Vocabulary
+from jtrain.data.vocabulary import END
 from jtrain.errors import LostInputError
 from jtrain.recipes.ocr.config import OcrConfig
 from jtrain.recipes.ocr.data.dataset import LineDataset
 from jtrain.recipes.ocr.data.packing import WIDTH_MULTIPLE, choose_packing
 from jtrain.recipes.ocr.data.preprocess import Preprocessor, as_example
+from jtrain.recipes.ocr.data.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -37,9 +38,9 @@ class LineSource(SplitSource[LineDataset]):
     lines are usually packed instead.
     """
 
-    def __init__(self, split: Split[LineDataset], preprocessor: Preprocessor, vocabulary: Vocabulary) -> None:
+    def __init__(self, split: Split[LineDataset], preprocessor: Preprocessor, tokenizer: Tokenizer) -> None:
         super().__init__(split)
-        self.texts, self.preprocessor, self.vocabulary = self.dataset.labels(self.rows), preprocessor, vocabulary
+        self.texts, self.preprocessor, self.tokenizer = self.dataset.labels(self.rows), preprocessor, tokenizer
         config, widths = preprocessor.config, preprocessor.widths(self.dataset.scan.sizes[self.rows])
         usual = 1 + len(widths) // _LINES_PER_BUCKET
         if split.name != "train":
@@ -90,7 +91,7 @@ class LineSource(SplitSource[LineDataset]):
             narrowest = min(width, max(int(self._frames[index]) * config.model.stride_x, config.data.min_width))
             line = augment(line, config.augment, range(narrowest, max_width + 1), rng)
         targets = np.zeros(self._lengths[index], np.int32)
-        targets[: len(label) + 1] = [*self.vocabulary.encode(label), END]
+        targets[: len(label) + 1] = [*self.tokenizer.encode(label), END]
         return as_example(line, max_width) | {"targets": targets}
 
 

@@ -22,13 +22,11 @@ MODEL = {
 }
 
 _TRAINING = {
-    "steps": 3600,
     "batch_size": 48,
     "log_every": 200,
     "eval_every": 0,
     "data.vocabulary": corpus.ALPHABET,
     "data.degrade": True,
-    "data.random_text": 0.4,
     "data.rendered_length": 72,
     "data.stretch": 1.0,
     "data.cache_gb": 0,  # Each line is seen once.
@@ -38,28 +36,37 @@ _TRAINING = {
     "model.dropout": 0.0,
     "model.encoder_dropout": 0.0,
     "optimizer.name": "muon",
-    "optimizer.learning_rate": 3e-3,
     "optimizer.warmup_steps": 200,
 }
+# The second stage starts from the first one's weights, and reads other text.
+_STAGES = (
+    {"steps": 3600, "data.random_text": 0.4, "optimizer.learning_rate": 3e-3},
+    {"steps": 11_000, "data.random_text": 0.5, "optimizer.learning_rate": 2e-3},
+)
 # What the shipped config goes back to, so that it names no file, and suits training on other lines.
 _SHIPPED = ("steps", "batch_size", "init_from", "data", "augment", "optimizer")
 
 
 def build(workdir: str, export: str, overrides: Mapping[str, Any]) -> None:
     """Fetch the fonts and the text, train, and export. Each step that is already done in `workdir` is skipped."""
-    folder = Path(workdir)
-    settings = resolve_config("ocr", MODEL | _TRAINING | dict(overrides)).values
-    lines = settings["data.rendered_lines"] or settings["steps"] * settings["batch_size"]
+    folder, start = Path(workdir), dict[str, Path]()
+    stages = [MODEL | _TRAINING | stage | dict(overrides) for stage in _STAGES]
+    # A mistyped key is refused before anything is downloaded.
+    all_settings = [resolve_config("ocr", keys).values for keys in stages]
     if not (fonts := folder / "fonts").exists():
         shutil.rmtree(partial := folder / "fonts.partial", ignore_errors=True)
         faces.link_fonts(partial)
         partial.rename(fonts)
-    if not (text := folder / f"corpus-{lines}.txt").exists():
-        corpus.write_corpus(partial := text.with_suffix(".partial"), lines, settings["data.rendered_length"])
-        partial.rename(text)
-    data = {"data.fonts": fonts, "data.corpus": text, "data.rendered_lines": lines}
-    jtrain.train(jtrain.get_config("ocr", MODEL | _TRAINING | data | dict(overrides)), folder / "run")
-    write_for_shipping(folder / "run", export)
+    for index, (keys, settings) in enumerate(zip(stages, all_settings, strict=True)):
+        lines = settings["data.rendered_lines"] or settings["steps"] * settings["batch_size"]
+        run = folder / f"stage-{index + 1}"
+        if not (text := folder / f"{run.name}-{lines}.txt").exists():
+            corpus.write_corpus(partial := text.with_suffix(".partial"), lines, settings["data.rendered_length"], index)
+            partial.rename(text)
+        data = {"data.fonts": fonts, "data.corpus": text, "data.rendered_lines": lines}
+        jtrain.train(jtrain.get_config("ocr", data | keys | start), run)
+        start = {"init_from": run}
+    write_for_shipping(run, export)
 
 
 def write_for_shipping(run: Path, export: str) -> None:

@@ -39,10 +39,10 @@ _OTHER_PACKAGES = (
 )
 
 
-def write_corpus(file: Path, count: int, max_length: int) -> None:
+def write_corpus(file: Path, count: int, max_length: int, seed: int) -> None:
     """Write `count` lines of at most `max_length` characters."""
     root = debian.unpack([*_OTHER_PACKAGES.split(), *(package for _, package in _TRANSLATIONS.values())])
-    rng = random.Random(0)
+    rng = random.Random(seed)
     shares, texts = zip(*_read_sources(root, rng), strict=True)
     lines = (
         _restyle(_excerpt(text, max_length, rng), rng)[:max_length] for text in rng.choices(texts, shares, k=count)

@@ -1,74 +1,106 @@
-"""Lines listed in a file: `path<TAB>text` rows, or a CSV or TSV table with a header."""
+"""Lines listed in a text file: `path<TAB>text` or `path text` rows, a table with a header, or IAM's lines.txt."""
 
 import os
-
-import numpy as np
+import re
+from collections.abc import Sequence
 
 from jtrain.data.bad_rows import BadRow
-from jtrain.data.formats import tables, text
+from jtrain.data.formats import images, tables, text
 from jtrain.data.image_loader import ImageLoader
 from jtrain.errors import InputError
 from jtrain.recipes.ocr.config import OcrDataConfig
-from jtrain.recipes.ocr.data.dataset import LineDataset, clean_label
+from jtrain.recipes.ocr.data.formats.listed import Entry, ListedLines, choose_column, first_existing, wanted_columns
+from jtrain.recipes.ocr.data.formats.unknown import unknown_format
 
-_TEXT_NAMES = ("text", "label", "transcription", "transcript", "words", "ground_truth", "gt", "caption")
+# The path ends at its first image suffix, so it may have spaces in it.
+_SPACED_ROW = re.compile(rf"(.+?(?:{'|'.join(map(re.escape, images.SUFFIXES))}))(?:\s+(.*))?", re.IGNORECASE)
+# An id, whether the words were found correctly, a grey level, a count of components, a box, and the words.
+_IAM_ROW = re.compile(r"(\S+)\s+(?:ok|err?)(?:\s+-?\d+){6}\s+(.*)")
+_ROWS_SAMPLED = 20
 
-
-class AnnotatedLines(LineDataset):
-    """The lines that a file lists. Image paths are relative to `data.root`, or else to the file's folder."""
-
-    def __init__(self, file: str, data: OcrDataConfig, loader: ImageLoader) -> None:
-        self.origin, self.crop = file, loader.crop
-        lines = text.read_lines(file)
-        header, (path_column, text_column) = _read_header(file, lines, data)
-        folder = data.root or os.path.dirname(file)
-        numbers, paths, texts = [], [], []
-        bad_rows: list[BadRow] = []
-        ends_in_text = text_column == len(header.names) - 1
-        for number, cells in tables.read_body(file, lines, header, data.quoted, bad_rows, ends_in_text):
-            if not cells[path_column]:
-                bad_rows.append(BadRow(file, number, "no image path"))
-            elif breaks := cells[text_column].count("\n"):
-                cause = f"the text runs over {breaks + 1} lines of the file; is a closing quote missing?"
-                bad_rows.append(BadRow(file, number, cause))
-            else:
-                numbers.append(number)
-                paths.append(text.resolve_path(cells[path_column], folder))
-                texts.append(clean_label(cells[text_column]))
-        self.line_numbers, self.names, self.texts = np.array(numbers, int), paths, texts
-        self.scan, errors = loader.scan_files(paths, f"{file} in {data.root}" if data.root else file)
-        if 0 in errors and not header.number and not os.path.splitext(paths[0])[1]:
-            errors[0] += "; if this row is a header, name its columns in data.path_column and data.text_column"
-        self.bad_rows = bad_rows + self.image_errors(errors)
+NumberedRows = Sequence[tuple[int, str]]
 
 
-def _read_header(file: str, lines: list[str], data: OcrDataConfig) -> tuple[tables.Header, tuple[int, int]]:
-    """Return the header and the indices of the path and text columns. A file with no header gets one at line 0."""
-    wanted = {
-        "path_column": (data.path_column,) if data.path_column else tables.PATH_NAMES,
-        "text_column": (data.text_column,) if data.text_column else _TEXT_NAMES,
-    }
-    known = {key: {*map(tables.column_name, names)} for key, names in wanted.items()}
-    header = tables.find_header(lines, lambda names: all(choices.intersection(names) for choices in known.values()))
-    if header is not None:
-        found = {key: [i for i, name in enumerate(header.names) if name in known[key]] for key in known}
-        for key, columns in found.items():
-            if len(columns) > 1:
-                names = " and ".join(header.names[column] for column in columns)
-                raise InputError(
-                    f"{file}:{header.number}: it has the columns {names}. Choose with --config.data.{key}."
-                )
-        return header, (found["path_column"][0], found["text_column"][0])
-    first = next(((number, line) for number, line in enumerate(lines, 1) if line.strip()), None)
-    if first is None:
+def read_annotations(file: str, lines: list[str], data: OcrDataConfig, loader: ImageLoader) -> ListedLines:
+    """Image paths are relative to `data.root`, or else to the file's folder."""
+    folder, wanted = data.root or os.path.dirname(file), wanted_columns(data)
+    known = [{*map(tables.column_name, names)} for names in wanted.values()]
+    if header := tables.find_header(lines, lambda names: all(choices.intersection(names) for choices in known)):
+        place = f"{file}:{header.number}"
+        path_column, text_column = (header.names.index(choose_column(place, header.names, *x)) for x in wanted.items())
+        return ListedLines(file, *_read_table(file, lines, header, path_column, text_column, data), data.root, loader)
+    if not (rows := [(number, x) for number, line in enumerate(lines, 1) if (x := line.strip(" \t\ufeff"))]):
         raise InputError(f"{file} is empty. Each row must be an image's path, a tab, and its text.")
-    has_tabs, cells = any("\t" in line for line in lines), first[1].strip().split("\t")
-    expects_header = data.path_column or data.text_column or (len(cells) > 2 and "." not in cells[0])
-    if has_tabs and not expects_header:
-        return tables.Header(0, "\t", ["path", "text"]), (0, 1)
+    has_tabs, cells = any("\t" in line for line in lines), rows[0][1].split("\t")
+    if data.path_column or data.text_column or (len(cells) > 2 and "." not in cells[0]):
+        raise _lacks_header(file, rows[0], has_tabs, data)
+    if _mostly_match(_IAM_ROW, uncommented := [row for row in rows if not row[1].startswith("#")]):
+        return ListedLines(file, *_read_iam(file, uncommented, folder), data.root, loader)
+    if not any("\t" in row for _, row in rows) and _mostly_match(_SPACED_ROW, rows) and _has_a_label(rows):
+        return ListedLines(file, *_read_spaced(file, rows, folder), data.root, loader)
+    if not has_tabs:
+        raise _lacks_header(file, rows[0], has_tabs, data)
+    entries, bad_rows = _read_table(file, lines, tables.Header(0, "\t", ["path", "text"]), 0, 1, data)
+    listed = ListedLines(file, entries, bad_rows, data.root, loader)
+    if entries and not os.path.splitext(entries[0].path)[1]:
+        hint = "; if this row is a header, name its columns in data.path_column and data.text_column"
+        listed.bad_rows = [bad._replace(cause=bad.cause + hint) if bad.row == 0 else bad for bad in listed.bad_rows]
+    return listed
+
+
+def _read_table(
+    file: str, lines: list[str], header: tables.Header, path_column: int, text_column: int, data: OcrDataConfig
+) -> tuple[list[Entry], list[BadRow]]:
+    entries, bad_rows, folder = list[Entry](), list[BadRow](), data.root or os.path.dirname(file)
+    ends_in_text = text_column == len(header.names) - 1
+    for number, cells in tables.read_body(file, lines, header, data.quoted, bad_rows, ends_in_text):
+        if not cells[path_column]:
+            bad_rows.append(BadRow(file, number, "no image path"))
+        elif breaks := cells[text_column].count("\n"):
+            cause = f"the text runs over {breaks + 1} lines of the file; is a closing quote missing?"
+            bad_rows.append(BadRow(file, number, cause))
+        else:
+            entries.append(Entry(number, text.resolve_path(cells[path_column], folder), cells[text_column]))
+    return entries, bad_rows
+
+
+def _read_spaced(file: str, rows: NumberedRows, folder: str) -> tuple[list[Entry], list[BadRow]]:
+    entries, bad_rows = [], []
+    for number, row in rows:
+        if (match := _SPACED_ROW.fullmatch(row)) and match[2]:
+            entries.append(Entry(number, text.resolve_path(match[1], folder), match[2]))
+        else:
+            bad_rows.append(BadRow(file, number, f"{row[:80]!r} is not an image's path, a space and its text"))
+    return entries, bad_rows
+
+
+def _read_iam(file: str, rows: NumberedRows, folder: str) -> tuple[list[Entry], list[BadRow]]:
+    """IAM keeps the line a01-000u-00 in lines/a01/a01-000u/, and this file in ascii/ beside that folder."""
+    entries, bad_rows = [], []
+    for number, row in rows:
+        if not (match := _IAM_ROW.fullmatch(row)):
+            bad_rows.append(BadRow(file, number, f"{row[:80]!r} does not have the nine fields of IAM's lines.txt"))
+            continue
+        name, tops = match[1], [os.path.join(folder, top) for top in ("", "lines", "../lines")]
+        nested = [os.path.join(top, name.partition("-")[0], name.rpartition("-")[0]) for top in tops]
+        entries.append(Entry(number, first_existing(f"{name}.png", tops + nested), match[2].replace("|", " ")))
+    return entries, bad_rows
+
+
+def _mostly_match(pattern: re.Pattern[str], rows: NumberedRows) -> bool:
+    sample = rows[:_ROWS_SAMPLED]
+    return 2 * sum(bool(pattern.fullmatch(row)) for _, row in sample) > len(sample)
+
+
+def _has_a_label(rows: NumberedRows) -> bool:
+    return any((match := _SPACED_ROW.fullmatch(row)) and match[2] for _, row in rows[:_ROWS_SAMPLED])
+
+
+def _lacks_header(file: str, first: tuple[int, str], has_tabs: bool, data: OcrDataConfig) -> InputError:
+    path_names, text_names = wanted_columns(data).values()
     no_tabs = "" if has_tabs else "no row has a tab, and "
-    raise InputError(
-        f"{file}:{first[0]}: {no_tabs}{first[1][:80]!r} is not a header with the "
-        f"columns {wanted['path_column'][0]} and {wanted['text_column'][0]}. Write path<TAB>text rows, add that "
-        "header, or name your columns in data.path_column and data.text_column."
+    cause = (
+        f"{no_tabs}{first[1][:80]!r} is not a header with the columns {path_names[0]} and {text_names[0]}. "
+        "Write path<TAB>text rows, add that header, or name your columns in data.path_column and data.text_column."
     )
+    return unknown_format(file, f"{file}:{first[0]}: {cause}")

@@ -13,7 +13,7 @@ from jtrain.recipes.ocr.data.dataset import LineDataset, clean_label
 
 logger = logging.getLogger(__name__)
 
-_SUFFIX = ".gt.txt"
+SUFFIX = ".gt.txt"
 # ocropy stores several forms of a line, such as NAME.bin.png. This is Tesseract's order of preference.
 _FORMS = ("", ".bin", ".nrm", ".raw")
 
@@ -24,11 +24,6 @@ class PairedLines(LineDataset):
     def __init__(self, folder: str, loader: ImageLoader) -> None:
         self.origin, self.crop = folder, loader.crop
         labels, image_files = _list_files(folder)
-        if not labels:
-            raise InputError(
-                f"{folder} is a folder with no {_SUFFIX} file in it, and is not an LMDB data set. "
-                f"Put each image's text in NAME{_SUFFIX} beside it, or name an annotation file instead."
-            )
         self._label_files, paths, texts, bad_rows = [], [], [], []
         for stem, label in labels.items():
             candidates = next(filter(None, (image_files.get(stem + form) for form in _FORMS)), [])
@@ -41,9 +36,7 @@ class PairedLines(LineDataset):
                 paths.append(candidates[0])
         labelled = {path for stem in labels for form in _FORMS for path in image_files.get(stem + form, ())}
         if unlabelled := sorted({path for paths in image_files.values() for path in paths} - labelled):
-            logger.warning(
-                "%d images have no %s and are left out, such as %s.", len(unlabelled), _SUFFIX, unlabelled[0]
-            )
+            logger.warning("%d images have no %s and are left out, such as %s.", len(unlabelled), SUFFIX, unlabelled[0])
         self.names, self.texts = paths, texts
         self.scan, errors = loader.scan_files(paths, folder)
         self.bad_rows = bad_rows + self.image_errors(errors)
@@ -55,12 +48,12 @@ class PairedLines(LineDataset):
 def _list_files(folder: str) -> tuple[dict[str, str], dict[str, list[str]]]:
     """Return the label files by their stems, and the images by each stem that a label for them could have."""
     labels, image_files = {}, collections.defaultdict(list)
-    for path in find_files(folder, (*images.SUFFIXES, _SUFFIX)):
+    for path in find_files(folder, (*images.SUFFIXES, SUFFIX)):
         if os.path.isdir(path):
             raise InputError(f"{path}: this folder cannot be listed. Fix its permissions.")
         name = text.normalise(path)
-        if name.lower().endswith(_SUFFIX):
-            labels[name[: -len(_SUFFIX)]] = path
+        if name.lower().endswith(SUFFIX):
+            labels[name[: -len(SUFFIX)]] = path
         else:
             image_files[name].append(path)
             image_files[os.path.splitext(name)[0]].append(path)

@@ -109,11 +109,15 @@ class RecordLines(StoredImages, LineDataset):
     def __init__(self, store: RecordStore, origin: str, loader: ImageLoader) -> None:
         self.store, self.origin, self.crop = store, origin, loader.crop
         contents = StoreContents(store, origin)
-        labels, names = contents.features("text", "name")
-        if not all(isinstance(label, str) for label in labels):
+        labels, names, pages = contents.features("text", "name", "page_digest")
+        if not all(isinstance(label, str | None) for label in labels):
             raise InputError(f"{origin} needs the features image and text, and its text is a number.")
         self.names = [_replace_undecodable(name) if isinstance(name, str) else "the image" for name in names]
-        errors = {row: "has a label that is not UTF-8" for row, x in enumerate(labels) if _replace_undecodable(x) != x}
+        errors = {row: "has no label" for row, label in enumerate(labels) if label is None}
+        is_undecodable = (label and _replace_undecodable(label) != label for label in labels)
+        errors |= dict.fromkeys(itertools.compress(itertools.count(), is_undecodable), "has a label that is not UTF-8")
+        if pages and all(isinstance(page, str) and page.isdecimal() for page in pages):
+            self.pages = np.array([int(page) for page in pages], np.uint64)
         self.texts = ["" if row in errors else clean_label(label) for row, label in enumerate(labels)]
         self.scan, image_errors = contents.scan(loader)
         self.bad_rows = self.image_errors(errors | image_errors)
@@ -124,7 +128,8 @@ def as_records(split: Split[LineDataset], data: OcrDataConfig) -> ImageRecords:
     lines = split.dataset
 
     def describe(row: int) -> Record:
-        return {"text": lines.texts[row], "name": os.path.basename(lines.names[row])}
+        page = {} if lines.pages is None else {"page_digest": str(lines.pages[row])}
+        return {"text": lines.texts[row], "name": os.path.basename(lines.names[row]), **page}
 
     plain = OcrDataConfig(rotate_tall=data.rotate_tall)
     modes = itertools.product((False, True), repeat=3)

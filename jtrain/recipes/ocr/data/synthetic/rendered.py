@@ -9,7 +9,7 @@ import string
 import textwrap
 import unicodedata
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from PIL import features
 
@@ -41,10 +41,13 @@ _WORD_SOURCES = 100_000
 
 
 class Renderer:
-    """Renders the lines that a config asks for: in place of `data.train`, or in addition to it."""
+    """Renders the lines that a config asks for: in place of `data.train`, or in addition to it.
 
-    def __init__(self, data: OcrDataConfig, vocabulary: Vocabulary | None) -> None:
-        self._data, self._vocabulary = data, vocabulary
+    `vocabulary` is that of `data.vocabulary`. `known` are characters that the model has learnt, or is to learn.
+    """
+
+    def __init__(self, data: OcrDataConfig, vocabulary: Vocabulary | None, known: Iterable[str]) -> None:
+        self._data, self._vocabulary, self._known = data, vocabulary, known
 
     def render_split(self, name: str) -> LineDataset:
         """Return the `train` or `valid` lines of a config that has no `data.train`."""
@@ -91,14 +94,16 @@ class Renderer:
         else:
             origin, paragraphs = "the demo's text", compose_texts("train", count, random.Random(0))
         texts = cut_into_lines(paragraphs, data.rendered_length, round(count * (1 - data.random_text)))
+        fonts = open_fonts(data.fonts or built_in_paths(data.degrade))
         if data.random_text and texts:
-            texts = self._add_random_text(texts, count)
-        return _find_drawable(texts, open_fonts(data.fonts or built_in_paths(data.degrade)), self._vocabulary, origin)
+            texts = self._add_random_text(texts, count, fonts)
+        return _find_drawable(texts, fonts, self._vocabulary, origin)
 
-    def _add_random_text(self, texts: list[str], count: int) -> list[str]:
+    def _add_random_text(self, texts: list[str], count: int, fonts: Sequence[Font]) -> list[str]:
         """Return `count` texts or so, of which the share `data.random_text` is made up."""
         rng, data = random.Random(0), self._data
-        characters = set(self._vocabulary.tokens if self._vocabulary else _with_ascii("".join(texts))) | {" "}
+        widened = self._vocabulary.tokens if self._vocabulary else _widen_alphabet("".join(texts), self._known, fonts)
+        characters = {*widened, " "}
         alphabet = sorted(x for x in characters if not x.isspace() and not _is_mark(x))
         words = [word.strip(_PUNCTUATION) or word for word in " ".join(texts[:_WORD_SOURCES]).split()]
         made_up = (random_text.compose(words, alphabet, data.rendered_length, rng) for _ in range(20 * count))
@@ -108,13 +113,18 @@ class Renderer:
         return rng.sample(mixed, len(mixed))
 
 
-def _with_ascii(text: str) -> str:
+def _widen_alphabet(text: str, known: Iterable[str], fonts: Sequence[Font]) -> set[str]:
     """Add the characters that a few lines lack by chance, which a fine-tuned model would forget.
 
-    A case that never occurs stays out, since labels in capitals may be a convention.
+    A case that never occurs stays out, since labels in capitals may be a convention. So does what no font can draw.
     """
+    own = set(text)
+    unused_cases = [is_case for is_case in (str.islower, str.isupper) if not any(map(is_case, own))]
     cases = (string.ascii_lowercase, string.ascii_uppercase)
-    return text + string.digits + string.punctuation + "".join(x for x in cases if not set(x).isdisjoint(text))
+    others = {*known, *string.digits, *string.punctuation, *"".join(x for x in cases if not own.isdisjoint(x))} - own
+    return own | {
+        x for x in others if not any(is_case(x) for is_case in unused_cases) and any(not f.lacks(x) for f in fonts)
+    }
 
 
 def cut_into_lines(paragraphs: Sequence[str], max_length: int, count: int) -> list[str]:

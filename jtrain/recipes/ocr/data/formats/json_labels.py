@@ -1,0 +1,130 @@
+"""Labels in JSON: docTR's labels.json, PaddleOCR's boxes, and JSON Lines from Hugging Face or from `jtrain predict`."""
+
+import collections
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeGuard
+
+from jtrain.data.bad_rows import BadRow
+from jtrain.data.formats import text
+from jtrain.data.image_loader import ImageLoader
+from jtrain.errors import BadInputError
+from jtrain.recipes.ocr.config import OcrDataConfig
+from jtrain.recipes.ocr.data.dataset import LineDataset
+from jtrain.recipes.ocr.data.formats.cut_lines import CutLines, MarkedPage
+from jtrain.recipes.ocr.data.formats.listed import Entry, ListedLines, choose_column, first_existing, wanted_columns
+from jtrain.recipes.ocr.data.formats.unknown import unknown_format
+from jtrain.recipes.ocr.pages import document
+from jtrain.recipes.ocr.pages.document import Line
+
+logger = logging.getLogger(__name__)
+
+_ILLEGIBLE = "###"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def read_json_labels(file: str, lines: Sequence[str], data: OcrDataConfig, loader: ImageLoader) -> LineDataset:
+    """Read JSON Lines, or else one object that maps each image's name to its text."""
+    first = _parse(next(line for line in lines if line.strip()))
+    if isinstance(first, dict) and (file.lower().endswith(".jsonl") or sum(bool(x.strip()) for x in lines) > 1):
+        return _read_json_lines(file, lines, [*first], data, loader)
+    labels = text.read_json(file)
+    if not (isinstance(labels, dict) and any(isinstance(label, str) for label in labels.values())):
+        raise unknown_format(file, f"{file} is not an object that maps each image's name to its text.")
+    if not any(os.path.splitext(name)[1] for name in labels):
+        return _read_json_lines(file, [json.dumps(labels)], [*labels], data, loader)
+    folder = data.root or os.path.dirname(file)
+    folders = [os.path.join(folder, "images"), folder]
+    entries = [Entry(0, first_existing(name, folders), x) for name, x in labels.items() if _is_text(x)]
+    bad_rows = [BadRow(file, 0, f"{name} {_not_text(x)}") for name, x in labels.items() if not _is_text(x)]
+    return ListedLines(file, entries, bad_rows, data.root, loader)
+
+
+def read_paddle_boxes(file: str, lines: Sequence[str], data: OcrDataConfig, loader: ImageLoader) -> CutLines:
+    """Read rows of an image's path, a tab, and a JSON list of its boxes. Those marked illegible are left out."""
+    folder, pages, bad_rows = data.root or os.path.dirname(file), [], []
+    for number, row in _numbered(lines):
+        path, _, written = row.partition("\t")
+        boxes = _parse(written)
+        if not (
+            isinstance(boxes, list) and all(isinstance(x, dict) and _is_text(x.get("transcription")) for x in boxes)
+        ):
+            bad_rows.append(BadRow(file, number, "no JSON list of boxes, each with a transcription, follows the tab"))
+            continue
+        marked = [
+            _line(f"box_{at}", number, box["transcription"], box.get("points", ()))
+            for at, box in enumerate(boxes, 1)
+            if box["transcription"] != _ILLEGIBLE and not box.get("difficult")
+        ]
+        # PPOCRLabel keeps this file among the images, and begins each path with their folder's name.
+        pages.append(MarkedPage(file, first_existing(path.strip(), [folder, os.path.join(folder, "..")]), marked))
+    return CutLines(file, pages, bad_rows, loader)
+
+
+def _read_json_lines(
+    file: str, lines: Sequence[str], fields: Sequence[str], data: OcrDataConfig, loader: ImageLoader
+) -> LineDataset:
+    rows, bad_rows = dict[int, dict[str, Any]](), []
+    for number, line in _numbered(lines):
+        if isinstance(row := _parse(line), dict):
+            rows[number] = row
+        else:
+            bad_rows.append(BadRow(file, number, f"{line[:80]!r} is not a JSON object"))
+    wanted, folders = wanted_columns(data), [data.root or os.path.dirname(file)]
+    if is_predicted := "input" in fields and not data.path_column:
+        if failed := [number for number, row in rows.items() if "error" in row and "text" not in row]:
+            logger.warning("%d rows of %s have an error and no text, and are left out.", len(failed), file)
+        rows = {number: row for number, row in rows.items() if "text" in row or "error" not in row}
+        # Its paths are as they were typed, in the directory where it ran.
+        fields, folders = [*next(iter(rows.values()), ["text"])], [*folders, ""]
+    path_field = "input" if is_predicted else choose_column(file, fields, "path_column", wanted["path_column"])
+    text_field = choose_column(file, fields, "text_column", wanted["text_column"])
+    entries, pages = [], collections.defaultdict[tuple[str, int | None], list[Line]](list)
+    for number, row in rows.items():
+        written, label, page = row.get(path_field), row.get(text_field), row.get("page") if is_predicted else None
+        written = row.get("image", written) if is_predicted else written
+        if not (_is_text(written) and written and "\0" not in written):
+            bad_rows.append(BadRow(file, number, f"its {path_field} is not an image's path"))
+        elif not _is_text(label):
+            bad_rows.append(BadRow(file, number, f"{written} {_not_text(label)}"))
+        elif not isinstance(page, int | None):
+            bad_rows.append(BadRow(file, number, "its page is not a whole number"))
+        else:
+            entries.append(entry := Entry(number, first_existing(written, folders), label))
+            shapes = [row.get("polygon"), row.get("baseline")] if is_predicted else [None]
+            pages[entry.path, page].append(_line(str(row.get("line", number)), number, label, *shapes))
+    if all(page is None and line.polygon is None for (_, page), marked in pages.items() for line in marked):
+        return ListedLines(file, entries, bad_rows, data.root, loader)
+    return CutLines(file, [MarkedPage(file, path, x, page) for (path, page), x in pages.items()], bad_rows, loader)
+
+
+def _line(name: str, number: int, label: str, polygon: Any, baseline: Any = None) -> Line:
+    try:
+        outline, path = (None if points is None else document.as_points(points) for points in (polygon, baseline))
+    except BadInputError as error:
+        return Line(name, None, text=label, source_line=number, fault=str(error))
+    return Line(name, outline, path if path is not None and len(path) > 1 else None, label, source_line=number)
+
+
+def _numbered(lines: Sequence[str]) -> Iterator[tuple[int, str]]:
+    # Concatenating files leaves their byte-order marks at the start of some rows.
+    return ((number, line.removeprefix("\ufeff")) for number, line in enumerate(lines, 1) if line.strip())
+
+
+def _parse(written: str) -> Any:
+    try:
+        return json.loads(written)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _is_text(value: Any) -> TypeGuard[str]:
+    return isinstance(value, str) and not _SURROGATE.search(value)
+
+
+def _not_text(label: Any) -> str:
+    """A number is refused, since its digits as they were printed are lost: 4.50 has become 4.5."""
+    return "has no label" if label is None else f"has the label {json.dumps(label)[:40]}, which is not a text in quotes"

@@ -1,0 +1,38 @@
+"""Ground truth in PAGE and ALTO files."""
+
+import logging
+from collections.abc import Sequence
+
+from jtrain.data.bad_rows import BadRow
+from jtrain.data.image_loader import ImageLoader
+from jtrain.errors import BadInputError, InputError
+from jtrain.recipes.ocr.data.formats.cut_lines import CutLines, MarkedPage, image_digest
+from jtrain.recipes.ocr.data.formats.unknown import FORMATS
+from jtrain.recipes.ocr.pages import xml_files
+
+logger = logging.getLogger(__name__)
+
+
+def read_xml_pages(origin: str, files: Sequence[str], root: str | None, loader: ImageLoader) -> CutLines:
+    """Read the transcribed pages among these files. Of a page that is there in both formats, PAGE is used."""
+    found: dict[str, list[MarkedPage]] = {"page": [], "alto": []}
+    bad_rows, others = [], []
+    for file in files:
+        try:
+            document = xml_files.read_document(file)
+            if any(line.text.strip() for line in document.lines):
+                image = xml_files.find_image(file, document.image_name, root)
+                found[document.format].append(MarkedPage(file, image, document.lines, size=document.size))
+        except xml_files.OtherXmlError as error:
+            others.append(f"{file} {error}")
+        except BadInputError as error:
+            bad_rows.append(BadRow(file, 0, f"it {error}"))
+    if len(others) == len(files):
+        raise InputError(f"{others[0]}.\n{FORMATS}")
+    in_page = {image_digest(page.image) for page in found["page"]}
+    only_in_alto = [page for page in found["alto"] if image_digest(page.image) not in in_page]
+    if twice := len(found["alto"]) - len(only_in_alto):
+        logger.info("%d pages of %s are there as both PAGE and ALTO. The PAGE files are used.", twice, origin)
+    if not (pages := found["page"] + only_in_alto) and not bad_rows:
+        raise InputError(f"{origin} has no transcribed lines.")
+    return CutLines(origin, pages, bad_rows, loader)

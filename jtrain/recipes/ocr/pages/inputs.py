@@ -1,0 +1,120 @@
+"""Turns what a user gives `predict --pages` into pages."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import natsort
+from PIL import Image
+
+from jtrain.data import cache
+from jtrain.data.formats import images
+from jtrain.data.formats.folders import find_files
+from jtrain.errors import BadInputError
+from jtrain.evaluation import image_inputs
+from jtrain.evaluation.prediction import is_file_content, read_content
+from jtrain.recipes.ocr.pages import page_images, xml_files
+from jtrain.recipes.ocr.pages.document import Document
+
+
+@dataclasses.dataclass(frozen=True)
+class PageInput:
+    """A page that has not been decoded yet."""
+
+    name: str | int
+    """The input's path, or else its position."""
+    open: Callable[[], Image.Image]
+    """Returns the picture, or raises `BadInputError`."""
+    number: int = 1
+    is_one_of_several: bool = False
+    image_file: str | None = None
+    """The image file that holds this page and no other, if there is one."""
+    document: Document | None = None
+
+
+def expand(inputs: Iterable[Any], preferred: str) -> Iterator[PageInput]:
+    """Yield each page. Of a page that a folder has as both PAGE and ALTO, the `preferred` format is taken."""
+    for position, item in enumerate(inputs):
+        if not isinstance(item, str | os.PathLike):
+            yield from _pages_in_memory(position, item)
+        elif os.path.isdir(path := os.fspath(item)):
+            yield from _pages_in_folder(path, preferred)
+        else:
+            yield from _pages_in_file(path)
+
+
+def in_natural_order(paths: Iterable[str]) -> list[str]:
+    """Sort paths so that 2 comes before 10."""
+    return natsort.natsorted(paths, alg=natsort.ns.PATH)
+
+
+def _pages_in_folder(folder: str, preferred: str) -> Iterator[PageInput]:
+    """An image that a PAGE or ALTO file describes is read through that file alone."""
+    files = in_natural_order(find_files(folder, (*images.SUFFIXES, ".pdf", ".xml")))
+    described: dict[str, tuple[str, str, int]] = {}
+    skipped = set()
+    for file in filter(xml_files.is_xml, files):
+        try:
+            found = xml_files.read_document(file)
+            image = xml_files.find_image(file, found.image_name)
+            described[file] = found.format, os.path.realpath(image), cache.digest(images.read_file(image))
+        except BadInputError as error:  # Any other fault is met again below, and gets a row there.
+            skipped |= {file} if isinstance(error, xml_files.OtherXmlError) else set()
+    in_preferred = {digest for kind, _, digest in described.values() if kind == preferred}
+    skipped |= {file for file, (kind, _, digest) in described.items() if kind != preferred and digest in in_preferred}
+    their_images = {image for _, image, _ in described.values()}
+    if not (wanted := [file for file in files if file not in skipped and os.path.realpath(file) not in their_images]):
+        yield _failed(folder, BadInputError("is a folder with no images, PDFs, PAGE or ALTO files in it"))
+    for file in wanted:
+        yield from _pages_in_file(file)
+
+
+def _pages_in_file(path: str) -> list[PageInput]:
+    try:
+        if not xml_files.is_xml(path):
+            pages = _split(path, content := images.read_file(path))
+            is_whole_file = len(pages) == 1 and not page_images.is_pdf(content)
+            return [dataclasses.replace(pages[0], image_file=path)] if is_whole_file else pages
+        found = xml_files.read_document(path)
+        image = xml_files.find_image(path, found.image_name)
+        return [PageInput(path, functools.partial(_open_described, image), image_file=image, document=found)]
+    except BadInputError as error:
+        return [_failed(path, error)]
+
+
+def _open_described(image: str) -> Image.Image:
+    with naming_image(image):
+        return page_images.open_only_page(images.read_file(image))
+
+
+@contextlib.contextmanager
+def naming_image(image: str) -> Iterator[None]:
+    """Word an image's fault as that of the file which refers to it."""
+    try:
+        yield
+    except BadInputError as error:
+        raise BadInputError(f"has the image {image}, which {error}") from None
+
+
+def _pages_in_memory(position: int, item: Any) -> list[PageInput]:
+    if not is_file_content(item):
+        return [PageInput(position, functools.partial(image_inputs.open_image, item))]
+    try:
+        return _split(position, read_content(item))
+    except BadInputError as error:
+        return [_failed(position, error)]
+
+
+def _split(name: str | int, content: bytes) -> list[PageInput]:
+    numbers = range(1, page_images.count_pages(content) + 1)
+    return [PageInput(name, functools.partial(page_images.open_page, content, x), x, len(numbers) > 1) for x in numbers]
+
+
+def _failed(name: str | int, error: BadInputError) -> PageInput:
+    def fail() -> Image.Image:
+        raise error
+
+    return PageInput(name, fail)

@@ -1,0 +1,66 @@
+"""Opens the pages of an image file or a PDF."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from PIL import Image
+
+from jtrain.data.formats import images
+from jtrain.errors import BadInputError, name_extra
+
+_DPI, _POINTS_PER_INCH = 300, 72
+_MAX_SIDE = 5000
+"""Some programs make a PDF's page as many points wide as the scan had pixels, so the resolution alone is no limit."""
+
+_pdfium_lock = threading.Lock()  # PDFium may not be called from two threads at once, even for different files.
+
+
+def is_pdf(content: bytes) -> bool:
+    return content.startswith(b"%PDF-")
+
+
+def count_pages(content: bytes) -> int:
+    """Return the number of pages in a file, or raise `BadInputError`."""
+    if is_pdf(content):
+        with _open_pdf(content) as pdf:
+            count = len(pdf)
+    else:
+        count = len(images.find_pages(content))
+    if count > images.MAX_PAGES:
+        raise BadInputError(f"has more than {images.MAX_PAGES:,} pages, the most that jtrain reads; split it")
+    return count
+
+
+def open_page(content: bytes, number: int) -> Image.Image:
+    """Return a page, counting from 1, or raise `BadInputError`."""
+    if not 1 <= number <= count_pages(content):
+        raise BadInputError(f"has no page {number}")
+    if not is_pdf(content):
+        return images.decode(content, images.find_pages(content)[number - 1])
+    with _open_pdf(content) as pdf:
+        page = pdf[number - 1]
+        with contextlib.closing(page.render(min(_DPI / _POINTS_PER_INCH, _MAX_SIDE / max(page.get_size())))) as bitmap:
+            return bitmap.to_pil().convert("RGB")
+
+
+def open_only_page(content: bytes) -> Image.Image:
+    """Return the picture of a file that must have exactly one."""
+    if count_pages(content) > 1:
+        raise BadInputError("has several pages; save each as a file of its own")
+    return open_page(content, 1)
+
+
+@contextlib.contextmanager
+def _open_pdf(content: bytes) -> Iterator[Any]:
+    try:
+        import pypdfium2
+    except ImportError:
+        raise BadInputError(f"is a PDF, which needs {name_extra('pages')}") from None
+    with _pdfium_lock:
+        try:
+            with contextlib.closing(pypdfium2.PdfDocument(content)) as pdf:
+                yield pdf
+        except (pypdfium2.PdfiumError, ValueError) as error:
+            raise BadInputError(f"is a PDF that cannot be read ({str(error).rstrip('.')})") from None
