@@ -1,21 +1,16 @@
 """python -m benchmarks.fine_tuning [PART...]: what `latin_print` reads as it is, and after `ocr_finetune`."""
 
-import argparse
-import json
 import random
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
 import jtrain
 from benchmarks import ocr_readers, real_lines
+from benchmarks.ocr_training import Row, run_parts, train_once
 from benchmarks.real_lines import Labelled
 from jtrain.recipes.ocr.evaluate import score_lines
-
-Row = dict[str, Any]
 
 _FOLDS = 3
 _SIZES = (20, 60, 200, 1000, None)
@@ -90,16 +85,10 @@ def _receipts(split: str) -> Labelled:
 
 
 def _train(config: str, lines: Labelled, folder: Path, keys: Row | None = None) -> tuple[jtrain.Run, int]:
-    """Train, unless that is done already. A tenth of `lines` is held out, and chooses the checkpoint."""
-    if not (timing := folder.with_suffix(".seconds")).exists():
-        (file := folder.with_suffix(".txt")).write_text("".join(f"{x}\t{lines[x]}\n" for x in lines), "utf-8")
-        began = time.perf_counter()
-        # With no length set, a run from scratch gets the one that fine-tuning does.
-        jtrain.train(
-            jtrain.get_config(config, {"data.train": file, "data.quoted": False, "steps": None} | (keys or {})), folder
-        )
-        timing.write_text(f"{time.perf_counter() - began:.0f}")
-    return jtrain.load(folder), int(timing.read_text())
+    """A tenth of `lines` is held out, and chooses the checkpoint."""
+    (file := folder.with_suffix(".txt")).write_text("".join(f"{x}\t{lines[x]}\n" for x in lines), "utf-8")
+    # With no length set, a run from scratch gets the one that fine-tuning does.
+    return train_once(config, {"data.train": file, "data.quoted": False, "steps": None} | (keys or {}), folder)
 
 
 def _read(run: jtrain.Run, lines: Labelled) -> list[str]:
@@ -110,21 +99,5 @@ def _cer(lines: Labelled, texts: Sequence[str], case: Callable[[str], str] = str
     return round(score_lines([*lines.values()], [*map(case, texts)])["cer"], 4)
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (as_it_is, books, receipts, handwriting, chart)}
-    parser = argparse.ArgumentParser("python -m benchmarks.fine_tuning", description=__doc__)
-    parser.add_argument("parts", metavar="PART", nargs="*", help=f"of {', '.join(parts)}; default: all")
-    parser.add_argument("--workdir", type=Path, default="runs/fine_tuning", help="finished runs in it are reused")
-    given = parser.parse_args()
-    if unknown := [name for name in given.parts if name not in parts]:
-        parser.error(f"there is no part {unknown[0]}; choose from {', '.join(parts)}")
-    if not real_lines.ocr_folder().is_dir():
-        parser.error("JTRAIN_DATA does not name a folder with ocr/ in it")
-    given.workdir.mkdir(parents=True, exist_ok=True)
-    for name in given.parts or parts:
-        for row in parts[name](given.workdir):
-            print(json.dumps(row), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts("fine_tuning", __doc__, [as_it_is, books, receipts, handwriting, chart])

@@ -1,9 +1,7 @@
 """Inputs of real size for the `input` benchmark, written in the forms that both sides read."""
 
 import json
-import os
 import string
-import tarfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +11,7 @@ import soundfile
 from ml_collections import ConfigDict
 from PIL import Image, ImageDraw, ImageFont
 
+from benchmarks import real_lines
 from jtrain.recipes.clevr.programs import RESERVED_TOKENS
 
 # Enough X-rays, feature maps and clips that what is read does not stay in a core's own cache.
@@ -29,19 +28,17 @@ class Inputs(NamedTuple):
 
 
 def receipts(folder: Path, config: ConfigDict) -> Inputs:
-    return _real_lines(folder, "sroie_lines", "receipts") or _drawn_lines(folder, 32, (2, 24), "jpg")
+    return _real_lines("sroie_lines", "receipts") or _drawn_lines(folder, 32, (2, 24), "jpg")
 
 
 def handwriting(folder: Path, config: ConfigDict) -> Inputs:
-    return _real_lines(folder, "vnondb_lines", "handwriting") or _drawn_lines(folder, 57, (40, 90), "png")
+    return _real_lines("vnondb_lines", "handwriting") or _drawn_lines(folder, 57, (40, 90), "png")
 
 
-def _real_lines(folder: Path, name: str, kind: str) -> Inputs | None:
-    if not (root := os.environ.get("JTRAIN_DATA")) or not (archive := Path(root, "ocr", f"{name}.tar.xz")).is_file():
+def _real_lines(name: str, kind: str) -> Inputs | None:
+    if not (real_lines.ocr_folder() / f"{name}.tar.xz").is_file():
         return None
-    with tarfile.open(archive) as members:
-        members.extractall(folder, filter="data")
-    file = folder / name / "train.txt"
+    file = real_lines.unpack(name) / "train.txt"
     return Inputs({"data.train": file}, f"{len(file.read_bytes().splitlines()):,} real lines of {kind}")
 
 

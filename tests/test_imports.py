@@ -13,7 +13,7 @@ CASE = Path(__file__).with_name("format_1")
 NEEDED_FOR_TRAINING_OCR = {"cv2", "grain", "matplotlib", "tensorboard"}
 HEAVY = NEEDED_FOR_TRAINING_OCR | {
     *("array_record", "gcsfs", "h5py", "huggingface_hub", "lmdb", "onnx", "pydicom", "scipy.ndimage", "scipy.stats"),
-    *("sklearn", "tensorflow_datasets", "torch"),
+    *("lxml", "onnxruntime", "pyarrow", "pypdfium2", "rapidocr", "sklearn", "tensorflow_datasets", "torch"),
 }
 
 

@@ -118,3 +118,10 @@ def test_a_page_among_the_training_lines_is_named(tmp_path, messages):
     page().save(tmp_path / "img/lines1.png")
     recipe_for(file).training_data()
     assert f"1 images have too much text for one line, the first at {file}:2" in messages.text
+
+
+def test_a_column_of_text_that_is_trimmed_out_of_a_wide_image_gets_a_warning(tmp_path):
+    output = {"tokens": np.array([2]), "probabilities": np.ones(1), "lengths": 1, "truncated": False}
+    wide = on_canvas(draw_line("mmmmmmm").rotate(90, expand=True), 200, 10, (500, 200))
+    [row] = recipe_for(write_lines(tmp_path), trim=True, normalise=False).predict([wide], lambda _: [output])
+    assert "is tall and narrow" in row["warning"]

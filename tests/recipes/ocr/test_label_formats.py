@@ -45,9 +45,10 @@ CSV = "file_name,text\n" + "".join(f'{name},"{label.replace(chr(34), 2 * chr(34)
         ("metadata.csv", "", CSV),
         ("labels.json", "images", json.dumps(dict(PAIRS))),
         ("labels.json", "", json.dumps(dict(PAIRS), indent=2)),
+        ("labels.json", "", json.dumps([{"image": name, "label": label} for name, label in PAIRS])),
         ("label.txt", "", "".join(f"{name}  {label} \n\n" for name, label in PAIRS)),
     ],
-    ids=["jsonl", "csv", "docTR", "indented", "spaced"],
+    ids=["jsonl", "csv", "docTR", "indented", "list", "spaced"],
 )
 def test_a_listing_is_read_by_its_name_or_its_folder(tmp_path, file, images, content):
     write_images(tmp_path / images)
@@ -69,6 +70,8 @@ def test_paddle_boxes_are_cut_out_and_illegible_ones_left(tmp_path):
     marked += [marked[0] | {"transcription": "###"}, marked[0] | {"difficult": True}]
     for file in ("Label.txt", "scans/Label.txt"):
         assert_has_the_lines(write(tmp_path / file, f"scans/none.png\t[]\nscans/p.png\t{json.dumps(marked)}\n"))
+    from_a_spreadsheet = json.dumps(marked).replace('"', '""')
+    assert_has_the_lines(write(tmp_path / "Label.txt", f'"scans/p.png"\t"{from_a_spreadsheet}"'))
 
 
 def write_parquet(file, images, labels=LABELS):
@@ -122,6 +125,8 @@ def test_parquet_shards_are_joined_but_splits_are_not(tmp_path):
             f"{NAMES[0]} a\n{NAMES[1]} b\n{NAMES[2]}\n",
             r"a.txt:3: 'line 2.png' is not an image's path, a space",
         ),
+        ("a.jsonl", json_lines([{"image": NAMES[0]}, {"image": NAMES[1], "text": "a"}]), r":1: .* has no label"),
+        ("a.json", "// mine\n{}", r"a.json:1: this is not valid JSON"),
         ("a.parquet", "not Parquet", r"a.parquet cannot be read as Parquet"),
         ("a.json", json.dumps({"images": [], "annotations": []}), r"looks like COCO's JSON.\njtrain reads .* ALTO"),
         ("a.json", json.dumps([{"annotations": []}]), r"looks like an export from Label Studio.\njtrain reads"),
@@ -138,6 +143,12 @@ def test_faults_and_unknown_formats_are_named(tmp_path, file, content, message):
     write_images(tmp_path)
     with pytest.raises(InputError, match=message):
         recipe_for(write(tmp_path / file, content)).training_data()
+
+
+@pytest.mark.parametrize("name", ["[1] a.png", "{a}.png", "<a>.png", "ARROW1.png", "GIF8.png", "PAR1.png"])
+def test_an_annotation_file_is_not_mistaken_for_another_format(tmp_path, name):
+    write_images(tmp_path, names := [name, *NAMES[1:]])
+    assert_has_the_lines(write(tmp_path / "a.txt", "\n".join(map("\t".join, zip(names, LABELS, strict=True)))))
 
 
 def test_an_archive_and_a_folder_of_several_splits_are_refused(tmp_path):

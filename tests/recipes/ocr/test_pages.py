@@ -4,7 +4,11 @@ import copy
 import dataclasses
 import io
 import json
+import os
+import re
+import subprocess
 import sys
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -210,3 +214,19 @@ def test_the_command_prints_plain_text_and_keeps_errors_out_of_it(tmp_path, caps
     assert main(["predict", "--pages", "latin_print", page, "absent.png", page, "--format=text"]) == 2
     printed = capsys.readouterr()
     assert printed.out.splitlines() == [*TEXTS, "", *TEXTS] and "absent.png cannot be read" in printed.err
+
+
+@pytest.mark.slow
+def test_the_guides_commands_run(tmp_path, monkeypatch):
+    guide = (Path(__file__).parents[3] / "docs/pages.md").read_text("utf-8")
+    first, second = re.findall(r"```sh\n(.*?)```", guide, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+    PAGE.save("scan.pdf", save_all=True, append_images=[PAGE], resolution=200)
+    subprocess.run(["sh", "-ec", first], check=True)
+    assert Path("scan.txt").read_text("utf-8").splitlines() == [*TEXTS, "", *TEXTS]
+    for file in Path("lines").rename("checked").glob("*.gt.txt"):
+        file.write_text(file.read_text("utf-8").replace("&", "+"), "utf-8")
+    shorter = "--config.steps=60 --config.data.rendered_lines=100 --config.data.valid=checked --workdir="
+    subprocess.run(["sh", "-ec", second.replace("--workdir=", shorter)], check=True)
+    assert labels("alto") == [text.replace("&", "+") for text in TEXTS] * 2

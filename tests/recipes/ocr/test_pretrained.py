@@ -8,6 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 import jtrain
+from jtrain.config.loading import resolve_config
 from jtrain.main import main
 from jtrain.recipes.ocr.evaluate import score_lines
 from jtrain.storage import pretrained
@@ -84,6 +85,15 @@ def test_the_length_of_fine_tuning_follows_the_data(tmp_path):
 
     assert 2 * steps(4) < steps(4000) and steps(4, steps=7) == 7
     assert recipe_for(None, "ocr_finetune").config.init_from == "latin_print"
+
+
+def test_rendered_lines_keep_the_readers_letters_in_the_labels_case_and_survive_a_resume(reader, tmp_path):
+    file = write_lines(tmp_path, ["TOTAL 12", "CASH Ж", "TAX Ω", "PAID Ю"])
+    config = resolve_config("ocr_finetune", {"data.train": file, "data.rendered_lines": 600})
+    first = config.create_recipe(None, reader._recipe.assets)
+    texts = first.training_data().texts
+    assert len({*"".join(texts)} & {*"ÀÉÔÜÑẾỮẶÇØĐỢ"}) > 6 and not any(map(str.islower, "".join(texts)))
+    assert config.create_recipe(first.assets).training_data().texts == texts
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ from jtrain.recipes.ocr.recipe import OcrRecipe
 from jtrain.storage.weights import as_variables, by_path
 from jtrain.training.job import Job
 from jtrain.training.steps import train_step
+from jtrain.reporting.report import render_galleries
 from tests.support import LABELS, TINY_OCR, assert_close, draw_line, recipe_for, rows, write_lines
 
 DECODINGS = [{}, {"decode.method": "attention"}, {"decode.beam": 3}, {"decode.method": "joint", "decode.beam": 3}]
@@ -246,7 +247,7 @@ def test_the_report_names_confusions_and_only_confident_disagreements_as_wrong_l
     source = recipe_for(ocr_run[1]).training_data()
 
     def output(text, probabilities):
-        tokens = np.array(source.vocabulary.encode(text))
+        tokens = np.array(source.tokenizer.encode(text))
         return {"tokens": tokens, "probabilities": np.array(probabilities), "lengths": len(text), "truncated": False}
 
     outputs = {2: output("cib", [1, 0.7, 1]), 4: output("bee", [1.0] * 3), 7: output("tei", [1.0] * 3)}
@@ -257,6 +258,14 @@ def test_the_report_names_confusions_and_only_confident_disagreements_as_wrong_l
         ("a", "i", "2")
     ]
     assert [row["Image"] for row in galleries["Labels that are probably wrong"]] == ["lines7.png"]
+    page = render_galleries("", draw_results(source, {1: output("<>&a", [1.0] * 4), 2: outputs[2]})).decode()
+    for marked in (
+        "&lt;<mark>b</mark>&gt;&amp;<",
+        "&lt;&gt;&amp;<mark>a</mark>",
+        "c<mark>a</mark>b",
+        "c<mark>i</mark>b",
+    ):
+        assert marked in page
 
 
 def test_prediction_streams(ocr_run):

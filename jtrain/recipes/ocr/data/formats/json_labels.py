@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard
 
 from jtrain.data.bad_rows import BadRow
-from jtrain.data.formats import text
+from jtrain.data.formats import tables, text
 from jtrain.data.image_loader import ImageLoader
 from jtrain.errors import BadInputError
 from jtrain.recipes.ocr.config import OcrDataConfig
@@ -27,15 +27,18 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_json_labels(file: str, lines: Sequence[str], data: OcrDataConfig, loader: ImageLoader) -> LineDataset:
-    """Read JSON Lines, or else one object that maps each image's name to its text."""
-    first = _parse(next(line for line in lines if line.strip()))
-    if isinstance(first, dict) and (file.lower().endswith(".jsonl") or sum(bool(x.strip()) for x in lines) > 1):
-        return _read_json_lines(file, lines, [*first], data, loader)
+    """Read JSON Lines, a list of such rows, or one object that maps each image's name to its text."""
+    rows = [*_numbered(lines)]
+    if file.lower().endswith(".jsonl") or (len(rows) > 1 and isinstance(_parse(rows[0][1]), dict)):
+        return _read_rows(file, [(number, _parse(row)) for number, row in rows], data, loader)
     labels = text.read_json(file)
-    if not (isinstance(labels, dict) and any(isinstance(label, str) for label in labels.values())):
+    listed = labels if isinstance(labels, list) else [labels]
+    names = {tables.column_name(name) for row in listed[:1] if isinstance(row, dict) for name in row}
+    path_names, text_names = ({*map(tables.column_name, x)} for x in wanted_columns(data).values())
+    if names & {"input", *path_names} and names & text_names:
+        return _read_rows(file, [(0, row) for row in listed], data, loader)
+    if not (isinstance(labels, dict) and any(os.path.splitext(x)[1] and _is_text(labels[x]) for x in labels)):
         raise unknown_format(file, f"{file} is not an object that maps each image's name to its text.")
-    if not any(os.path.splitext(name)[1] for name in labels):
-        return _read_json_lines(file, [json.dumps(labels)], [*labels], data, loader)
     folder = data.root or os.path.dirname(file)
     folders = [os.path.join(folder, "images"), folder]
     entries = [Entry(0, first_existing(name, folders), x) for name, x in labels.items() if _is_text(x)]
@@ -48,7 +51,7 @@ def read_paddle_boxes(file: str, lines: Sequence[str], data: OcrDataConfig, load
     folder, pages, bad_rows = data.root or os.path.dirname(file), [], []
     for number, row in _numbered(lines):
         path, _, written = row.partition("\t")
-        boxes = _parse(written)
+        boxes = _parse(text.unquote(written.strip()))
         if not (
             isinstance(boxes, list) and all(isinstance(x, dict) and _is_text(x.get("transcription")) for x in boxes)
         ):
@@ -60,30 +63,29 @@ def read_paddle_boxes(file: str, lines: Sequence[str], data: OcrDataConfig, load
             if box["transcription"] != _ILLEGIBLE and not box.get("difficult")
         ]
         # PPOCRLabel keeps this file among the images, and begins each path with their folder's name.
-        pages.append(MarkedPage(file, first_existing(path.strip(), [folder, os.path.join(folder, "..")]), marked))
+        pages.append(
+            MarkedPage(file, first_existing(text.unquote(path.strip()), [folder, os.path.join(folder, "..")]), marked)
+        )
     return CutLines(file, pages, bad_rows, loader)
 
 
-def _read_json_lines(
-    file: str, lines: Sequence[str], fields: Sequence[str], data: OcrDataConfig, loader: ImageLoader
-) -> LineDataset:
-    rows, bad_rows = dict[int, dict[str, Any]](), []
-    for number, line in _numbered(lines):
-        if isinstance(row := _parse(line), dict):
-            rows[number] = row
-        else:
-            bad_rows.append(BadRow(file, number, f"{line[:80]!r} is not a JSON object"))
+def _read_rows(file: str, parsed: Sequence[tuple[int, Any]], data: OcrDataConfig, loader: ImageLoader) -> LineDataset:
+    """Read objects that each have a path and a text. Those of `jtrain predict` may have a page and a polygon too."""
+    rows = [(number, row) for number, row in parsed if isinstance(row, dict)]
+    bad_rows = [BadRow(file, number, "it is not a JSON object") for number, row in parsed if not isinstance(row, dict)]
+    fields = [*dict.fromkeys(name for _, row in rows for name in row)]
     wanted, folders = wanted_columns(data), [data.root or os.path.dirname(file)]
     if is_predicted := "input" in fields and not data.path_column:
-        if failed := [number for number, row in rows.items() if "error" in row and "text" not in row]:
-            logger.warning("%d rows of %s have an error and no text, and are left out.", len(failed), file)
-        rows = {number: row for number, row in rows.items() if "text" in row or "error" not in row}
-        # Its paths are as they were typed, in the directory where it ran.
-        fields, folders = [*next(iter(rows.values()), ["text"])], [*folders, ""]
+        if failed := sum("error" in row and "text" not in row for _, row in rows):
+            logger.warning("%d rows of %s have an error and no text, and are left out.", failed, file)
+        rows = [(number, row) for number, row in rows if "text" in row or "error" not in row]
+        folders.append("")  # Its paths are as they were typed, in the directory where it ran.
+    if not rows:
+        return ListedLines(file, [], bad_rows, data.root, loader)
     path_field = "input" if is_predicted else choose_column(file, fields, "path_column", wanted["path_column"])
     text_field = choose_column(file, fields, "text_column", wanted["text_column"])
     entries, pages = [], collections.defaultdict[tuple[str, int | None], list[Line]](list)
-    for number, row in rows.items():
+    for number, row in rows:
         written, label, page = row.get(path_field), row.get(text_field), row.get("page") if is_predicted else None
         written = row.get("image", written) if is_predicted else written
         if not (_is_text(written) and written and "\0" not in written):

@@ -17,7 +17,7 @@ from jtrain.recipes.ocr.data.formats.records import LMDB_FILE, LmdbRecords, Reco
 _LISTINGS = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "labels.json", "label.txt", "lines.txt")
 _SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|test(?:ing)?|val(?:id|idation)?|dev)(?![a-z])", re.IGNORECASE)
 _JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*["\[\]{])')  # A path may begin with a bracket too, but not with these.
-_PADDLE_ROW = re.compile(r'[^\t]+\t\s*\[\s*\{.*"(?:transcription|points)"')
+_PADDLE_ROW = re.compile(r'[^\t]+\t\s*"?\[\s*\{.*\b(?:transcription|points)["\']')
 
 
 def open_lines(path: str, data: OcrDataConfig, loader: ImageLoader) -> LineDataset:
@@ -68,7 +68,8 @@ def _open_file(file: str, data: OcrDataConfig, loader: ImageLoader) -> LineDatas
         return _open_xml(file, [file], data, loader)
     unknown.refuse_binary(file)
     lines = text.read_lines(file)
-    if _JSON_START.match("".join(lines[:20])):
+    is_named_json = file.lower().endswith((".json", ".jsonl")) and b"\t" not in start.partition(b"\n")[0]
+    if is_named_json or _JSON_START.match("".join(lines[:20])):
         from jtrain.recipes.ocr.data.formats.json_labels import read_json_labels
 
         return read_json_labels(file, lines, data, loader)

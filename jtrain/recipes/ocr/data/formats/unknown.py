@@ -17,10 +17,10 @@ _UNPACK, _TRANSCRIBE = (
 )
 _BINARY = {
     rb"%PDF-": f"a PDF, which has no labels. {_TRANSCRIBE}",
-    rb"\x89PNG|\xff\xd8\xff|II\*\0|MM\0\*|GIF8": f"an image, which has no labels. {_TRANSCRIBE}",
+    rb"\x89PNG|\xff\xd8\xff|II\*\0|MM\0\*|GIF8[79]a": f"an image, which has no labels. {_TRANSCRIBE}",
     rb"PK\x03\x04.*(?:\[Content_Types\]|mimetype|xl/|docProps/)|\xd0\xcf\x11\xe0": "an office file. Save it as CSV",
-    rb"PK\x03\x04|\xfd7zXZ|7z\xbc\xaf|Rar!|.{257}ustar": f"an archive. {_UNPACK}",
-    rb"ARROW1|\xff\xff\xff\xff": "an Arrow file. Save it as Parquet",
+    rb"PK\x03\x04|\xfd7zXZ|7z\xbc\xaf|Rar!\x1a|.{257}ustar(?:\0|  \0)": f"an archive. {_UNPACK}",
+    rb"ARROW1\0|\xff\xff\xff\xff": "an Arrow file. Save it as Parquet",
     rb"\x89HDF": "an HDF5 file",
 }
 _TEXT = {
