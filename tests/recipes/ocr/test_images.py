@@ -110,7 +110,7 @@ def test_pages_are_told_from_lines():
 def test_a_page_is_read_with_a_warning(ocr_run, messages):
     rows = jtrain.load(ocr_run[0]).predict([page(), draw_line("cab"), page()])
     assert ["warning" in row for row in rows] == [True, False, True] and all("text" in row for row in rows)
-    assert messages.text.count("cut pages into lines") == 1
+    assert messages.text.count("Pass --pages") == 1
 
 
 def test_a_page_among_the_training_lines_is_named(tmp_path, messages):

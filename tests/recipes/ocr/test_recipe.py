@@ -18,10 +18,10 @@ from jtrain.recipes.ocr.evaluate import score_lines
 from jtrain.recipes.ocr.figures import draw_results, find_confusions
 from jtrain.recipes.ocr.losses import decoder_inputs
 from jtrain.recipes.ocr.recipe import OcrRecipe
+from jtrain.reporting.report import render_galleries
 from jtrain.storage.weights import as_variables, by_path
 from jtrain.training.job import Job
 from jtrain.training.steps import train_step
-from jtrain.reporting.report import render_galleries
 from tests.support import LABELS, TINY_OCR, assert_close, draw_line, recipe_for, rows, write_lines
 
 DECODINGS = [{}, {"decode.method": "attention"}, {"decode.beam": 3}, {"decode.method": "joint", "decode.beam": 3}]
