@@ -150,6 +150,15 @@ def test_what_lies_outside_the_polygon_becomes_paper():
     assert shades.tolist() == [50, 180] and counts[0] == 600
 
 
+@pytest.mark.parametrize(("ink_shade", "paper"), [(20, 200), (230, 40)])
+def test_a_tight_ragged_outline_of_bold_type_is_neither_filled_with_ink_nor_tilted(ink_shade, paper):
+    page = np.full((80, 300), paper, np.uint8)
+    page[30:34, 20:280], page[22:46, 110:190] = ink_shade, ink_shade
+    upper = [[19, 29], [109, 29], [109, 21], [190, 21], [190, 29], [280, 29]]
+    polygon = np.array([*upper, [280, 34], [190, 34], [190, 46], [109, 46], [109, 34], [19, 34]], float)
+    assert np.array_equal(cutting.cut_line(page, Line("l", polygon)), page[19:49, 17:283])
+
+
 @pytest.mark.parametrize("step", [1, -1], ids=["forwards", "backwards"])
 def test_a_bent_line_is_levelled_along_its_baseline_and_stays_upright(step):
     path = np.array([[20, 90], [200, 50], [380, 70]], float)

@@ -14,6 +14,8 @@ Page = UInt8[np.ndarray, "h w *channels"]
 
 _MAX_SIDE = 32_000  # OpenCV's `remap` counts in 16 bits.
 _MARGIN = 2
+_RIM = 3
+"""The paper's shade is taken from so many pixels on each side of the outline."""
 _STEEPEST_GUESS = np.tan(np.radians(30))
 
 
@@ -41,14 +43,14 @@ def cut_line(page: Page, line: Line) -> Image.Image:
     if not len(polygon) or cv2.contourArea(cv2.convexHull(polygon.clip(0, corner).astype(np.float32))) < 4:
         raise BadInputError("has a polygon with no area on the page")
     polygon = polygon.clip(0, corner)
-    origin, end = np.floor(polygon.min(0)).astype(int), np.ceil(polygon.max(0)).astype(int) + 1
+    origin, end = (polygon.min(0) - _RIM).clip(0).astype(int), (polygon.max(0) + _RIM + 1).astype(int)
     patch = page[origin[1] : end[1], origin[0] : end[0]].copy()
     if np.hypot(*patch.shape[:2]) > _MAX_SIDE:
         raise BadInputError(f"is more than {_MAX_SIDE:,} pixels long")
-    is_inside = cv2.fillPoly(np.zeros(patch.shape[:2], np.uint8), [np.rint(polygon - origin).astype(np.int32)], (1,))
-    # Paper covers more of a line than ink does, so the median is its shade.
-    paper = np.median(patch[is_inside > 0], axis=0).round()
-    patch[is_inside == 0] = paper
+    outline, blank = [np.rint(polygon - origin).astype(np.int32)], np.zeros(patch.shape[:2], np.uint8)
+    # A tight polygon may hold more ink than paper, but its outline runs over paper.
+    paper = np.median(patch[cv2.polylines(blank.copy(), outline, True, (1,), 2 * _RIM) > 0], axis=0).round()
+    patch[cv2.fillPoly(blank, outline, (1,)) == 0] = paper
     baseline = None if line.baseline is None else line.baseline.clip(0, corner) - origin
     xs, ys = _sample_points(polygon - origin, baseline)
     level = cv2.remap(patch, xs, ys, cv2.INTER_CUBIC, borderValue=np.resize(paper, 3).tolist())
@@ -81,8 +83,9 @@ def _sample_points(polygon: Points, baseline: Points | None) -> Float[np.ndarray
 
 
 def _long_side(polygon: Points) -> Float[np.ndarray, " 2"]:
-    """Guess the direction of a line that has no baseline. A short or steep one is left as it stands."""
+    """Guess the direction of a line that has no baseline. A steep one is left as it stands."""
     corners = cv2.boxPoints(cv2.minAreaRect(polygon.astype(np.float32)))
     short, long = sorted(np.diff(corners[:3], axis=0), key=lambda side: np.hypot(*side))
-    is_elongated = len(polygon) == 4 or np.hypot(*long) > 4 * np.hypot(*short)
-    return long if is_elongated and abs(long[1]) < _STEEPEST_GUESS * abs(long[0]) else np.array([1.0, 0.0])
+    # A ragged outline fits a tilted rectangle a little better by chance.
+    is_clear = len(polygon) == 4 or np.hypot(*long) * np.hypot(*short) < 0.88 * np.ptp(polygon, axis=0).prod()
+    return long if is_clear and abs(long[1]) < _STEEPEST_GUESS * abs(long[0]) else np.array([1.0, 0.0])
