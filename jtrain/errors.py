@@ -19,6 +19,8 @@ EXTRAS = {
     "pages": ["rapidocr>=3.10,<3.11", "onnxruntime", "pypdfium2>=5"],
     "kaldi": ["kaldi_native_io"],
     "spice": ["pycocoevalcap"],
+    "wandb": ["wandb>=0.19.10"],
+    "mlflow": ["mlflow-skinny>=3", "sqlalchemy", "alembic"],
 }
 """The extras of pyproject.toml. Messages name the packages, since jtrain itself may not be on a package index."""
 

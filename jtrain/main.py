@@ -133,6 +133,10 @@ def _parser() -> argparse.ArgumentParser:
     compare = commands.add_parser("compare", help=summary, description=summary, allow_abbrev=False)
     compare.set_defaults(command=_compare)
     compare.add_argument("runs", metavar="RUN", nargs="+")
+    compare.epilog = (
+        "With --split or any --config.KEY=VALUE, such as --config.data.valid=DATA, each run is scored anew."
+    )
+    compare.add_argument("--split", choices=("valid", "test"), help="the data to score; default: the logged scores")
     compare.add_argument("--metric", help="the validation metric to draw; default: the first run's checkpoint.metric")
     compare.add_argument("--chart", metavar="FILE", default="compare.png", help="a PNG file; default: compare.png")
     for package in pkgutil.iter_modules(jtrain.recipes.__path__):
@@ -245,28 +249,31 @@ def _show(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 
 
 def _list(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    _refuse_overrides("list", overrides)
+    if overrides:
+        raise InputError(f"list takes no config keys. Leave --config.{next(iter(overrides))} out.")
     configs = shipped_configs()
     for name, file in configs.items():
         print_result(name.ljust(max(map(len, configs)) + 2) + describe_config(file).splitlines()[0])
 
 
 def _compare(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    _refuse_overrides("compare", overrides)
     if not options.chart.lower().endswith(".png"):
         raise InputError(f"--chart is {options.chart}, but must end in .png.")
-    from jtrain.commands.compare import draw_chart, read_run, tabulate
+    from jtrain.commands.compare import draw_chart, read_run, score_run, tabulate
     from jtrain.storage.run_folder import RunFolder
 
-    runs = [*map(read_run, options.runs)]
-    chart, (folder, name) = draw_chart(runs, options.metric), os.path.split(options.chart)
+    if overrides or options.split:
+        split: Any = options.split or (
+            "test" if "data.test" in overrides and "data.valid" not in overrides else "valid"
+        )
+        runs = [score_run(name, overrides, split) for name in options.runs]
+    else:
+        runs = [*map(read_run, options.runs)]
+    trained = [run for run in runs if run.rows]
+    chart, (folder, name) = trained and draw_chart(trained, options.metric), os.path.split(options.chart)
     print_result(tabulate(runs))
-    print(f"Chart: {RunFolder(folder or '.').write(name, chart)}", file=sys.stderr)
-
-
-def _refuse_overrides(command: str, overrides: dict[str, Any]) -> None:
-    if overrides:
-        raise InputError(f"{command} takes no config keys. Leave --config.{next(iter(overrides))} out.")
+    if chart:
+        print(f"Chart: {RunFolder(folder or '.').write(name, chart)}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ os.environ.setdefault("XLA_FLAGS", FLAGS)
 os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
 os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 # Tracing makes millions of objects that live on, and each full collection would walk them all.
 gc.set_threshold(100_000, 20, 100)

@@ -8,8 +8,10 @@ import shutil
 import sys
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from PIL import Image
 from sklearn.datasets import load_digits
 
@@ -21,6 +23,7 @@ from tests.toy import Toy
 
 PAGE = (Path(__file__).parents[1] / "docs/own-recipe.md").read_text("utf-8")
 CODE, COMMANDS = (re.search(rf"```{kind}\n(.*?)```", PAGE, re.DOTALL)[1] for kind in ("python", "sh"))
+NNX = re.search(r"```python\n(from flax import nnx.*?)```", PAGE, re.DOTALL)[1]
 NUMBERS = itertools.count()
 
 
@@ -51,6 +54,47 @@ def test_the_pages_commands_work_and_the_run_keeps_the_cores_promises(capsys):
     assert_close(
         latest_weights("two"), jtrain.train(jtrain.get_config("digits.py", {"steps": 5}), "one").weights(), 1e-3
     )
+
+
+def test_the_nnx_version_learns_keeps_its_statistics_and_resumes_exactly():
+    exec(CODE + NNX, names := {"__name__": "notebook"})
+    config = jtrain.default_config(names["NnxDigits"])
+    config.update(steps=300, eval_every=150)
+    config.optimizer.learning_rate = 0.01
+    run = jtrain.train(config, "whole")
+    assert run.evaluate()["accuracy"] > 0.88 and run.weights()["batch_stats/norm/mean"].all()
+    assert {path.split("/")[0] for path in run.weights()} == {"params", "batch_stats"}
+
+    shutil.rmtree(shutil.copytree("whole", "resumed") + "/checkpoints/300")
+    jtrain.train(config, "resumed")
+    assert_same_bits(latest_weights("resumed"), latest_weights("whole"))
+
+
+def test_an_nnx_model_draws_new_numbers_at_each_step_and_in_each_stream():
+    class Count(nnx.Variable):
+        pass
+
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.layers = nnx.List([nnx.Dropout(0.5, rngs=rngs) for _ in range(2)])
+            self.weight, self.calls = nnx.Param(jnp.ones(4000)), Count(jnp.int32(0))
+
+    class Dropping(Toy):
+        def build_model(self):
+            return Model(nnx.Rngs(0))
+
+        def init(self, key):
+            return nnx.state(self.build_model())
+
+        def loss(self, state, batch, step):
+            model = nnx.merge(nnx.graphdef(self.model), state)
+            model.calls[...] += 1
+            kept = (model.layers[1](model.layers[0](model.weight[...])) > 0) @ model.weight[...]
+            return {"loss": jtrain.Term(kept, 1.0)}, nnx.state(model, Count)
+
+    weights = jtrain.train(toy(recipe=Dropping, steps=2, toy__validate=False), "run").weights()
+    # A weight stays as it was only if one of two layers has dropped it in each of two steps.
+    assert (weights["params/weight"] == 1).mean() == pytest.approx(0.75**2, abs=0.03) and weights["state/calls"] == 2
 
 
 def test_the_page_uses_only_what_jtrain_exports():

@@ -3,7 +3,7 @@
 import io
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from matplotlib.figure import Figure
 
@@ -36,7 +36,7 @@ def read_run(name: str) -> RunSummary:
     """Read the config and the metrics of the run in the folder `name`."""
     record = (folder := RunFolder.for_reading(name)).read_record()
     if not (rows := read_rows(folder)):
-        raise InputError(f"{name} has no metrics. Name a run that has been trained, not an export.")
+        raise InputError(f"{name} has no metrics. To score an export, add --config.data.valid=DATA.")
     config = resolve_config(record.config)
     criterion = config.criterion("checkpoint", config.create_recipe(record.assets))
     evaluations = {row["step"]: row for row in rows if row["split"] == "valid"}
@@ -49,6 +49,18 @@ def read_run(name: str) -> RunSummary:
     return RunSummary(name, config.values, rows, best, (fingerprint, best.get("count"), repr(paths)))
 
 
+def score_run(name: str, overrides: Mapping[str, Any], split: Literal["valid", "test"]) -> RunSummary:
+    """Score the best checkpoint of a run, or an export, on the data that its config and the `overrides` name."""
+    from jtrain.evaluation.run import load
+
+    logger.info("Scoring %s.", name)
+    run = load(name, overrides=overrides)
+    best = ({} if run.step is None else {"step": run.step}) | run.evaluate(split=split)
+    config = resolve_config(run.config)
+    scored_on = config.values[f"data.{split}"] or (config.training_paths, config.values["recipe"])
+    return RunSummary(name, config.values, run.history, best, (repr(scored_on), best["count"]))
+
+
 def _label_data(runs: Sequence[RunSummary]) -> list[str]:
     """Number the runs' validation sets, and warn, if they differ. Otherwise return nothing."""
     kinds = list(dict.fromkeys(run.scored_on for run in runs if run.best))
@@ -56,7 +68,7 @@ def _label_data(runs: Sequence[RunSummary]) -> list[str]:
         return []
     logger.warning(
         "These runs were scored on different data, so their metrics cannot be compared. (Runs of different format "
-        "versions always seem so.) Score them on one set with: jtrain eval RUN --config.data.valid=DATA"
+        "versions always seem so.) To score them on one set, add --config.data.valid=DATA"
     )
     return [f"set {kinds.index(run.scored_on) + 1}" if run.best else "" for run in runs]
 
@@ -64,7 +76,8 @@ def _label_data(runs: Sequence[RunSummary]) -> list[str]:
 def tabulate(runs: Sequence[RunSummary]) -> str:
     """Return Markdown with a column for each run. A key is listed if the runs that have it disagree."""
     metrics = dict.fromkeys(name for run in runs for name in run.best if name != "split" and not is_detail(name))
-    lines = [["", *(run.name for run in runs)], ["last step", *(format_number(run.rows[-1]["step"]) for run in runs)]]
+    last_steps = [format_number(run.rows[-1]["step"]) if run.rows else "" for run in runs]
+    lines = [["", *(run.name for run in runs)], ["last step", *last_steps]]
     if labels := _label_data(runs):
         lines.append(["scored on different data", *labels])
     for name in metrics:

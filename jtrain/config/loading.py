@@ -16,10 +16,10 @@ from jtrain.config.files import find_config, find_run, shipped_configs
 from jtrain.config.recipe_keys import recipe_keys
 from jtrain.config.resolved import ResolvedConfig
 from jtrain.config.yaml_files import translate_yaml
-from jtrain.contract.registry import find_recipe
+from jtrain.contract.registry import find_recipe, name_recipe
 from jtrain.data.formats import hub, records
 from jtrain.errors import InputError, nearest
-from jtrain.schema.keys import Role, flatten
+from jtrain.schema.keys import ARGUMENTS, Role, flatten
 from jtrain.schema.types import as_json, base_types, check_value
 from jtrain.storage import pretrained
 from jtrain.storage.run_folder import RunFolder
@@ -29,11 +29,11 @@ ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
 BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
-def default_config(recipe: str) -> ConfigDict:
+def default_config(recipe: str | type) -> ConfigDict:
     """Return a config with every key at its default, for a config file to change.
 
     Args:
-        recipe: A built-in recipe's name, such as "ocr", or the import path of your own, as "package.module:Class".
+        recipe: A built-in recipe's name, such as "ocr". Or your own: its class, or its path as "package.module:Class".
 
     Example:
         def get_config():
@@ -41,7 +41,7 @@ def default_config(recipe: str) -> ConfigDict:
             config.steps = 5000
             return config
     """
-    keys = recipe_keys(recipe)
+    keys = recipe_keys(recipe := name_recipe(recipe))
     defaults = {name: as_json(key.default) for name, key in keys.items()}
     return ResolvedConfig(keys, defaults | {"recipe": recipe}).to_config_dict()
 
@@ -71,16 +71,20 @@ def resolve_config(config: ConfigLike | ResolvedConfig, overrides: Mapping[str, 
     if isinstance(config, str | os.PathLike):
         config = _read_config(os.fspath(config), overrides)
     given = dict(config.values) if isinstance(config, ResolvedConfig) else flatten(config)
-    if not isinstance(recipe := overrides.get("recipe", given.get("recipe")), str):
+    if not isinstance(recipe := name_recipe(overrides.get("recipe", given.get("recipe"))), str):
         raise InputError("The config names no recipe. Begin it with jtrain.default_config(RECIPE).")
     keys = recipe_keys(recipe)
+    arguments = {name: overrides.pop(name) for name in [*overrides] if name.startswith(f"{ARGUMENTS}.")}
     for name in given | overrides:
         if name not in keys:
             raise InputError(f"The config has no key {name}. The nearest is {_nearest_key(name, keys)}.")
     overrides = {name: _parse(value, base_types(keys[name].hint)) for name, value in overrides.items()}
     if overrides.get("steps") is not None or overrides.get("epochs") is not None:
         overrides = {"steps": None, "epochs": None} | overrides
-    given |= overrides
+    given |= overrides | {"recipe": None}
+    for name, value in arguments.items():
+        earlier = check_value(ARGUMENTS, as_json(given.get(ARGUMENTS)), keys[ARGUMENTS].hint) or {}
+        given[ARGUMENTS] = earlier | {name.removeprefix(f"{ARGUMENTS}."): _parse_untyped(value)}
     values = {}
     for name, key in keys.items():
         value, is_path = as_json(given.get(name, key.default)), Role.PATH in key.role
@@ -90,7 +94,7 @@ def resolve_config(config: ConfigLike | ResolvedConfig, overrides: Mapping[str, 
         is_on_hub = name == "init_from" and hub.is_repo_id(value) and find_recipe(recipe).starts_from_backbones
         is_start = (name == "init_from" or Role.WARM_START in key.role) and not pretrained.is_named(value)
         values[name] = _absolute(value) if is_path or (is_start and not is_on_hub) else value
-    return ResolvedConfig(keys, values)
+    return ResolvedConfig(keys, values | {"recipe": recipe})
 
 
 def _read_config(name: str, overrides: Mapping[str, Any]) -> ConfigDict | Mapping[str, Any]:
@@ -126,6 +130,11 @@ def _parse(value: Any, allowed: set[Any]) -> Any:
         with contextlib.suppress(ValueError, SyntaxError):
             return ast.literal_eval(value)
     return value
+
+
+def _parse_untyped(value: Any) -> Any:
+    """Read a value from the command line as Python would. As text, `false` would count as true."""
+    return _parse({"true": True, "false": False}.get(value, value) if isinstance(value, str) else value, set())
 
 
 def _nearest_key(name: str, known: Iterable[str]) -> str:

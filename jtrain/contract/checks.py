@@ -1,20 +1,25 @@
 """Checks on what a recipe returns. A mistake is reported by the method's name, with what it should return."""
 
 import contextlib
+import functools
 import linecache
 import traceback
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jtrain.contract import nnx_state
 from jtrain.contract.recipe import Batch, Recipe, Step, Variables
 from jtrain.contract.terms import Term, Terms
 from jtrain.data.source import Source
 from jtrain.errors import InputError, TrainingError
+
+if TYPE_CHECKING:
+    import optax
 
 
 @contextlib.contextmanager
@@ -39,10 +44,11 @@ def reporting_user_errors(recipe: type[Recipe]) -> Iterator[None]:
 
 def check_sources(recipe: Recipe, training: Any, validation: Any) -> None:
     """Check what `training_data` and `validation_data` have returned."""
+    hint = ". jtrain.Source.of(dataset) makes one of anything with a length and an index"
     if not isinstance(training, Source):
-        _refuse(recipe, "training_data", f"must return a jtrain.Source, not {type(training).__name__}")
+        _refuse(recipe, "training_data", f"must return a jtrain.Source, not {type(training).__name__}{hint}")
     if not (isinstance(validation, Mapping) and all(isinstance(source, Source) for source in validation.values())):
-        _refuse(recipe, "validation_data", 'must return a jtrain.Source for each name, as in {"valid": source}')
+        _refuse(recipe, "validation_data", 'must return a jtrain.Source for each name, as in {"valid": source}' + hint)
 
 
 def checked_test_source(recipe: Recipe, copy: Recipe) -> Source:
@@ -72,18 +78,38 @@ def init_key(seed: Any) -> PRNGKeyArray:
 def variable_shapes(recipe: Recipe) -> Variables:
     """Return the shapes of the variables that `recipe.init` makes, without computing them."""
     _ = recipe.assets  # Fitting them may run JAX programs, which must not be traced along with `init`.
-    shapes: Any = jax.eval_shape(recipe.init, init_key(0))
-    if "params" not in (shapes if isinstance(shapes, Mapping) else ()):
-        _refuse(recipe, "init", "must return all that the model's own init does, with `params` at the top")
-    return shapes
+    _ = recipe.model  # An NNX model holds arrays, which must not be traced either.
+    return jax.eval_shape(functools.partial(checked_init, recipe), np.uint32(0))
+
+
+def checked_init(recipe: Recipe, seed: Any) -> Variables:
+    """Call `recipe.init`, and return its variables as collections."""
+    variables = nnx_state.to_collections(recipe.init(init_key(seed)))
+    if "params" not in (variables if isinstance(variables, Mapping) else ()):
+        wanted = "all that the model's own init does, with `params` at the top, or else nnx.state(model)"
+        _refuse(recipe, "init", f"must return {wanted}")
+    return variables
+
+
+def checked_optimizer(recipe: Recipe, schedule: "optax.Schedule") -> "optax.GradientTransformation | None":
+    """Call `recipe.build_optimizer`, and check what it returns."""
+    rule = recipe.build_optimizer(schedule)
+    if rule is not None and not (hasattr(rule, "init") and hasattr(rule, "update")):
+        _refuse(recipe, "build_optimizer", "must return an Optax transformation, as in optax.adam(schedule)")
+    return rule
+
+
+def checked_refresh(recipe: Recipe, variables: Variables, batch: Batch) -> Variables:
+    """Call `recipe.refresh`, and return the collections that it has changed."""
+    return nnx_state.changed_collections(recipe.refresh(nnx_state.for_recipe(recipe, variables), batch), variables)
 
 
 def checked_loss(recipe: Recipe, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
     """Call `recipe.loss`, and check what it returns."""
-    result: Any = recipe.loss(variables, batch, step)
+    result: Any = recipe.loss(nnx_state.for_recipe(recipe, variables, step.key), batch, step)
     if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(part, Mapping) for part in result)):
         _refuse(recipe, "loss", 'must return its terms and the changed collections, as in {"loss": term}, {}')
-    terms, changed = result
+    terms, changed = result[0], nnx_state.changed_collections(result[1], variables)
     for name, term in terms.items():
         if not isinstance(term, Term) or jnp.ndim(term.total) or jnp.ndim(term.count):
             _refuse(recipe, "loss", f"must give {name!r} as one sum and one count. Use jtrain.Term.of(values, mask)")
@@ -98,7 +124,7 @@ def checked_loss(recipe: Recipe, variables: Variables, batch: Batch, step: Step)
 
 def checked_infer(recipe: Recipe, variables: Variables, batch: Batch) -> dict[str, jax.Array]:
     """Call `recipe.infer`, and check what it returns."""
-    outputs = recipe.infer(variables, batch)
+    outputs = recipe.infer(nnx_state.for_recipe(recipe, variables), batch)
     if not isinstance(outputs, Mapping):
         _refuse(recipe, "infer", 'must return arrays by name, as in {"logits": logits}')
     for name, array in outputs.items():

@@ -52,6 +52,11 @@ class DatasetRecipe(Recipe[SourceT], Generic[ConfigT, DatasetT, SourceT]):
     def make_source(self, split: Split[DatasetT]) -> SourceT:
         """Turn a split into padded examples. Only the split named `train` is augmented."""
 
+    @property
+    def has_demo_test(self) -> bool:
+        """Whether `demo_dataset` can make a test set, for a run that is trained on demo data."""
+        return False
+
     def training_diagnostics(self) -> Mapping[str, SourceT]:
         """Return further sets that training scores and `eval` does not, such as a sample of the training data."""
         return {}

@@ -4,9 +4,8 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
-import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int, PRNGKeyArray
@@ -19,6 +18,9 @@ from jtrain.errors import InputError
 from jtrain.reporting.pictures import Gallery, Picture
 from jtrain.storage.run_folder import RunFolder
 from jtrain.storage.weights import Variables, Weights
+
+if TYPE_CHECKING:
+    import optax
 
 Batch = dict[str, Array]
 """Stacked examples. The core adds `mask`, which is false on padded rows.
@@ -111,12 +113,15 @@ class Recipe(abc.ABC, Generic[SourceT]):
         """Return the validation sets by name. A metric that an earlier set has too is logged as `NAME/metric`."""
 
     @abc.abstractmethod
-    def build_model(self) -> nn.Module:
-        """Return the Flax model. Other methods use it as `self.model`."""
+    def build_model(self) -> Any:
+        """Return the Flax model, linen or NNX. Other methods use it as `self.model`."""
 
     @abc.abstractmethod
     def init(self, key: PRNGKeyArray) -> Variables:
-        """Return the model's initial variables, from the config and the assets alone."""
+        """Return the model's initial variables, from the config and the assets alone.
+
+        If they are an `nnx.State`, the other methods get one too, and may return one as the changed collections.
+        """
 
     @abc.abstractmethod
     def loss(self, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
@@ -209,6 +214,16 @@ class Recipe(abc.ABC, Generic[SourceT]):
         """Return those of the parameters' paths, below `params/`, that must not be trained."""
         return ()
 
+    # Optional: the update rule.
+
+    def build_optimizer(self, schedule: "optax.Schedule") -> "optax.GradientTransformation | None":
+        """Return a whole Optax transformation to use instead of `optimizer.name`, with its own rate and weight decay.
+
+        `schedule` is the config's learning rate. The core still freezes, clips, accumulates and saves. This is called
+        once for each parameter group, and while the step is traced, so it must be pure.
+        """
+        return None
+
     # Optional: training in rounds.
 
     def rounds(self) -> Rounds | None:
@@ -266,5 +281,5 @@ class Recipe(abc.ABC, Generic[SourceT]):
         return self.fit_assets(self._inherited) if self._assets is None else self._assets
 
     @functools.cached_property
-    def model(self) -> nn.Module:
+    def model(self) -> Any:
         return self.build_model()

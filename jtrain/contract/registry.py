@@ -2,7 +2,8 @@
 
 import importlib
 import pkgutil
-from typing import TYPE_CHECKING
+import sys
+from typing import TYPE_CHECKING, Any
 
 from jtrain.errors import InputError, import_named, nearest
 from jtrain.schema.core import Config
@@ -11,6 +12,25 @@ if TYPE_CHECKING:
     from jtrain.contract.recipe import Recipe
 
 _BUILT_IN = "jtrain.recipes"
+_given_classes: dict[str, type | None] = {}
+
+
+class _ClassName(str):
+    """A recipe's import path that also holds its class, since one defined in a function cannot be imported."""
+
+    recipe: type
+
+
+def name_recipe(recipe: Any) -> Any:
+    """Return the name under which a config holds a recipe that was given as a class. Anything else is unchanged."""
+    if not isinstance(recipe, type):
+        return recipe
+    name = _ClassName(f"{recipe.__module__}:{recipe.__qualname__}")
+    name.recipe = recipe
+    # A run's config.json has only the name, so a class that is not found under it is remembered.
+    is_found = getattr(sys.modules.get(recipe.__module__), recipe.__qualname__, None) is recipe
+    _given_classes[name] = None if is_found else recipe
+    return name
 
 
 def built_in_recipes() -> list[str]:
@@ -32,9 +52,21 @@ def find_recipe(name: str) -> "type[Recipe]":
         raise InputError(f"There is no recipe {name!r}. The nearest is {nearest(name, built_in)!r}.")
     from jtrain.contract.recipe import Recipe
 
-    found = import_named("recipe", name)
+    found = name.recipe if isinstance(name, _ClassName) else _given_classes.get(name) or _import_recipe(name)
     if not (isinstance(found, type) and issubclass(found, Recipe)):
         raise InputError(f"{name} is not a subclass of jtrain.Recipe.")
     if missing := sorted(found.__abstractmethods__):
         raise InputError(f"{name} lacks {', '.join(missing)}, which every recipe must define.")
     return found
+
+
+def _import_recipe(name: str) -> Any:
+    try:
+        return import_named("recipe", name)
+    except InputError:
+        if not (name.startswith("__main__:") or "<locals>" in name):
+            raise
+    raise InputError(
+        f"The recipe {name} was defined in a notebook, a script or a function, and is not defined here. Define it "
+        'again and pass overrides={"recipe": CLASS}, or move it to a module and pass --config.recipe=MODULE:CLASS.'
+    )

@@ -1,6 +1,8 @@
 """What the training loop needs from a recipe's data."""
 
 import abc
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -20,6 +22,27 @@ class Source(abc.ABC):
             def example(self, index, rng):
                 return {"x": np.float32(index), "y": np.float32(index**2)}
     """
+
+    @staticmethod
+    def of(
+        dataset: Any,
+        transform: Callable[[Any, np.random.Generator | None], Mapping[str, Any]] | None = None,
+        *,
+        buckets: Sequence[int] | Int[np.ndarray, " n"] | None = None,
+    ) -> "Source":
+        """Make a source of anything with a length and an index, such as a Grain, TFDS or Hugging Face data set.
+
+        Args:
+            dataset: Its items must be dicts of numbers, arrays or images, unless `transform` makes them so.
+            transform: Takes an item and the `rng` of `example`, and returns the example.
+            buckets: Each example's bucket number, if their shapes differ.
+
+        Example:
+            jtrain.Source.of(dataset, lambda row, rng: {"x": np.float32(row["image"]) / 255, "y": row["label"]})
+        """
+        from jtrain.data.adapter import DatasetAdapter
+
+        return DatasetAdapter(dataset, transform, buckets)
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

@@ -63,6 +63,19 @@ class Run:
         self.step = step
         self._config_lock = threading.Lock()
 
+    @property
+    def history(self) -> list[Row]:
+        """The rows of the run's metrics.jsonl. An export has none."""
+        from jtrain.reporting.logs import read_rows  # Predicting need not import TensorBoard.
+
+        return read_rows(self._recipe.folder) if self._recipe.folder else []
+
+    def _repr_html_(self) -> str:
+        """Show the scores and the curves in a notebook."""
+        from jtrain.reporting.report import render_cell
+
+        return render_cell(str(self._recipe.folder), self.history, self.step)
+
     def predict(self, inputs: Any) -> list[Row]:
         """Return the rows that `jtrain predict` prints, for one input or an iterable of them.
 
@@ -158,7 +171,9 @@ class Run:
 
     def _test_sets(self) -> tuple[Evaluator, Mapping[str, Source]]:
         recipe, data = self._recipe, self._config.settings.data
-        if not data.test:
+        has_demo_test = isinstance(recipe, DatasetRecipe) and recipe.has_demo_test and not self._config.training_paths
+        # An export of weights trained elsewhere names no data either.
+        if not (data.test or (has_demo_test and self.step is not None)):
             raise InputError("This run has no test data. Name some with --config.data.test.")
         if isinstance(recipe, DatasetRecipe):
             source = recipe.test_data()
@@ -196,7 +211,9 @@ def load(
     if checkpoint not in ("best", "latest"):
         raise InputError(f"checkpoint is {checkpoint!r}, but must be best or latest.")
     record = (source := RunFolder.for_reading(folder)).read_record()
-    config = resolve_config(saved := resolve_config(record.config), overrides)
+    # A user's recipe may have moved since the run was trained, as from a notebook to a module.
+    moved = {"recipe": overrides["recipe"]} if overrides and "recipe" in overrides else {}
+    config = resolve_config(saved := resolve_config(record.config, moved), overrides)
     for name in overrides or {}:
         if config.values[name] != saved.values.get(name) and not config.keys[name].in_eval:
             raise InputError(f"{name} was fixed when the model was trained, and cannot be changed now.")

@@ -13,7 +13,7 @@ from jtrain.schema.keys import flatten
 # The loop reads these on the host, or passes them to the step as arguments.
 _NOT_COMPILED = {
     *("seed", "steps", "epochs", "batch_size", "log_every", "eval_every", "eval_examples", "max_skipped", "profile"),
-    *("optimizer.learning_rate", "optimizer.weight_decay", "data.workers", "data.cache_gb"),
+    *("optimizer.learning_rate", "optimizer.weight_decay", "data.workers", "data.cache_gb", "log_to"),
 }
 _SECTIONS_NOT_COMPILED = ("hosts.", "checkpoint.", "plateau.", "early_stopping.")
 

@@ -6,15 +6,19 @@ import logging
 import os
 import sys
 import tempfile
+import textwrap
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from jtrain.data.formats.images import encode_png
+from jtrain.reporting.pictures import Gallery, Picture, draw_contact_sheet
 from jtrain.storage.run_folder import RunFolder, json_line, writing
 
 Row = dict[str, Any]
@@ -58,10 +62,22 @@ class RunLogs:
         self.rows.append(json.loads(json_line(row)))
         with writing(self._metrics_file), self._metrics_file.open("ab") as file:
             file.write(self._as_json_lines([row]))
-        with writing(self.tensorboard):
-            scalars = [Summary.Value(tag=f"{split}/{name}", simple_value=value) for name, value in values.items()]
-            self._add_event(step, summary=Summary(value=scalars))
-            self._events.flush()
+        self._add_summary(step, [Summary.Value(tag=f"{split}/{name}", simple_value=x) for name, x in values.items()])
+
+    def add_config(self, step: int, config: Mapping[str, Any]) -> None:
+        """Show the config in TensorBoard. That reads text as Markdown, so it is indented as code."""
+        text = textwrap.indent("\n".join(f"{key} = {value!r}" for key, value in config.items()), "    ")
+        tensor = TensorProto(dtype="DT_STRING", string_val=[text.encode()])
+        metadata = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
+        self._add_summary(step, [Summary.Value(tag="config", tensor=tensor, metadata=metadata)])
+
+    def add_galleries(self, step: int, galleries: Sequence[Gallery]) -> None:
+        """Show each gallery in TensorBoard as one image."""
+        for gallery in (gallery for gallery in galleries if gallery.pictures):
+            pictures = [Picture(x.image, {**x.below, **x.captions}) for x in gallery.pictures]
+            sheet = draw_contact_sheet([Gallery(gallery.title, pictures)])
+            image = Summary.Image(height=sheet.height, width=sheet.width, encoded_image_string=encode_png(sheet))
+            self._add_summary(step, [Summary.Value(tag=gallery.title, image=image)])
 
     def sync(self) -> None:
         """Flush or upload the logs. Call this before saving a checkpoint, so that the logs always reach its step."""
@@ -76,6 +92,11 @@ class RunLogs:
         with writing(self.tensorboard):
             self._events.close()
         self.sync()
+
+    def _add_summary(self, step: int, values: Sequence[Any]) -> None:
+        with writing(self.tensorboard):
+            self._add_event(step, summary=Summary(value=values))
+            self._events.flush()
 
     def _add_event(self, step: int, **content: Any) -> None:
         self._events.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())

@@ -30,31 +30,36 @@ def write_report(
     `facts` fills the summary table at the top, and `rows` are those of metrics.jsonl. `gallery_step` is the step at
     which the `galleries` were made.
     """
-    evaluations = [row for row in rows if row["split"] == "valid"]
-    page = _render(
-        title=folder.path.name,
-        facts=facts,
-        config=config,
-        evaluations=evaluations,
-        metric_names=_metric_names(evaluations, {"step", "split"}),
-        best=next((row for row in evaluations if row["step"] == best_step), None),
-        curves={name: _plot(rows, name) for name in _metric_names([*evaluations, *rows], _NOT_PLOTTED)},
-        galleries=galleries,
-        gallery_step=gallery_step,
-    )
+    values = {"facts": facts, "config": config, "galleries": galleries, "gallery_step": gallery_step}
+    page = _render("report", title=folder.path.name, **values, **_scores_and_curves(rows, best_step))
     folder.write(folder.report_file.name, page)
+
+
+def render_cell(title: str, rows: Sequence[Row], step: int | None) -> str:
+    """Return HTML for a notebook's cell, with the scores at `step` and the curves."""
+    return _render("cell", title=title, **_scores_and_curves(rows, step)).decode()
 
 
 def render_galleries(title: str, galleries: Sequence[Gallery]) -> bytes:
     """Return a page that has only pictures. A browser can draw their captions in any script."""
-    return _render(title=title, facts={}, galleries=galleries)
+    return _render("report", title=title, facts={}, galleries=galleries)
 
 
-def _render(**values: Any) -> bytes:
+def _scores_and_curves(rows: Sequence[Row], step: int | None) -> dict[str, Any]:
+    evaluations = [row for row in rows if row["split"] == "valid"]
+    return {
+        "evaluations": evaluations,
+        "metric_names": _metric_names(evaluations, {"step", "split"}),
+        "best": next((row for row in evaluations if row["step"] == step), None),
+        "curves": {name: _plot(rows, name) for name in _metric_names([*evaluations, *rows], _NOT_PLOTTED)},
+    }
+
+
+def _render(template: str, **values: Any) -> bytes:
     environment = jinja2.Environment(loader=jinja2.PackageLoader("jtrain.reporting", ""), autoescape=True)
     environment.filters |= {"number": format_number, "png": lambda image: _data_url("image/png", encode_png(image))}
     environment.filters["split_at_marks"] = _split_at_marks
-    return environment.get_template("report.html.jinja").render(**values).encode(errors="backslashreplace")
+    return environment.get_template(f"{template}.html.jinja").render(**values).encode(errors="backslashreplace")
 
 
 def _split_at_marks(text: str, marks: Collection[int]) -> list[tuple[bool, str]]:

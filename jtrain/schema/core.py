@@ -30,6 +30,8 @@ from jtrain.schema.types import (
 )
 
 ScheduleName = Literal["constant", "linear", "cosine", "exponential", "step", "multi_step", "noam", "one_cycle"]
+TrackerName = Literal["wandb", "mlflow"]
+ImportPath = Annotated[str, Rule(lambda name: "." in name or ":" in name, "an import path such as optax.lion")]
 
 
 class HostsConfig(Section):
@@ -89,8 +91,10 @@ def _is_group(group: Mapping[str, Any]) -> bool:
 class OptimizerConfig(Section):
     """The update rule and the learning-rate schedule."""
 
-    name: Literal["adam", "adamw", "sgd", "muon"] = "adamw"
+    name: Literal["adam", "adamw", "sgd", "muon"] | ImportPath = "adamw"
     """The update rule. With `adam`, weight decay is coupled L2. `muon` is Muon for kernels, and AdamW for the rest."""
+    arguments: dict[str, Any] | None = None
+    """Keyword arguments for an update rule that is named by its import path."""
     learning_rate: NonNegative = 1e-3
     """The learning rate at the peak of the schedule."""
     accumulate: Count = 1
@@ -127,17 +131,26 @@ class OptimizerConfig(Section):
     """With `one_cycle`, `beta1` moves to this value at the peak, and back."""
     groups: tuple[Annotated[dict[str, Any], Rule(_is_group, "like {'match': 'REGEX', ...}")], ...] = ()
     """Parameter groups, chosen by path. Each may be `frozen`, or have its own optimiser keys."""
+    ema_decay: Fraction | None = None
+    """Keep an exponential moving average of the weights, which evaluation, checkpoints and exports then use."""
+
+    @property
+    def is_imported(self) -> bool:
+        return "." in self.name or ":" in self.name
 
     def for_group(self, group: Mapping[str, Any]) -> "OptimizerConfig":
         """Return these settings with the keys that one parameter group sets."""
         own = {name: as_tuples(value) for name, value in check_group(group).items() if name not in ("match", "frozen")}
+        # One update rule's arguments mean nothing to another.
+        if own.get("name", self.name) != self.name:
+            own.setdefault("arguments", None)
         return dataclasses.replace(self, **own)
 
 
 def check_group(group: Mapping[str, Any]) -> dict[str, Any]:
     """Check an entry of `optimizer.groups` against the optimiser's own keys."""
-    keys = declared_keys(OptimizerConfig)
-    hints = {"match": str, "frozen": bool} | {x: keys[x].hint for x in keys if x not in ("accumulate", "groups")}
+    keys, shared = declared_keys(OptimizerConfig), ("accumulate", "groups", "ema_decay")
+    hints = {"match": str, "frozen": bool} | {name: key.hint for name, key in keys.items() if name not in shared}
     for name in group.keys() - hints.keys():
         raise InputError(f"An optimiser group has no key {name}. The nearest is {nearest(name, hints)}.")
     checked = {name: check_value(f"A group's {name}", value, hints[name]) for name, value in group.items()}
@@ -207,6 +220,8 @@ class Config(Section):
     """The examples in one micro-batch, over all devices. A bucket is split evenly, so some batches are smaller."""
     log_every: Annotated[NonNegativeInt, ON_RESUME] = 50
     """The steps between rows of the training log. 0 logs only at the end."""
+    log_to: Annotated[TrackerName | tuple[TrackerName, ...] | None, ON_RESUME] = None
+    """Experiment trackers that also get the config and the metrics: Weights & Biases, MLflow, or both."""
     eval_every: Annotated[NonNegativeInt, ON_RESUME] = 500
     """The steps between evaluations. 0 evaluates only at the end."""
     eval_examples: Count | None = None

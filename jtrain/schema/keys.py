@@ -22,6 +22,9 @@ from typing import Annotated, Any, ClassVar, TypeVar
 
 from ml_collections import ConfigDict
 
+ARGUMENTS = "optimizer.arguments"
+"""The one key whose value is a dict, with names that no schema declares."""
+
 
 class Role(enum.Flag):
     """How the core treats a key. Put a role in the key's `Annotated` type, or in `role` for a whole section.
@@ -120,11 +123,12 @@ def build_section(section: type[SectionT], values: Mapping[str, Any], prefix: st
     )
 
 
-def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
+def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Return a nested config's values under dotted names."""
     flat: dict[str, Any] = {}
     for name, value in (config.to_dict() if isinstance(config, ConfigDict) else config).items():
-        flat |= {f"{name}.{x}": y for x, y in flatten(value).items()} if isinstance(value, dict) else {name: value}
+        key = f"{prefix}{name}"
+        flat |= flatten(value, f"{key}.") if isinstance(value, dict) and key != ARGUMENTS else {key: value}
     return flat
 
 

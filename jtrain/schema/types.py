@@ -6,6 +6,7 @@ None. `Annotated` adds a range, as in `Annotated[int, between(1, 64)]`. Users wr
 
 import contextlib
 import dataclasses
+import json
 import math
 import os
 import types
@@ -18,7 +19,13 @@ from ml_collections import ConfigDict
 
 from jtrain.errors import InputError
 
-_NAMES = {bool: "True or False", int: "a whole number", float: "a finite number", str: "text", dict: "a dict"}
+_NAMES = {
+    bool: "True or False",
+    int: "a whole number",
+    float: "a finite number",
+    str: "text",
+    dict: "a dict of plain values",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,6 +119,9 @@ def _convert(value: Any, hint: Any) -> Any:
             return float(value)
     elif hint is int and type(value) is float and value.is_integer():
         return int(value)
+    elif origin is dict and type(value) is dict:
+        with contextlib.suppress(TypeError):
+            return json.loads(json.dumps(value))
     elif hint is Any or type(value) is (origin or hint):
         return value
     raise ValueError(value)

@@ -75,8 +75,9 @@ class Job:
         self.steps = self.length_of(settings)
         self.rounds = self.recipe.rounds()
         schedule_steps = self.rounds.steps if self.rounds and self.rounds.reset_optimizer else self.steps
-        frozen = self.recipe.frozen(by_path(self._shapes["params"]))
-        self.optimizer = build_optimizer(settings.optimizer, self._shapes["params"], schedule_steps, frozen)
+        params = self._shapes["params"]
+        frozen, own_rule = self.recipe.frozen(by_path(params)), functools.partial(checks.checked_optimizer, self.recipe)
+        self.optimizer = build_optimizer(settings.optimizer, params, schedule_steps, frozen, own_rule)
         self.evaluator = Evaluator(self.recipe, self.devices, settings.batch_size)
         self._create_state = functools.partial(create_state, recipe=self.recipe, optimizer=self.optimizer)
         state_shapes = jax.eval_shape(self._create_state, self._shapes, np.uint32(0), self.optimizer.hyperparameters)
@@ -145,8 +146,8 @@ class Job:
         shardings = None if starts or from_files else self.devices.shardings(self._shapes)
         optimise = sum(x.size for x in jax.tree.leaves(self._shapes)) > _MAX_UNOPTIMISED_SIZE
         store = program_store(self.recipe, f"init {shardings is None}")
-        init = self.devices.program(lambda x: self.recipe.init(checks.init_key(x)), store, shardings, optimise=optimise)
-        variables = init(seed)
+        init = functools.partial(checks.checked_init, self.recipe)
+        variables = self.devices.program(init, store, shardings, optimise=optimise)(seed)
         if starts or from_files:
             weights = jax.device_get(by_path(variables)) | from_files
             weights = warm_start.starting_weights(self.recipe, weights, starts) if starts else weights
@@ -158,7 +159,7 @@ class Job:
     def training_program(self) -> Program:
         """Return `train_step`, compiled for each shape as it is needed, for batches from `put_for_training`."""
         # A loss may close over statistics of the training data, as a captioning reward does.
-        store = program_store(self.recipe, f"train_step {self._fingerprints}")
+        store = program_store(self.recipe, f"train_step {self._fingerprints}") if self.optimizer.is_built_in else None
         return self.devices.training_program(train_step, self.templates, store)
 
     @functools.cached_property

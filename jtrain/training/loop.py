@@ -83,7 +83,7 @@ class Loop:
     def _train(self) -> None:
         if self._awaits_evaluation:
             self._save_and_evaluate()
-        if self._has_stopped_early():
+        if self._has_stopped_early() or self._log.is_stop_requested:
             return
         remaining = range(self.step, self._job.steps)
         profile_folder = self._log.profile_folder if self._config.profile else None
@@ -156,12 +156,14 @@ class Loop:
         self._checkpoints.check()
         if log:
             self._log_row()
+        if self._log.is_stop_requested:  # This is the last step, so it is saved and scored as that would be.
+            self._awaits_evaluation, save = bool(self._job.validation), True
         if interrupted:
             raise Interrupted("", self._stop.signal_number or signal.SIGTERM)
-        stopped = False
+        stopped = self._log.is_stop_requested
         if self._awaits_evaluation:
             self._save_and_evaluate()
-            if stopped := self._has_stopped_early():
+            if stopped := self._has_stopped_early() or self._log.is_stop_requested:
                 self._save()
             elif not is_last:
                 self._log.write_report(self.step, self._checkpoints.best_step())
@@ -199,7 +201,7 @@ class Loop:
             checks.check_metric(self._job.recipe, section, metric, metrics)
 
     def _evaluate(self) -> dict[str, float]:
-        job, variables, limit = self._job, self._state.variables, self._config.eval_examples
+        job, variables, limit = self._job, self._state.swap_ema().variables, self._config.eval_examples
         process.release_freed_memory()
         with self._stop.abandoning() as poll:
             evaluation = job.evaluator.evaluate(variables, job.validation, limit, tune=True, draw=True, poll=poll)
@@ -235,7 +237,7 @@ class Loop:
         if self._is_saved:
             return
         self._log.sync()
-        state, sums = self._state, self._meter.unlogged.sums
+        state, sums = self._state.swap_ema(), self._meter.unlogged.sums
         checkpoint = Checkpoint(state.variables, state.without_weights(), sums, self._awaits_evaluation)
         self._checkpoints.save(self.step, checkpoint, self._marked(metrics or {}))
         self._is_saved = True

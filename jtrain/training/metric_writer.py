@@ -4,18 +4,19 @@ import logging
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from jtrain.errors import LostInputError
 from jtrain.evaluation.evaluator import Evaluation
 from jtrain.reporting.console import format_metrics, format_number
-from jtrain.reporting.logs import RunLogs
+from jtrain.reporting.logs import Row, RunLogs
 from jtrain.reporting.pictures import Gallery
 from jtrain.reporting.report import write_report
 from jtrain.runtime import hosts
 from jtrain.schema.keys import flatten
 from jtrain.storage.run_folder import RunFolder, SparingFolder
+from jtrain.training.callbacks import Callbacks
 from jtrain.training.job import Job
 
 logger = logging.getLogger(__name__)
@@ -24,8 +25,17 @@ logger = logging.getLogger(__name__)
 class MetricWriter:
     """Sends what the loop measures to the run folder. Every host must call it, and only the first has `logs`."""
 
-    def __init__(self, job: Job, folder: RunFolder, logs: RunLogs | None) -> None:
-        self._job, self._folder, self._logs = job, folder, logs
+    def __init__(
+        self,
+        job: Job,
+        folder: RunFolder,
+        logs: RunLogs | None,
+        trackers: Sequence[Callable[[Row], None]],
+        callbacks: Callbacks,
+    ) -> None:
+        self._job, self._folder, self._logs, self._trackers, self._callbacks = job, folder, logs, trackers, callbacks
+        self.is_stop_requested = False
+        """Whether a callback has asked to stop. It is the same on all hosts."""
         self._galleries: list[Gallery] = []
         self.gallery_step: int | None = None
 
@@ -34,12 +44,19 @@ class MetricWriter:
         return str(self._logs.tensorboard) if self._logs else None
 
     def add_row(self, step: int, split: str, values: Mapping[str, float]) -> None:
-        self._write(lambda logs: logs.add(step, split, values))
+        def add(logs: RunLogs) -> None:
+            logs.add(step, split, values)
+            for send in (*self._trackers, self._callbacks.call):
+                send(logs.rows[-1])
+
+        self._write(add)
+        self.is_stop_requested = any(hosts.gather(self._callbacks.wants_to_stop or None))
 
     def add_evaluation(self, step: int, evaluation: Evaluation) -> None:
         logger.info("step %d  validation  %s", step, format_metrics(evaluation.metrics))
         self.add_row(step, "valid", evaluation.metrics)
         self.set_galleries(step, evaluation)
+        self._write(lambda logs: logs.add_galleries(step, evaluation.galleries))
 
     def set_galleries(self, step: int, evaluation: Evaluation) -> None:
         """Use this evaluation's pictures in the report."""
@@ -68,7 +85,7 @@ class MetricWriter:
             metrics = {name: value for name, value in scores[best_step].items() if name not in ("step", "split")}
             logger.info("Best checkpoint: step %d  %s", best_step, format_metrics(metrics))
         earlier = [criterion.cost(row) for at, row in scores.items() if 0 < at < step]
-        if earlier and criterion.cost(scores.get(step, {})) < min(earlier):
+        if earlier and not self.is_stop_requested and criterion.cost(scores.get(step, {})) < min(earlier):
             logger.info("%s was still improving at the end. Raise --config.steps to go on.", criterion.metric)
         if step and {0, best_step} <= scores.keys():
             before, after = (format_number(scores[at].get(criterion.metric)) for at in (0, best_step))

@@ -16,14 +16,13 @@ from jaxtyping import Float
 
 from jtrain.errors import InputError, nearest
 from jtrain.schema.core import OptimizerConfig
-from jtrain.training.schedules import STRETCHED_TO_RUN, Scalar, build_beta1_cycle, build_schedule
+from jtrain.training.schedules import STRETCHED_TO_RUN, Scalar, build_schedule
+from jtrain.training.update_rules import build_update_rule, with_savable_state
 
 Params = Mapping[str, Any]
 
 _REST = "rest"
 _SMALL_ARRAY = 1024
-_ADAM_RMS = 0.2
-"""The usual root mean square of Adam's updates (Liu et al., 2025)."""
 
 
 class Hyperparameters(NamedTuple):
@@ -48,6 +47,9 @@ class Optimizer:
     frozen: frozenset[str]
     depends_on_length: bool
     accumulate: int
+    ema_decay: float | None
+    is_built_in: bool
+    """Whether jtrain's own code defines every update rule."""
 
     @functools.cached_property
     def tx(self) -> optax.GradientTransformationExtraArgs:
@@ -66,10 +68,16 @@ class Optimizer:
         return traverse_util.unflatten_dict(traverse_util.flatten_dict(params) | traverse_util.flatten_dict(trainable))
 
 
-def build_optimizer(config: OptimizerConfig, params: Params, steps: int, frozen: Collection[str] = ()) -> Optimizer:
+def build_optimizer(
+    config: OptimizerConfig,
+    params: Params,
+    steps: int,
+    frozen: Collection[str] = (),
+    own_rule: Callable[[optax.Schedule], optax.GradientTransformation | None] = lambda _: None,
+) -> Optimizer:
     """Build the optimiser for parameters shaped like `params`, with schedules that last `steps` updates.
 
-    The parameters at the paths `frozen` are not trained, whatever their group.
+    The parameters at the paths `frozen` are not trained, whatever their group. `own_rule` is the recipe's hook.
     """
     declared = {f"group_{index}": group for index, group in enumerate(config.groups)}
     settings = {_REST: config} | {name: config.for_group(group) for name, group in declared.items()}
@@ -87,8 +95,13 @@ def build_optimizer(config: OptimizerConfig, params: Params, steps: int, frozen:
     def schedule(given: Hyperparameters, group: str = next(iter(used))) -> optax.Schedule:
         return build_schedule(used[group], given.learning_rates[group], given.steps)
 
+    def rule(given: Hyperparameters, group: str) -> optax.GradientTransformation:
+        if (own := own_rule(schedule(given, group))) is not None:
+            return with_savable_state(own)
+        return build_update_rule(used[group], schedule(given, group), given.weight_decays[group], given.steps)
+
     def transformation(given: Hyperparameters) -> optax.GradientTransformation:
-        rules = {x: _update_rule(used[x], schedule(given, x), given.weight_decays[x], given.steps) for x in used}
+        rules = {group: rule(given, group) for group in used}
         return optax.named_chain(
             ("clip", optax.partition(clips, traverse_util.unflatten_dict(clipped_with, sep="/"))),
             ("update", optax.partition(rules, traverse_util.unflatten_dict(groups, sep="/"))),
@@ -100,8 +113,21 @@ def build_optimizer(config: OptimizerConfig, params: Params, steps: int, frozen:
         {name: np.float32(keys.weight_decay) for name, keys in used.items()},
     )
     transformation(hyperparameters)  # This raises if keys contradict each other.
-    depends_on_length = any(keys.schedule in STRETCHED_TO_RUN for keys in used.values())
-    return Optimizer(transformation, schedule, hyperparameters, frozen, depends_on_length, config.accumulate)
+    has_own_rule = own_rule(schedule(hyperparameters)) is not None
+    foreign = ["The recipe's optimiser"] if has_own_rule else [x.name for x in used.values() if x.is_imported]
+    optimizer = Optimizer(
+        transformation,
+        schedule,
+        hyperparameters,
+        frozen,
+        depends_on_length=any(keys.schedule in STRETCHED_TO_RUN for keys in used.values()),
+        accumulate=config.accumulate,
+        ema_decay=config.ema_decay,
+        is_built_in=not foreign,
+    )
+    if foreign:
+        _try_an_update(optimizer.tx, optimizer.trainable(params), " or ".join(dict.fromkeys(foreign)))
+    return optimizer
 
 
 def global_norm(tree: Any) -> Float[Array, ""]:
@@ -112,6 +138,16 @@ def global_norm(tree: Any) -> Float[Array, ""]:
     small, large = [x.ravel() for x in arrays if x.size < _SMALL_ARRAY], [x for x in arrays if x.size >= _SMALL_ARRAY]
     joined = [jnp.concatenate(small)] if small else []
     return jnp.sqrt(jnp.stack([jnp.square(x).sum() for x in (*joined, *large)]).sum())
+
+
+def _try_an_update(tx: optax.GradientTransformation, params: Params, name: str) -> None:
+    """Trace one update, so that a wrong argument is reported before the run begins."""
+    try:
+        jax.eval_shape(lambda params: tx.update(params, tx.init(params), params), params)
+    except Exception as error:
+        raise InputError(
+            f"{name} cannot make an update from the gradients and the parameters: {type(error).__name__}: {error}"
+        ) from error
 
 
 def _assign(paths: Iterable[str], groups: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
@@ -133,41 +169,3 @@ def _clip(norm: float | None) -> optax.GradientTransformation:
     if norm is None:
         return optax.identity()
     return optax.stateless(lambda tree, _: optax.tree.scale(norm / jnp.maximum(global_norm(tree), norm), tree))
-
-
-def _update_rule(
-    settings: OptimizerConfig, schedule: optax.Schedule, weight_decay: Any, steps: Scalar
-) -> optax.GradientTransformation:
-    decay = ("decay", optax.add_decayed_weights(weight_decay))
-    rate = ("rate", optax.scale_by_learning_rate(schedule))
-    scale_by_adam: Any = optax.scale_by_adam
-    beta1: Any = settings.beta1
-    if settings.peak_beta1 is not None:
-        scale_by_adam, beta1 = optax.inject_hyperparams(scale_by_adam), build_beta1_cycle(settings, steps)
-    if settings.name != "sgd":
-        adam = ("adam", scale_by_adam(beta1, settings.beta2, settings.epsilon))
-        if settings.name == "muon":
-            return optax.named_chain(("muon", _scale_by_muon(settings.beta1, others=adam[1])), decay, rate)
-        return optax.named_chain(*((decay, adam) if settings.name == "adam" else (adam, decay)), rate)
-    if not settings.momentum:
-        return optax.named_chain(decay, rate)
-    # As in PyTorch, the first gradient enters the momentum undamped.
-    dampen = optax.scale_by_schedule(lambda count: jnp.where(count == 0, 1, 1 - settings.dampening))
-    return optax.named_chain(decay, ("dampen", dampen), ("momentum", optax.trace(settings.momentum)), rate)
-
-
-def _scale_by_muon(momentum: float, others: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Orthogonalise each kernel's update, and scale it to the size of Adam's, so that both take one learning rate."""
-
-    def axes(x: Array) -> optax.contrib.MuonDimensionNumbers:
-        return optax.contrib.MuonDimensionNumbers(tuple(range(x.ndim - 1)), x.ndim - 1)
-
-    def rescale(x: Array) -> Array:
-        return x * _ADAM_RMS * max(x.size // x.shape[-1], x.shape[-1]) ** 0.5
-
-    def choose_rule(path: jax.tree_util.KeyPath, x: Array) -> str:
-        return "kernels" if x.ndim > 1 and jax.tree_util.keystr(path[-1:], simple=True) == "kernel" else "others"
-
-    muon = optax.contrib.scale_by_muon(beta=momentum, weight_dimension_numbers=functools.partial(jax.tree.map, axes))
-    rules = {"kernels": optax.chain(muon, optax.stateless_with_tree_map(lambda x, _: rescale(x))), "others": others}
-    return optax.partition(rules, functools.partial(jax.tree.map_with_path, choose_rule))

@@ -44,6 +44,8 @@ class TrainState(train_state.TrainState):
     """The factor by which the plateau rule has lowered the learning rate so far."""
     plateau: BestMetric
     early_stopping: BestMetric
+    ema: Variables | None
+    """The moving average of the trainable parameters and of `batch_stats`, if `optimizer.ema_decay` is set."""
     hyperparameters: Hyperparameters
     """These come from the config, and are not saved."""
     recipe: Recipe = flax.struct.field(pytree_node=False)
@@ -57,6 +59,22 @@ class TrainState(train_state.TrainState):
         """Replace the parameters and the other collections. Checkpoints keep them apart from the rest."""
         collections = dict(variables)
         return self.replace(params=collections.pop("params", {}), collections=collections)
+
+    @property
+    def averaged_variables(self) -> Variables:
+        """The current values of the variables that `ema` averages."""
+        statistics = {name: x for name, x in self.collections.items() if name == "batch_stats"}
+        return {"params": self.optimizer.trainable(self.params), **statistics}
+
+    def swap_ema(self) -> "TrainState":
+        """Exchange the variables with their moving average, if there is one. A second call undoes it.
+
+        Evaluation and checkpoints take the swapped state, so all that reads a checkpoint's weights gets the average.
+        """
+        if self.ema is None:
+            return self
+        variables = self.variables | self.ema | {"params": self.optimizer.merge(self.params, self.ema["params"])}
+        return self.with_variables(variables).replace(ema=self.averaged_variables)
 
     def without_weights(self) -> "TrainState":
         """Return what a checkpoint saves besides the variables."""
@@ -73,9 +91,9 @@ def create_state(
 ) -> TrainState:
     """Return the state at step 0."""
     zero = jnp.int32(0)
-    return TrainState(
+    state = TrainState(
         step=zero,
-        apply_fn=recipe.model.apply,
+        apply_fn=getattr(recipe.model, "apply", recipe.model),  # An NNX model is called directly.
         params=variables["params"],
         tx=optimizer.tx,
         opt_state=optimizer.tx.init(optimizer.trainable(variables["params"])),
@@ -87,7 +105,9 @@ def create_state(
         rate_scale=jnp.float32(1),
         plateau=BestMetric.fresh(),
         early_stopping=BestMetric.fresh(),
+        ema=None,
         hyperparameters=hyperparameters,
         recipe=recipe,
         optimizer=optimizer,
     )
+    return state if optimizer.ema_decay is None else state.replace(ema=state.averaged_variables)

@@ -10,7 +10,7 @@ import optax
 from jax import Array, lax
 from jaxtyping import Float, Int, PRNGKeyArray
 
-from jtrain.contract.checks import checked_loss
+from jtrain.contract.checks import checked_loss, checked_refresh
 from jtrain.contract.per_device import per_device
 from jtrain.contract.recipe import Batch, Step, Variables
 from jtrain.contract.terms import Terms
@@ -39,7 +39,7 @@ def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, StepReport]
     """
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(state.seed), state.step), device_index())
     # The optimiser's state is left out, so that it stays sharded.
-    shared = state.replace(opt_state=None), key
+    shared = state.replace(opt_state=None, ema=None), key
     gradients, terms, collections = per_device(_summed_gradients, shared, batch, recipe=state.recipe)
 
     trainable = state.optimizer.trainable(state.params)
@@ -60,6 +60,8 @@ def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, StepReport]
         skipped=state.skipped + ~finite,
         skipped_in_a_row=jnp.where(finite, 0, state.skipped_in_a_row + 1),
     )
+    if (decay := state.optimizer.ema_decay) is not None:
+        state = state.replace(ema=optax.tree.where(finite, _update_ema(state, decay), state.ema))
     return state, StepReport(terms, norm, learning_rate, state.skipped, state.skipped_in_a_row)
 
 
@@ -79,7 +81,7 @@ def after_eval(state: TrainState, costs: dict[str, Float[Array, ""]], *, config:
 
 def refresh_step(state: TrainState, batch: Batch) -> TrainState:
     """Apply `Recipe.refresh` to one batch, before a round begins."""
-    changed = per_device(state.recipe.refresh, state.variables, batch, recipe=state.recipe)
+    changed = per_device(functools.partial(checked_refresh, state.recipe), state.variables, batch, recipe=state.recipe)
     return state.replace(collections=state.collections | changed)
 
 
@@ -89,6 +91,18 @@ def reset_optimizer(state: TrainState) -> TrainState:
     return state.replace(
         opt_state=opt_state, updates=jnp.int32(0), rate_scale=jnp.float32(1), plateau=BestMetric.fresh()
     )
+
+
+def _update_ema(state: TrainState, decay: float) -> Variables:
+    """As in TensorFlow, the decay is lower at first, so that the initial weights are soon forgotten."""
+    count = state.step - state.skipped
+    share = 1 - jnp.minimum(decay, (1 + count) / (10 + count))
+
+    def move(average: Array, current: Array) -> Array:
+        is_float = jnp.issubdtype(current.dtype, jnp.floating)
+        return (average + share * (current - average)).astype(current.dtype) if is_float else current
+
+    return jax.tree.map(move, state.ema, state.averaged_variables)
 
 
 def _summed_gradients(shared: tuple[TrainState, PRNGKeyArray], batch: Batch) -> tuple[Params, Terms, Variables]:

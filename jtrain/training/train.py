@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import zlib
+from collections.abc import Callable, Iterable
 
 from jtrain.config.loading import ConfigLike, resolve_config
 from jtrain.config.resolved import ResolvedConfig
@@ -13,12 +14,15 @@ from jtrain.contract.terms import MetricAccumulator
 from jtrain.data.splits import SplitSource
 from jtrain.errors import InputError, Interrupted, TrainingError
 from jtrain.evaluation.run import Run
-from jtrain.reporting.logs import RunLogs, copy_messages, open_logs
+from jtrain.reporting.logs import Row, RunLogs, copy_messages, open_logs
+from jtrain.reporting.trackers import installed_trackers, open_tracker
 from jtrain.runtime import hosts, lost_hosts, memory, process, signals
+from jtrain.schema.keys import flatten
 from jtrain.storage import checkpoints
 from jtrain.storage.checkpoint_writer import open_writer
 from jtrain.storage.run_folder import PREDICTIONS, PathLike, RunFolder, RunRecord
 from jtrain.training import resume
+from jtrain.training.callbacks import Callback, Callbacks
 from jtrain.training.job import Job
 from jtrain.training.loop import Loop, Start
 from jtrain.training.metric_writer import MetricWriter
@@ -26,7 +30,7 @@ from jtrain.training.metric_writer import MetricWriter
 logger = logging.getLogger(__name__)
 
 
-def train(config: ConfigLike, workdir: PathLike) -> Run:
+def train(config: ConfigLike, workdir: PathLike, callbacks: Iterable[Callback] = ()) -> Run:
     """Train a model, or resume the run that is already in `workdir`, and return its best checkpoint.
 
     The weights come from the folder's latest checkpoint, or else from `init_from`, or else from the seed. While it
@@ -35,6 +39,8 @@ def train(config: ConfigLike, workdir: PathLike) -> Run:
     Args:
         config: Anything that `get_config` takes.
         workdir: The run folder, for the checkpoints, logs and report.
+        callbacks: Functions that are called with each new row of metrics.jsonl, on the first host. If one returns
+            True, the run is scored and saved, and ends there. If one raises, so does `train`, after doing the same.
 
     Raises:
         InputError: The config or the data has a mistake.
@@ -46,23 +52,27 @@ def train(config: ConfigLike, workdir: PathLike) -> Run:
         run = jtrain.train(config, "runs/ocr")
     """
     with process.tuned():
-        resolved = resolve_config(config)
+        resolved, own_callbacks = resolve_config(config), Callbacks(callbacks)
         with signals.die_on_stop_signals():
             hosts.connect(resolved.settings.hosts)
         with checks.reporting_user_errors(resolved.recipe_class), contextlib.ExitStack() as stack:
             try:
                 with lost_hosts.watching():
-                    return _train(resolved, RunFolder(workdir), stack)
+                    run = _train(resolved, RunFolder(workdir), own_callbacks, stack)
             except (Interrupted, TrainingError) as error:
                 logger.info("%s", error, extra={"shown_elsewhere": True})
                 raise
+    if own_callbacks.error:
+        raise own_callbacks.error
+    return run
 
 
-def _train(config: ResolvedConfig, folder: RunFolder, stack: contextlib.ExitStack) -> Run:
+def _train(config: ResolvedConfig, folder: RunFolder, callbacks: Callbacks, stack: contextlib.ExitStack) -> Run:
     with signals.catch_stop_signals() as stop:
         # The first collective on CPUs gives up after 30 seconds, so it must come before any wait for a lease.
         stop.check()
         with stop.interruptible():
+            tracker_names = installed_trackers(config.settings.log_to)
             if hosts.is_first():
                 stack.enter_context(folder.locked())
         # train.log cannot be opened until the step to resume from is known, so the first messages are kept for it.
@@ -80,13 +90,20 @@ def _train(config: ResolvedConfig, folder: RunFolder, stack: contextlib.ExitStac
         stop.check()
 
         logs: list[RunLogs] = []
-        opening = open_logs(
-            folder, int(start.state.step) if saved else None, first_messages.getvalue(), start.awaits_evaluation
-        )
+        trackers: list[Callable[[Row], None]] = []
+        step, keys = int(start.state.step), flatten(record.config)
+        opening = open_logs(folder, step if saved else None, first_messages.getvalue(), start.awaits_evaluation)
+
+        def start_logging() -> None:
+            logs.append(stack.enter_context(opening))
+            logs[0].add_config(step, keys)
+            for name in tracker_names:
+                trackers.append(stack.enter_context(open_tracker(name, folder, keys, logs[0].rows, bool(saved))))
+
         hosts.on_first(lambda: folder.write_record(record))
         _check_folder_is_shared(folder)
-        hosts.on_first(lambda: logs.append(stack.enter_context(opening)))
-        metric_writer = MetricWriter(job, folder, logs[0] if logs else None)
+        hosts.on_first(start_logging)
+        metric_writer = MetricWriter(job, folder, logs[0] if logs else None, trackers, callbacks)
         settings = job.config.settings
         with open_writer(folder, job.criteria["checkpoint"], settings.checkpoint.keep) as writer:
             loop = Loop(job, start, metric_writer, writer, stop)
@@ -126,7 +143,7 @@ def _restore(folder: RunFolder, saved: RunRecord, job: Job) -> Start:
         resume.check_continuation(folder, saved, job)
     latest = checkpoints.read_latest(folder, job.templates.variables, job.templates.without_weights())
     hyperparameters = job.devices.place(job.optimizer.hyperparameters)
-    state = latest.training.with_variables(latest.weights).replace(hyperparameters=hyperparameters)
+    state = latest.training.with_variables(latest.weights).swap_ema().replace(hyperparameters=hyperparameters)
     action = "Resuming from" if state.step < job.steps else "Nothing is left to train: the run is at"
     logger.info("%s step %d.", action, state.step)
     return Start(state, MetricAccumulator(latest.unlogged), latest.awaits_evaluation, is_saved=True)

@@ -1,7 +1,9 @@
 import io
+import re
 import sys
 
 import pytest
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from jtrain.reporting.console import Progress
@@ -27,6 +29,16 @@ def test_resuming_drops_later_and_torn_rows_from_both_logs(tmp_path):
     shown = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [(event.step, event.value) for event in shown.Scalars("train/loss")] == [(1, 0.5), (2, 1.0)]
     assert [event.step for event in shown.Scalars("valid/loss")] == [3]
+
+
+def test_tensorboard_has_the_config_and_the_reports_pictures(ocr_run):
+    shown = EventAccumulator(str(ocr_run[0] / "tensorboard")).Reload()
+    assert "    steps = 250" in shown.Tensors("config")[0].tensor_proto.string_val[0].decode().splitlines()
+    titles = re.findall(r"<h2>(\w+ lines) <small>", (ocr_run[0] / "report.html").read_text())
+    assert titles and sorted(titles) == sorted(shown.Tags()["images"])
+    events = shown.Images(titles[0])
+    assert [event.step for event in events] == [125, 250]
+    assert Image.open(io.BytesIO(events[0].encoded_image_string)).size == (events[0].width, events[0].height)
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])

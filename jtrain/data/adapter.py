@@ -1,0 +1,69 @@
+"""The `Source` behind `Source.of`, which reads another library's data set."""
+
+import sys
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax.dtypes
+import numpy as np
+from jaxtyping import Int
+
+from jtrain.data.source import Example, Source
+from jtrain.errors import InputError, warn_once
+
+_FINGERPRINTED = 16
+_REMEDY = "Give Source.of a transform that returns a dict of numbers and arrays."
+
+
+class DatasetAdapter(Source):
+    def __init__(self, dataset: Any, transform: Callable | None, buckets: Any) -> None:
+        kind = type(dataset).__name__
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise InputError(f"Source.of needs a length and an index, and {kind} can only be iterated.")
+        if isinstance(dataset, Mapping) and 0 not in dataset:
+            raise InputError(f"Source.of needs one split, and this {kind} has the keys {', '.join(map(str, dataset))}.")
+        if len(dataset) == sys.maxsize:
+            raise InputError("The data set repeats for ever. Leave `repeat` out, since jtrain shuffles and repeats.")
+        if buckets is not None and len(buckets) != len(dataset):
+            raise InputError(f"Source.of has {len(buckets):,} buckets for {len(dataset):,} examples.")
+        self._dataset, self._transform, self._buckets = dataset, transform, buckets
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def example(self, index: int, rng: np.random.Generator | None) -> Example:
+        if (item := self._dataset[index]) is None:
+            raise InputError(f"Item {index} of the data set is None, as Grain's `filter` leaves it. Select by index.")
+        if not isinstance(item := self._transform(item, rng) if self._transform else item, Mapping):
+            raise InputError(f"Example {index} is a {type(item).__name__}. {_REMEDY}")
+        for name in item.keys() & {"mask", "index"}:
+            raise InputError(f"An example has the field {name!r}, which jtrain adds itself. Rename it in a transform.")
+        return {name: _as_array(value, f"The field {name!r} of example {index}") for name, value in item.items()}
+
+    def buckets(self) -> Int[np.ndarray, " n"]:
+        return super().buckets() if self._buckets is None else np.asarray(self._buckets)
+
+    def fingerprint(self) -> str:
+        """Cover the length and a few evenly spaced examples, since reading them all could take hours."""
+        if (checksum := self._checksum()) != self._checksum():
+            warn_once("A data set draws random numbers of its own, so resuming is not exact. Use the transform's rng.")
+            return super().fingerprint()
+        return f"{super().fingerprint()}, {checksum:08x}"
+
+    def _checksum(self) -> int:
+        checksum = 0
+        for index in np.linspace(0, len(self) - 1, min(len(self), _FINGERPRINTED), dtype=int).tolist():
+            for _, array in sorted(self.example(index, None).items()):
+                checksum = zlib.crc32(array.tobytes(), checksum)
+        return checksum
+
+
+def _as_array(value: Any, place: str) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise InputError(f"{place} has rows of different lengths. {_REMEDY}") from None
+    if not (array.dtype == bool or jax.dtypes.issubdtype(array.dtype, np.number)):
+        raise InputError(f"{place} is a {type(value).__name__}, which a device cannot hold. {_REMEDY}")
+    return array
