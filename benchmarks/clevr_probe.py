@@ -17,6 +17,7 @@ from jtrain.recipes.clevr.probe.search import Search
 CHAINS, STEPS, ROUNDS = 16, 100, 5
 OPTIONS = {"program": "count filter_shape[cube] scene", "answer": ["1"], "confidence": 1.0, "sigma": 0.05, "objects": 5}
 UNSET: dict[str, Any] = dict.fromkeys(("question", "generator", "properties", "renderer")) | {
+    "method": "metropolis",
     "without": [],
     "add_shape": [],
 }

@@ -52,7 +52,7 @@ def handwriting(folder: Path) -> Iterator[Row]:
     data = real_lines.unpack("vnondb_lines")
     lines, test = (real_lines.read_list(data / f"{name}.txt") for name in ("train", "val"))
     run, seconds = _train("ocr_finetune", lines, folder / "handwriting", {"data.straighten": True})
-    yield {"data": "handwriting", "lines": len(lines), "cer": _cer(test, _read(run, test)), "seconds": seconds}
+    yield {"data": "handwriting", "lines": len(lines), **_scores(run, lines, test), "seconds": seconds}
 
 
 def chart(folder: Path) -> Iterator[Row]:
@@ -76,8 +76,15 @@ def _tune_on_receipts(config: str, size: int | None, folder: Path) -> Row:
     everything, test = [*_receipts("train").items()], _receipts("val")
     lines = dict(random.Random(0).sample(everything, len(everything))[:size])
     run, seconds = _train(config, lines, folder / f"receipts-{config}-{len(lines)}")
-    cer = _cer(test, _read(run, test))
-    return {"data": "receipts", "config": config, "lines": len(lines), "cer": cer, "seconds": seconds}
+    return {"data": "receipts", "config": config, "lines": len(lines), **_scores(run, lines, test), "seconds": seconds}
+
+
+def _scores(run: jtrain.Run, training: Labelled, test: Labelled) -> Row:
+    """Shops and stock phrases recur, so the lines whose labels training never saw are also scored alone."""
+    texts, seen = dict(zip(test, _read(run, test), strict=True)), {*training.values()}
+    unseen = {path: label for path, label in test.items() if label not in seen}
+    unseen_cer = _cer(unseen, [texts[path] for path in unseen])
+    return {"cer": _cer(test, [*texts.values()]), "unseen_labels": len(unseen), "unseen_cer": unseen_cer}
 
 
 def _receipts(split: str) -> Labelled:

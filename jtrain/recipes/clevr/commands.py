@@ -38,7 +38,8 @@ def _add_probe_flags(flag: Callable[..., Any]) -> None:
     flag("--answer", nargs="+", action="extend", required=True, help="one to be given, or two to be torn between")
     flag("--program", help="in prefix order, in place of the model's own")
     flag("--generator", metavar="RUN", help="writes the program, for a model that has no generator")
-    flag("--method", choices=("metropolis", "rejection", "best"), default="metropolis", help="default: metropolis")
+    methods = "metropolis", "tempering", "rejection", "best"
+    flag("--method", choices=methods, default="metropolis", help="default: metropolis")
     number("--confidence", 1.0, 0, 1, "the probability that a single answer should have")
     number("--sigma", 0.05, 0.001, 100, "how far from the goal a scene may be")
     number("--chains", 16, 1, 1024, "how many run side by side")

@@ -109,6 +109,8 @@ class ReinforceConfig(Section):
 
     decay: Fraction = 0.9
     """The decay of the baseline, which is a moving mean of the reward."""
+    samples: Count = 1
+    """The programs sampled for each question. With several, each one's baseline is the mean reward of the others."""
     temperature: Positive = 1.0
     """The temperature at which programs are sampled in training."""
 

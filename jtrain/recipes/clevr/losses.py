@@ -45,6 +45,9 @@ def answer_terms(
     In training, the engine runs true programs if there is no generator or `train.on_programs` is set. Otherwise it runs
     programs sampled from the generator, even a frozen one. In evaluation, the generator's programs are decoded.
     """
+    samples = settings.reinforce.samples if step.training and settings.uses_reinforce else 1
+    if samples > 1:
+        batch = {name: jnp.repeat(x, samples, 0) for name, x in batch.items()}
     mask, train, decode, sampled, terms = batch["mask"], settings.train, settings.decode, None, Terms()
     answer_key, program_key, sampling_key = jax.random.split(step.key, 3)
     if not model.generator:
@@ -66,6 +69,8 @@ def answer_terms(
     terms["answer_loss"] = Term.of(entropy, mask, settings.loss.answer_weight)
     if settings.loss.reconstruction_weight and (encoder := model.bind(variables).reader):
         terms |= _reconstruction_terms(encoder, batch, settings.loss.reconstruction_weight)
+    if sampled and settings.trains_generator and samples > 1:
+        return terms | reinforce_leave_one_out(sampled.log_probability, rewards, mask, samples), changed
     if sampled and settings.trains_generator:
         baseline = variables[REINFORCE]["reward"]["baseline"]
         policy, baseline = reinforce(sampled.log_probability, rewards, mask, baseline, settings.reinforce.decay)
@@ -118,3 +123,14 @@ def reinforce(
     baseline = jnp.where(count > 0, decay * baseline + (1 - decay) * total / jnp.maximum(count, 1), baseline)
     policy_loss = Term.of((baseline - rewards) * log_probability, mask, summed=True)
     return {"policy_loss": policy_loss, "reward": reward}, baseline
+
+
+def reinforce_leave_one_out(log_probability: PerRow, rewards: PerRow, mask: PerRow, samples: int) -> Terms:
+    """Return the policy gradient's loss, where each question has `samples` rows in a run (Kool et al., 2019).
+
+    A question's own baseline takes away the luck of easy questions, and of answers that any program gets right.
+    """
+    own = rewards.astype(jnp.float32).reshape(-1, samples)
+    baselines = (own.sum(1, keepdims=True) - own) / (samples - 1)
+    policy_loss = Term.of((baselines - own).ravel() * log_probability / samples, mask, summed=True)
+    return {"policy_loss": policy_loss, "reward": Term.of(rewards, mask, weight=0)}

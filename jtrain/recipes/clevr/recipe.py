@@ -76,6 +76,10 @@ class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
     def demo_dataset(self, name: str) -> QuestionDataset:
         return demo.DemoData(name, self.settings.data.demo_examples).questions(self.settings.model.task)
 
+    @property
+    def has_demo_test(self) -> bool:
+        return True
+
     def make_source(self, split: QuestionSplit) -> QuestionSource:
         return build_source(split, self.settings, self.vocabularies, self.preprocessor)
 

@@ -58,6 +58,10 @@ class CsgRecipe(DatasetRecipe[CsgConfig, CsgDataset, CsgSource]):
     def demo_dataset(self, name: str) -> CsgDataset:
         return demo.demo_dataset(name, self.settings)
 
+    @property
+    def has_demo_test(self) -> bool:
+        return True
+
     def make_source(self, split: Split[CsgDataset]) -> CsgSource:
         return CsgSource(split)
 

@@ -61,6 +61,10 @@ class LayoutRecipe(DatasetRecipe[LayoutConfig, SceneDataset, SceneSource]):
     def demo_dataset(self, name: str) -> SceneDataset:
         return demo.generate(name, self.settings.data.demo_examples)
 
+    @property
+    def has_demo_test(self) -> bool:
+        return True
+
     def make_source(self, split: Split[SceneDataset]) -> SceneSource:
         return SceneSource(split, self.tokenizer, self.model.grid, self.settings.data)
 

@@ -62,6 +62,10 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
         lines = self._renderer.render_split(name) if data.renders else demo.DemoLines(name, data)
         return loading.check_rows(lines, name, self.settings, self._given_vocabulary)
 
+    @property
+    def has_demo_test(self) -> bool:
+        return not self._line_settings.data.renders
+
     def make_source(self, split: Split[LineDataset]) -> LineSource:
         loading.warn_of_problems(split, self.preprocessor, self.vocabulary)
         return LineSource(self._training_split if split.name == "train" else split, self.preprocessor, self.tokenizer)

@@ -58,6 +58,20 @@ def test_the_chains_reproduce_an_enumerated_posterior(method, chains, steps):
     np.testing.assert_allclose(counts / counts.sum(), exact.ravel() / exact.sum(), atol=0.015)
 
 
+def test_tempering_weighs_two_modes_between_which_metropolis_cannot_pass():
+    def evaluate(batch, _):
+        """No cubes has the prior 4/9 and two have 1/9, so these likelihoods give two cubes 2/3 of the posterior."""
+        return jnp.array([-np.log(8), -40, 0])[(batch.shape == 0).sum(1)], ()
+
+    def cubes(method, betas):
+        problem = samplers.Problem(samplers.ScenePrior(WORLD, 2), evaluate, betas)
+        return (sample(problem, method, 32 * len(betas), 3000).state.shape[1500:, :32] == 0).sum(-1)
+
+    tempered = cubes("tempering", (1.0, 0.2, 0.02))
+    assert (tempered == 2).mean() == pytest.approx(2 / 3, abs=0.03) and (tempered != 1).all()
+    assert samplers.r_hat(tempered) < 1.1 < samplers.r_hat(cubes("metropolis", (1.0,)))
+
+
 def test_best_of_n_only_climbs():
     scores = sample(two_objects(), "best", 8, 30).log_likelihood
     assert (np.diff(scores, axis=0) >= 0).all() and (scores[-1] == 0).all() and (scores[0] < 0).any()
@@ -117,7 +131,12 @@ def probe(capsys, run, *flags, code=0):
 
 def test_the_table_has_the_models_probabilities_and_the_true_answers(run, capsys):
     summary, table = probe(
-        capsys, run, "--program=count filter_shape[cone] scene", "--without=cube", "--add-shape=cone"
+        capsys,
+        run,
+        "--program=count filter_shape[cone] scene",
+        "--without=cube",
+        "--add-shape=cone",
+        "--method=tempering",
     )
     assert summary["samples"] == len(table) == 40 and 0 < summary["acceptance_rate"] < 1
     assert {thing["shape"] for row in table for thing in row["objects"]} == {"sphere", "cylinder", "cone"}

@@ -1,5 +1,6 @@
 """The three stages of training, and using what they make."""
 
+import itertools
 import json
 import shutil
 import types
@@ -102,6 +103,30 @@ def test_padding_is_left_out_of_the_reward():
     real = np.array([True, True, False])
     terms, baseline = losses.reinforce(np.float32([-1, -2, -9]), np.array([True, False, True]), real, 0.1, 0.75)
     assert (baseline, terms["policy_loss"].total) == pytest.approx((0.2, 0.8 - 0.4))
+
+
+def test_a_baseline_for_each_question_leaves_the_expected_gradient_exact():
+    logits, rewards = np.float32([0.5, -1, 0]), np.float32([1, 0, 0.25])
+    chances, draws = jax.nn.softmax(logits), np.array([*itertools.product(range(3), repeat=3)])
+
+    def expected_loss(logits):
+        def loss(drawn):
+            given = jax.nn.log_softmax(logits)[drawn], jax.numpy.array(rewards)[drawn], np.ones(3, bool)
+            return losses.reinforce_leave_one_out(*given, 3)["policy_loss"].total
+
+        return jax.vmap(loss)(draws) @ chances[draws].prod(1)
+
+    exact = jax.grad(lambda logits: -jax.nn.softmax(logits) @ rewards)(logits)
+    np.testing.assert_allclose(jax.grad(expected_loss)(logits), exact, atol=1e-6)
+
+
+def test_samples_that_all_earn_the_same_teach_the_generator_nothing(joint, tmp_path):
+    keys = joint[1] | {"steps": 2, "train__engine": False, "optimizer__weight_decay": 0, "reinforce__samples": 4}
+    for temperature, is_changed in ((0.01, False), (3.0, True)):
+        jtrain.train(
+            tiny("joint", **keys | {"reinforce__temperature": temperature}), folder := tmp_path / str(is_changed)
+        )
+        assert any(row["gradient_norm"] for row in rows(folder, "train")) == is_changed
 
 
 def test_a_test_split_gives_the_originals_predictions_file(trained, joint, tmp_path, capsys):

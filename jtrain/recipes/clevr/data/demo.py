@@ -29,14 +29,14 @@ _VISIBILITY_SIZE = 64, 80
 
 
 class DemoData:
-    """The `train` or `valid` set of `count` scenes, seeded by its name. Validation has at most 400 scenes."""
+    """The `train`, `valid` or `test` set of `count` scenes, seeded by its name. The last two have at most 400."""
 
     def __init__(self, name: str, count: int) -> None:
         self._name, self._count = name, count if name == "train" else min(count, _VALIDATION_SCENES)
 
     @functools.cached_property
     def scenes(self) -> scenes.Scenes:
-        return scenes.sample_scenes(self._count, np.random.default_rng(int(self._name == "train")))
+        return scenes.sample_scenes(self._count, np.random.default_rng(("valid", "train", "test").index(self._name)))
 
     def questions(self, task: str = "questions") -> dataset.QuestionDataset:
         """Return 16 questions or expressions about each training scene, or 5 about each validation scene."""

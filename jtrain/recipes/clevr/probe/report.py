@@ -43,7 +43,7 @@ def report(search: Search, samples: samplers.Sample, folder: str) -> Row:
         "program": search.program and " ".join(search.program),
         "samples": len(rows),
         "acceptance_rate": float(samples.accepted.mean()),
-        "r_hat": _largest_r_hat(search, samples) if method == "metropolis" else None,
+        "r_hat": _largest_r_hat(search, samples) if method in samplers.MARKOV_CHAINS else None,
         "on_target": len(hits) / max(len(rows), 1),
         "wrong": float(np.mean(is_wrong)) if is_wrong else None,
         "csv": RunFolder(folder).write("samples.csv", _table(rows)),
@@ -56,7 +56,7 @@ def report(search: Search, samples: samplers.Sample, folder: str) -> Row:
             " and ".join(f"p({search.answers[index]}) = {probabilities[index]:.2f}" for index in search.goal.answers),
             ", or another --confidence" if len(search.goal.answers) == 1 else "",
         )
-    elif method == "metropolis" and summary["r_hat"] > _MAX_R_HAT:
+    elif method in samplers.MARKOV_CHAINS and summary["r_hat"] > _MAX_R_HAT:
         logger.warning("The chains have not mixed. Their scenes are real, but their shares are not the posterior's.")
     return summary
 

@@ -1,8 +1,9 @@
-"""A prior over scenes, and three ways to find scenes of high likelihood: Metropolis, rejection and best of N.
+"""A prior over scenes, and four ways to find likely scenes: Metropolis, parallel tempering, rejection and best of N.
 
 Each is a pure step of many chains.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,10 @@ from jaxtyping import Bool, Float, PRNGKeyArray
 
 from jtrain.recipes.clevr.data.synthetic.scenes import EXTENT, Properties, Scenes, are_valid
 
+MARKOV_CHAINS = "metropolis", "tempering"
+
 _POSITION_STEP, _ROTATION_STEP, _RESAMPLE_RATE = 0.3, 0.05, 0.2
+_REDRAW_RATE = 0.3
 _TRIALS, _MAX_ROUNDS = 128, 1000
 
 
@@ -55,6 +59,14 @@ class ScenePrior(NamedTuple):
             rotation=shifted(jnp.asarray(scene.rotation), rotation, _ROTATION_STEP, 0, 1),
         )
 
+    def propose_or_redraw(self, key: PRNGKeyArray, scene: Scenes) -> Scenes:
+        """Sometimes replace one object by a new one anywhere, which small moves would take many steps to do."""
+        whether, which, fresh, near = jax.random.split(key, 4)
+        is_redrawn = jnp.arange(self.objects) == jax.random.randint(which, (), 0, self.objects)
+        redrawn = _choose(is_redrawn, self._unconstrained(fresh), scene)
+        is_far = jax.random.bernoulli(whether, _REDRAW_RATE)
+        return jax.tree.map(functools.partial(jnp.where, is_far), redrawn, self.propose(near, scene))
+
     def _unconstrained(self, key: PRNGKeyArray, *batch: int) -> Scenes:
         attributes = self.properties.attributes
         x, y, rotation, *uniforms = jax.random.uniform(key, (3 + len(attributes), *batch, self.objects))
@@ -69,6 +81,8 @@ class Problem(NamedTuple):
     prior: ScenePrior
     evaluate: Callable[[Scenes, Bool[Array, " chains"]], tuple[Float[Array, " chains"], Any]]
     """Takes all chains' scenes and which are valid. Returns the log-likelihood, at most 0, and `Sample.extras`."""
+    betas: tuple[float, ...] = (1.0,)
+    """For tempering, the power of the likelihood at each rung, from 1 down. The chains are in order of their rungs."""
 
 
 class Sample(NamedTuple):
@@ -91,15 +105,35 @@ def step(problem: Problem, method: str, current: Sample, key: PRNGKeyArray) -> S
     A chain that rejects it stays where it is. Proposing again instead would favour states near invalid ones.
     """
     chains, (move_key, accept_key) = len(current.accepted), jax.random.split(key)
-    if method == "metropolis":
-        new = _evaluated(problem, jax.vmap(problem.prior.propose)(jax.random.split(move_key, chains), current.state))
+    if method in MARKOV_CHAINS:
+        propose = problem.prior.propose if method == "metropolis" else problem.prior.propose_or_redraw
+        new = _evaluated(problem, jax.vmap(propose)(jax.random.split(move_key, chains), current.state))
     else:
         new = initialize(problem, move_key, chains)
     log_uniform = jnp.log(jax.random.uniform(accept_key, (chains,)))
-    old = current.log_likelihood
-    accepted = new.log_likelihood > {"metropolis": old + log_uniform, "rejection": log_uniform, "best": old}[method]
-    chosen = jax.tree.map(lambda a, b: jax.vmap(jnp.where)(accepted, a, b), new, current)
+    old, betas = current.log_likelihood, np.repeat(problem.betas, chains // len(problem.betas))
+    accepted = new.log_likelihood > {"rejection": log_uniform, "best": old}.get(method, old + log_uniform / betas)
+    chosen = _choose(accepted, new, current)
+    for parity in (0, 1) if method == "tempering" else ():
+        chosen = _swap_rungs(chosen, problem.betas, parity, jax.random.fold_in(accept_key, parity))
     return chosen._replace(accepted=accepted)
+
+
+def _swap_rungs(sample: Sample, betas: tuple[float, ...], parity: int, key: PRNGKeyArray) -> Sample:
+    """Let every second rung exchange scenes with the one above it. That needs no call of the model."""
+    rungs = np.arange(len(betas))
+    partners = np.clip(rungs + np.where(rungs % 2 == parity, 1, -1), 0, len(betas) - 1)
+    scores = sample.log_likelihood.reshape(len(betas), -1)
+    gain = (np.array(betas) - np.array(betas)[partners])[:, None] * (scores[partners] - scores)
+    # The two rungs of a pair must decide alike, so they share one draw.
+    log_uniform = jnp.log(jax.random.uniform(key, scores.shape))[np.minimum(rungs, partners)]
+    rows = np.arange(scores.size).reshape(scores.shape)
+    order = jnp.where(gain > log_uniform, rows[partners], rows).ravel()
+    return jax.tree.map(lambda x: x[order], sample)
+
+
+def _choose(is_first: Bool[Array, " n"], first: Any, second: Any) -> Any:
+    return jax.tree.map(lambda a, b: jax.vmap(jnp.where)(is_first, a, b), first, second)
 
 
 def run(problem: Problem, method: str, first: Sample, keys: PRNGKeyArray) -> Sample:
@@ -110,7 +144,7 @@ def run(problem: Problem, method: str, first: Sample, keys: PRNGKeyArray) -> Sam
 def kept(method: str, accepted: Bool[np.ndarray, "steps chains"]) -> Bool[np.ndarray, "steps chains"]:
     """Mark the samples that count: each chain's second half, the accepted ones, or each chain's last, by method."""
     steps = np.indices(accepted.shape)[0]
-    return {"metropolis": steps >= len(steps) // 2, "rejection": accepted, "best": steps == len(steps) - 1}[method]
+    return {"rejection": accepted, "best": steps == len(steps) - 1}.get(method, steps >= len(steps) // 2)
 
 
 def r_hat(values: Float[np.ndarray, "steps chains"]) -> float:

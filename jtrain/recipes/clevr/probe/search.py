@@ -23,6 +23,7 @@ from jtrain.storage.weights import as_variables
 
 logger = logging.getLogger(__name__)
 
+_RUNGS = 4
 _STEPS_PER_SCAN = 50
 """After this many steps, control returns to the host, which shows progress and handles Ctrl-C."""
 
@@ -66,7 +67,10 @@ class Search:
         self.answers = (*programs.RESERVED_TOKENS, *self._recipe.vocabularies.answers.tokens)
         self.goal = Goal(self._wanted_answers(), options.confidence, options.sigma)
         self.program, self._ids = self._read_question(run)
-        self.problem = samplers.Problem(samplers.ScenePrior(self.properties, options.objects), self._evaluate)
+        # At the hottest rung, sigma is in effect 0.5, so that any scene can be reached.
+        betas = np.geomspace(1, min(2 * options.sigma, 1) ** 2, _RUNGS if options.method == "tempering" else 1)
+        prior = samplers.ScenePrior(self.properties, options.objects)
+        self.problem = samplers.Problem(prior, self._evaluate, tuple(betas.tolist()))
 
     def _wanted_answers(self) -> tuple[int, ...]:
         wanted, known = [x.strip().lower() for x in self.options.answer], [x.lower() for x in self.answers]
@@ -102,17 +106,19 @@ class Search:
         return self.goal.log_likelihood(probabilities), probabilities
 
     def sample(self) -> samplers.Sample:
-        """Run all chains, and return every step's sample."""
+        """Run all chains, and return every step's sample. With tempering, those are the coldest rung's."""
         options = self.options
         first_key, key = jax.random.split(jax.random.key(options.seed))
-        current = jax.jit(lambda key: samplers.initialize(self.problem, key, options.chains))(first_key)
+        rows = options.chains * len(self.problem.betas)
+        current = jax.jit(lambda key: samplers.initialize(self.problem, key, rows))(first_key)
         if not current.accepted.all():
             raise InputError(f"There is no room for {options.objects} objects of these sizes. Ask for fewer --objects.")
         run, parts = jax.jit(functools.partial(samplers.run, self.problem, options.method)), []
         rounds = -(-options.steps // _STEPS_PER_SCAN)
         for keys in tqdm.tqdm(jax.random.split(key, (rounds, -(-options.steps // rounds))), disable=None):
-            parts.append(jax.device_get(run(current, keys)))
-            current = jax.tree.map(lambda x: x[-1], parts[-1])
+            samples = jax.device_get(run(current, keys))
+            parts.append(jax.tree.map(lambda x: x[:, : options.chains].copy(), samples))
+            current = jax.tree.map(lambda x: x[-1], samples)
             if self.renderer.failure:
                 raise self.renderer.failure
         return jax.tree.map(lambda *each: np.concatenate(each)[: options.steps], *parts)

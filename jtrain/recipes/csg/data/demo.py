@@ -7,7 +7,7 @@ from jtrain.data.dataset import DEMO
 from jtrain.recipes.csg.config import CsgConfig
 from jtrain.recipes.csg.data.dataset import CsgDataset, ProgramDataset, collect_shapes
 from jtrain.recipes.csg.data.preprocess import read_shapes
-from jtrain.recipes.csg.data.sampler import sample_programs
+from jtrain.recipes.csg.data.sampler import SPLITS, sample_programs
 from jtrain.recipes.csg.language import SIDE
 
 SAMPLE_PROGRAM = "cy(48,48,32,8,12)cu(24,24,40,28)+sp(32,32,48,16)-"
@@ -16,7 +16,7 @@ VALIDATION_SHAPES = 100
 
 
 def demo_dataset(split: str, settings: CsgConfig) -> CsgDataset:
-    """Return the demo data for the split `train` or `valid`."""
+    """Return the demo data for one of `SPLITS`."""
     data, valid_count = settings.data, VALIDATION_SHAPES if settings.self_trains else VALIDATION_PROGRAMS
     count = data.demo_examples if split == "train" else valid_count
     if not settings.self_trains:
@@ -27,7 +27,7 @@ def demo_dataset(split: str, settings: CsgConfig) -> CsgDataset:
 
 def furniture(split: str, number: int) -> Bool[np.ndarray, "x y z"]:
     """Return a random chair or table, which depends only on the split and its number."""
-    rng, voxels = np.random.default_rng([split == "valid", number]), np.zeros((SIDE,) * 3, bool)
+    rng, voxels = np.random.default_rng([SPLITS.index(split), number]), np.zeros((SIDE,) * 3, bool)
     width, depth, height, slab, leg = rng.integers([26, 26, 18, 5, 4], [56, 50, 34, 14, 11])
     sides = np.r_[:leg, width - leg : width]
     voxels[:width, :depth, height - slab : height] = True

@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 Programs = Int[np.ndarray, "n t"]
 
+SPLITS = "train", "valid", "test"
+"""In the order of their seeds."""
 
 # Shapes that differ on this grid differ on the full one too, and rendering them costs an eighth as much.
 _GRID = 32
@@ -31,21 +33,21 @@ _ONE_HELD_OUT_IN = 10
 
 
 def sample_programs(split: str, count: int) -> Programs:
-    """Return programs that cycle through `LENGTHS`, padded with STOP. No set of primitives is in both splits."""
+    """Return programs that cycle through `LENGTHS`, padded with STOP. Training has no held-out set of primitives."""
     return cache.cached(f"csg programs {split} {count}", lambda: {"programs": _sample(split, count)})["programs"]
 
 
 def _sample(split: str, count: int) -> Programs:
     logger.info("Sampling %s programs for %s. They are cached.", f"{count:,}", split)
-    is_valid, each = split == "valid", -(-count // len(LENGTHS))
-    rng, by_length = np.random.default_rng(int(is_valid)), {1: np.arange(PRIMITIVES, dtype=np.int32)[:, None]}
+    is_held_out, each = split != "train", -(-count // len(LENGTHS))
+    rng, by_length = np.random.default_rng(SPLITS.index(split)), {1: np.arange(PRIMITIVES, dtype=np.int32)[:, None]}
 
     def sample_operands(lengths: tuple[int, int], operator: int) -> tuple[Programs, Programs]:
         """The sum of a pair's primitive tokens decides its split. Except in a union, the two must be able to touch."""
         wanted = _BATCH_SIZE // (sum(lengths) // 2)
-        first, second = (rng.choice(by_length[n], (40 if is_valid else 4) * wanted) for n in lengths)
+        first, second = (rng.choice(by_length[n], (40 if is_held_out else 4) * wanted) for n in lengths)
         tokens = np.hstack([first, second])
-        kept = (tokens.sum(1, where=tokens < PRIMITIVES) % _ONE_HELD_OUT_IN == 0) == is_valid
+        kept = (tokens.sum(1, where=tokens < PRIMITIVES) % _ONE_HELD_OUT_IN == 0) == is_held_out
         if operator != PRIMITIVES:
             (low, high), (other_low, other_high) = _bounding_boxes(first), _bounding_boxes(second)
             kept &= ((low <= other_high) & (other_low <= high)).all(1)

@@ -57,14 +57,14 @@ class _Group(NamedTuple):
 
 def generate(split: str, training_scenes: int) -> SceneDataset:
     """Generate one split. An arrangement that is held out never appears in training, however it is worded."""
-    is_validation = split == "valid"
-    rng, kinds = np.random.default_rng(int(is_validation)), list(_NOUNS)
+    is_held_out = split != "train"
+    rng, kinds = np.random.default_rng(("train", "valid", "test").index(split)), list(_NOUNS)
     scenes: list[Scene] = []
-    while len(scenes) < (_VALIDATION_SCENES if is_validation else training_scenes):
+    while len(scenes) < (_VALIDATION_SCENES if is_held_out else training_scenes):
         pair = rng.permutation(len(kinds))[: 1 if rng.random() < 0.05 else 2]
         groups = [_Group(kinds[kind], int(rng.integers(1, 4)), int(rng.integers(3))) for kind in pair]
         axis = int(rng.integers(2)) * (len(groups) - 1)
-        if (zlib.crc32(repr((groups, axis)).encode()) % 10 == 0) == is_validation:
+        if (zlib.crc32(repr((groups, axis)).encode()) % 10 == 0) == is_held_out:
             scenes.append(_scene(len(scenes), groups, axis, rng))
     return SceneDataset(DEMO, scenes, COCO_CATEGORIES)
 

@@ -74,10 +74,10 @@ class _Glyph(NamedTuple):
 
 
 class DemoLines(SyntheticLines):
-    """`data.demo_examples` training lines, or a tenth as many for validation. They do not depend on the seed."""
+    """`data.demo_examples` training lines, or a tenth as many to score. They do not depend on the seed."""
 
     def __init__(self, split: str, data: OcrDataConfig) -> None:
-        count = validation_size(data.demo_examples) if split == "valid" else data.demo_examples
+        count = data.demo_examples if split == "train" else validation_size(data.demo_examples)
         libraries = [importlib.metadata.version(name) for name in ("matplotlib", "pillow")]
         lines = cache.cached(f"ocr demo lines {split} {count}", lambda: _choose_lines(split, count), libraries)
         sizes = [(width, _HEIGHT) for width in lines["widths"]]
@@ -102,11 +102,11 @@ def validation_size(training_size: int) -> int:
 
 
 def compose_texts(split: str, count: int, rng: random.Random) -> list[str]:
-    """Return random texts. A text's checksum decides its split, so no validation text occurs in training."""
+    """Return random texts. A text's checksum decides its split, so no validation or test text occurs in training."""
     texts: list[str] = []
     while len(texts) < count:
         text = _compose(rng)
-        if (zlib.crc32(text.encode()) % 8 == 0) == (split == "valid"):
+        if (zlib.crc32(text.encode()) % 8 == 0) == (split != "train"):
             texts.append(text)
     return texts
 
