@@ -86,11 +86,13 @@ def draw_contact_sheet(galleries: Sequence[Gallery], min_width: int = 1200, undr
     placed: list[tuple[tuple[int, int], Image.Image | str]] = []
     bottom = 0
     for gallery in galleries:
-        title = textwrap.wrap(legible(gallery.title, undrawable), width // 9, max_lines=3)  # Few letters pass 9 px.
+        heading = legible(" ".join(gallery.title.split()), undrawable)
+        title = textwrap.wrap(heading, width // 9, max_lines=3)  # Few letters pass 9 px.
         placed += [((gap, bottom + gap + row * line_height), line) for row, line in enumerate(title)]
         left, top = gap, bottom + gap + len(title) * line_height + gap // 2
         for picture in gallery.pictures:
-            captions = [legible(caption, undrawable) for caption in picture.captions.values()]
+            # Pillow cannot measure a text that has a line break.
+            captions = [legible(line, undrawable) for text in picture.captions.values() for line in text.splitlines()]
             cell_width = max([picture.image.width, *(int(font.getlength(caption)) for caption in captions)])
             if left > gap and left + cell_width + gap > width:
                 left, top = gap, bottom

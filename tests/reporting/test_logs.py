@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from jtrain.reporting.console import Progress
 from jtrain.reporting.logs import open_logs
+from jtrain.reporting.pictures import Gallery, Picture, draw_contact_sheet
 from jtrain.runtime import process
 from jtrain.storage.run_folder import RunFolder
 from tests.support import rows
@@ -39,6 +40,14 @@ def test_tensorboard_has_the_config_and_the_reports_pictures(ocr_run):
     events = shown.Images(titles[0])
     assert [event.step for event in events] == [125, 250]
     assert Image.open(io.BytesIO(events[0].encoded_image_string)).size == (events[0].width, events[0].height)
+
+
+@pytest.mark.parametrize("separator", ["\n", "\r\n", "\x85", "\u2029"])
+def test_a_captions_lines_are_drawn_as_separate_captions_are(separator):
+    def draw(title, captions):
+        return draw_contact_sheet([Gallery(title, [Picture(Image.new("RGB", (9, 9)), captions)])])
+
+    assert draw(f"a{separator}b", {"": f"c{separator}d"}) == draw("a b", {"1": "c", "2": "d"})
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])

@@ -150,7 +150,7 @@ def test_the_seq2seq_config_makes_the_updates_of_pytorchs_one_cycle_adamw():
 
 
 def test_the_vietocr_config_follows_the_noam_formula():
-    optimizer = build_optimizer(jtrain.get_config("ocr_vietocr").optimizer, START, 100_000)
+    optimizer = build_optimizer(resolve_config("ocr_vietocr").settings.optimizer, START, 100_000)
     schedule = optimizer.schedule(optimizer.hyperparameters)
     for n in (1, 100, 4000, 4001, 100_000):
         assert schedule(n - 1) == pytest.approx(0.1 * 256**-0.5 * min(n**-0.5, n * 4000**-1.5), rel=1e-5)
@@ -163,7 +163,7 @@ def test_the_vietocr_config_follows_the_noam_formula():
         ({"groups": [{"match": "head", "learning_rat": 1}]}, "nearest is learning_rate"),
         ({"groups": [{"match": "head", "name": "lion"}]}, "one of adam"),
         ({"groups": [{"match": "("}]}, "not a regular expression"),
-        ({"groups": ["head"]}, "each a dict, like"),
+        ({"groups": ["head"]}, "each a dict of plain values, like"),
         ({"groups": [{"match": ".", "frozen": True}]}, "nothing to train"),
         ({"schedule": "noam"}, "warmup_steps"),
         ({"schedule": "exponential"}, "final_scale"),

@@ -131,6 +131,7 @@ def reinforce_leave_one_out(log_probability: PerRow, rewards: PerRow, mask: PerR
     A question's own baseline takes away the luck of easy questions, and of answers that any program gets right.
     """
     own = rewards.astype(jnp.float32).reshape(-1, samples)
-    baselines = (own.sum(1, keepdims=True) - own) / (samples - 1)
-    policy_loss = Term.of((baselines - own).ravel() * log_probability / samples, mask, summed=True)
+    # This is the reward less the mean of the others, in a form that is exactly 0 when all are equal.
+    advantages = (samples * own - own.sum(1, keepdims=True)) / (samples - 1)
+    policy_loss = Term.of(-advantages.ravel() * log_probability / samples, mask, summed=True)
     return {"policy_loss": policy_loss, "reward": Term.of(rewards, mask, weight=0)}
