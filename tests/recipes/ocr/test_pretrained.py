@@ -96,6 +96,21 @@ def test_rendered_lines_keep_the_readers_letters_in_the_labels_case_and_survive_
     assert config.create_recipe(first.assets).training_data().texts == texts
 
 
+def test_labels_in_capitals_get_rendered_lines_that_are_printed_with_small_letters(reader, tmp_path):
+    def share_of_small_letters(labels):
+        keys = {"data.train": write_lines(tmp_path, labels), "data.rendered_lines": 16, "data.random_text": 0}
+        recipe = resolve_config("ocr_finetune", keys | {"data.valid_share": 0}).create_recipe(
+            None, reader._recipe.assets
+        )
+        lines = recipe.training_data().dataset.parts[-1]
+        texts = [row["text"] for row in reader.predict(map(lines.draw, range(16)))]
+        assert all(label.isupper() for label in lines.texts if "AND" in label)
+        return np.mean(["and" in text or "And" in text for text in texts])
+
+    assert 0.2 < share_of_small_letters(["BREAD AND BUTTER", "THERE AND BACK"]) < 0.8
+    assert share_of_small_letters(["BREAD AND BUTTER", "there"]) == 0
+
+
 @pytest.mark.slow
 def test_fine_tuning_learns_a_new_character_and_prints_the_gain(tmp_path, messages):
     file = write_lines(tmp_path, [f"{word} Ж {number}" for number, word in enumerate(["Gate", "Row", "Seat", "Car"])])

@@ -25,20 +25,29 @@ class _Style(NamedTuple):
 
 
 class DegradedLines(SyntheticLines):
-    """`count` lines that cycle through the texts. They do not depend on the run's seed."""
+    """`count` lines that cycle through the texts. They do not depend on the run's seed.
 
-    def __init__(self, drawable: Drawable, count: int, split: str, data: OcrDataConfig) -> None:
+    With `any_case`, the labels are in capitals whatever the print, so half of the lines are printed with small letters.
+    """
+
+    def __init__(self, drawable: Drawable, count: int, split: str, data: OcrDataConfig, any_case: bool = False) -> None:
         rng = random.Random(split)
         texts, fonts = zip(*itertools.islice(itertools.cycle(drawable), count), strict=True)
-        styles, sizes = zip(*map(_choose_style, texts, fonts, itertools.repeat(rng)), strict=True)
+        self._printed = [*map(_choose_case, texts, fonts, itertools.repeat(rng))] if any_case else texts
+        styles, sizes = zip(*map(_choose_style, self._printed, fonts, itertools.repeat(rng)), strict=True)
         super().__init__("rendered lines", texts, styles, sizes, data, ink_sizes=sizes)
 
     def draw(self, row: int) -> Image.Image:
-        text, (font, spacing, aspect, seed) = self.texts[row], self._styles[row]
+        text, (font, spacing, aspect, seed) = self._printed[row], self._styles[row]
         rng = np.random.default_rng(seed)
         is_dotted = rng.random() < (0.4 if font.is_monospaced else 0.06)
         ink = (typeset.print_dots if is_dotted else typeset.set_type)(text, font, spacing, rng)
         return Image.fromarray(degrade(ink, aspect, is_dotted, rng))
+
+
+def _choose_case(text: str, fonts: Sequence[Font], rng: random.Random) -> str:
+    printed = rng.choices([text, text.title(), text.lower()], [2, 1, 1])[0]
+    return printed if printed.upper() == text and not any(font.lacks(printed) for font in fonts) else text
 
 
 def _choose_style(text: str, fonts: Sequence[Font], rng: random.Random) -> tuple[_Style, tuple[int, int]]:

@@ -47,7 +47,7 @@ class Renderer:
     """
 
     def __init__(self, data: OcrDataConfig, vocabulary: Vocabulary | None, known: Iterable[str]) -> None:
-        self._data, self._vocabulary, self._known = data, vocabulary, known
+        self._data, self._vocabulary, self._known = data, vocabulary, tuple(known)
 
     def render_split(self, name: str) -> LineDataset:
         """Return the `train` or `valid` lines of a config that has no `data.train`."""
@@ -56,8 +56,10 @@ class Renderer:
     def mix_into(self, real: Split[LineDataset]) -> Split[LineDataset]:
         """Append rendered lines to the real training lines. Without `data.corpus`, they repeat the real labels."""
         count = self._data.rendered_lines or len(real)
+        # A pretrained model knows small letters, and a few lines show too few of them to teach it their capitals.
+        any_case = any(map(str.islower, self._known)) and "".join(real.dataset.labels(real.rows)).isupper()
         try:
-            lines = self._lines(self._choose_texts(count, real), count, "train")
+            lines = self._lines(self._choose_texts(count, real), count, "train", any_case)
         except InputError as error:
             if self._data.fonts or self._data.corpus:
                 raise
@@ -66,10 +68,12 @@ class Renderer:
             return real
         return append_rendered(real, lines, self._data.real_share)
 
-    def _lines(self, drawable: Drawable, count: int, split: str) -> LineDataset:
+    def _lines(self, drawable: Drawable, count: int, split: str, any_case: bool = False) -> LineDataset:
         from jtrain.recipes.ocr.data.synthetic.degraded import DegradedLines  # Importing a recipe spares OpenCV.
 
-        return (DegradedLines if self._data.degrade else CleanLines)(drawable, count, split, self._data)
+        if self._data.degrade:
+            return DegradedLines(drawable, count, split, self._data, any_case)
+        return CleanLines(drawable, count, split, self._data)
 
     @functools.cached_property
     def _texts_by_split(self) -> dict[str, tuple[Drawable, int]]:
