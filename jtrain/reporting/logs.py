@@ -74,7 +74,10 @@ class RunLogs:
     def add_galleries(self, step: int, galleries: Sequence[Gallery]) -> None:
         """Show each gallery in TensorBoard as one image."""
         for gallery in (gallery for gallery in galleries if gallery.pictures):
-            pictures = [Picture(x.image, {**x.below, **x.captions}) for x in gallery.pictures]
+            pictures = [
+                Picture(x.image, {heading: f"{heading}: {text}" for heading, text in {**x.below, **x.captions}.items()})
+                for x in gallery.pictures
+            ]
             sheet = draw_contact_sheet([Gallery(gallery.title, pictures)])
             image = Summary.Image(height=sheet.height, width=sheet.width, encoded_image_string=encode_png(sheet))
             self._add_summary(step, [Summary.Value(tag=gallery.title, image=image)])
