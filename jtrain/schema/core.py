@@ -31,7 +31,7 @@ from jtrain.schema.types import (
 
 ScheduleName = Literal["constant", "linear", "cosine", "exponential", "step", "multi_step", "noam", "one_cycle"]
 TrackerName = Literal["wandb", "mlflow"]
-ImportPath = Annotated[str, Rule(lambda name: "." in name or ":" in name, "an import path such as optax.lion")]
+_IMPORT_PATH = Rule(lambda name: "." in name or ":" in name, "an import path such as optax.lion")
 
 
 class HostsConfig(Section):
@@ -91,7 +91,7 @@ def _is_group(group: Mapping[str, Any]) -> bool:
 class OptimizerConfig(Section):
     """The update rule and the learning-rate schedule."""
 
-    name: Literal["adam", "adamw", "sgd", "muon"] | ImportPath = "adamw"
+    name: Literal["adam", "adamw", "sgd", "muon"] | Annotated[str, _IMPORT_PATH] = "adamw"
     """The update rule. With `adam`, weight decay is coupled L2. `muon` is Muon for kernels, and AdamW for the rest."""
     arguments: dict[str, Any] | None = None
     """Keyword arguments for an update rule that is named by its import path."""
@@ -136,7 +136,7 @@ class OptimizerConfig(Section):
 
     @property
     def is_imported(self) -> bool:
-        return "." in self.name or ":" in self.name
+        return _IMPORT_PATH.holds(self.name)
 
     def for_group(self, group: Mapping[str, Any]) -> "OptimizerConfig":
         """Return these settings with the keys that one parameter group sets."""

@@ -54,7 +54,7 @@ def _shape(settings: OptimizerConfig, steps: Scalar) -> optax.Schedule:
 
 def build_beta1_cycle(settings: OptimizerConfig, steps: Scalar) -> optax.Schedule:
     """Return a schedule for Adam's `beta1`: to `peak_beta1` and back, in step with the one-cycle learning rate."""
-    if settings.schedule != "one_cycle" or settings.name not in ("adam", "adamw") or settings.peak_beta1 is None:
+    if settings.schedule != "one_cycle" or settings.name in ("sgd", "muon") or settings.peak_beta1 is None:
         raise InputError("optimizer.peak_beta1 needs Adam or AdamW and the one_cycle schedule. Set it to None.")
     return _one_cycle(settings.beta1, settings.peak_beta1, settings.beta1, settings.peak_at, steps)
 
