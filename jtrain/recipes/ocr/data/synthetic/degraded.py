@@ -18,6 +18,8 @@ from jtrain.recipes.ocr.data.synthetic.fonts import Drawable, Font
 class _Style(NamedTuple):
     """What decides a line's width, and a seed for all else. Stored fingerprints include its `repr`."""
 
+    printed: str
+    """The text on the page, whose case may not be the label's."""
     font: Font
     spacing: typeset.Spacing
     aspect: float
@@ -33,12 +35,12 @@ class DegradedLines(SyntheticLines):
     def __init__(self, drawable: Drawable, count: int, split: str, data: OcrDataConfig, any_case: bool = False) -> None:
         rng = random.Random(split)
         texts, fonts = zip(*itertools.islice(itertools.cycle(drawable), count), strict=True)
-        self._printed = [*map(_choose_case, texts, fonts, itertools.repeat(rng))] if any_case else texts
-        styles, sizes = zip(*map(_choose_style, self._printed, fonts, itertools.repeat(rng)), strict=True)
+        printed = [*map(_choose_case, texts, fonts, itertools.repeat(rng))] if any_case else texts
+        styles, sizes = zip(*map(_choose_style, printed, fonts, itertools.repeat(rng)), strict=True)
         super().__init__("rendered lines", texts, styles, sizes, data, ink_sizes=sizes)
 
     def draw(self, row: int) -> Image.Image:
-        text, (font, spacing, aspect, seed) = self._printed[row], self._styles[row]
+        text, font, spacing, aspect, seed = self._styles[row]
         rng = np.random.default_rng(seed)
         is_dotted = rng.random() < (0.4 if font.is_monospaced else 0.06)
         ink = (typeset.print_dots if is_dotted else typeset.set_type)(text, font, spacing, rng)
@@ -64,5 +66,6 @@ def _choose_style(text: str, fonts: Sequence[Font], rng: random.Random) -> tuple
     # A narrow face that is squeezed further would have under two frames for each letter.
     aspect = max(aspect, min(0.3 * (bottom - top) * len(text) / max(advance, 0.1), 1))
     width = aspect * (advance + letters * len(text) + (words - space) * text.count(" "))
-    style = _Style(font, typeset.Spacing(round(letters, 3), round(words, 3)), round(aspect, 3), rng.getrandbits(48))
+    spacing = typeset.Spacing(round(letters, 3), round(words, 3))
+    style = _Style(text, font, spacing, round(aspect, 3), rng.getrandbits(48))
     return style, (max(round(width * typeset.EM), 1), max(round((bottom - top) * typeset.EM), typeset.EM // 4))
