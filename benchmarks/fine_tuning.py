@@ -4,12 +4,15 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
+from PIL import Image
 
 import jtrain
 from benchmarks import ocr_readers, real_lines
 from benchmarks.ocr_training import Row, run_parts, train_once
 from benchmarks.real_lines import Labelled
+from jtrain.data.image_cache import Pixels
 from jtrain.recipes.ocr.evaluate import score_lines
 
 _FOLDS = 3
@@ -51,7 +54,8 @@ def receipts(folder: Path) -> Iterator[Row]:
 def handwriting(folder: Path) -> Iterator[Row]:
     data = real_lines.unpack("vnondb_lines")
     lines, test = (real_lines.read_list(data / f"{name}.txt") for name in ("train", "val"))
-    run, seconds = _train("ocr_finetune", lines, folder / "handwriting", {"data.straighten": True})
+    keys = {"data.straighten": True, "augment.distort": 0.8, "augment.fade": 0.2}
+    run, seconds = _train("ocr_finetune", lines, folder / "handwriting", keys)
     yield {"data": "handwriting", "lines": len(lines), **_scores(run, lines, test), "seconds": seconds}
 
 
@@ -72,11 +76,50 @@ def chart(folder: Path) -> Iterator[Row]:
     figure.savefig(folder / "fine-tuning.png", dpi=110)
 
 
+def margins(folder: Path) -> Iterator[Row]:
+    """Score the receipts with changes that should not alter a reading. The second model is the chart's last."""
+    test = _receipts("val")
+    images = [np.array(Image.open(path).convert("L")) for path in test]
+    for name, run in (
+        ("latin_print", jtrain.load("latin_print")),
+        ("ocr_print", _train_on_receipts("ocr_print", None, folder)[0]),
+    ):
+        for change, apply in _CHANGES.items():
+            texts = [row["text"] for row in run.predict(map(apply, images))]
+            yield {"reader": name, "change": change, "cer": _cer(test, texts, str.upper)}
+
+
+def _add_margin(line: Pixels, width: int) -> Pixels:
+    return np.pad(line, width, constant_values=np.quantile(line, 0.75))
+
+
+def _add_speck(line: Pixels) -> Pixels:
+    padded = _add_margin(line, 10)
+    padded[2:5, 2:5] = line.min()
+    return padded
+
+
+_CHANGES: dict[str, Callable[[Pixels], Pixels]] = {
+    "none": lambda line: line,
+    "10 px margin": lambda line: _add_margin(line, 10),
+    "16 px margin": lambda line: _add_margin(line, 16),
+    "10 px margin with a speck": _add_speck,
+    "inverted": lambda line: 255 - line,
+}
+
+
 def _tune_on_receipts(config: str, size: int | None, folder: Path) -> Row:
-    everything, test = [*_receipts("train").items()], _receipts("val")
+    run, seconds, lines = _train_on_receipts(config, size, folder)
+    scores = _scores(run, lines, _receipts("val"))
+    return {"data": "receipts", "config": config, "lines": len(lines), **scores, "seconds": seconds}
+
+
+def _train_on_receipts(config: str, size: int | None, folder: Path) -> tuple[jtrain.Run, int, Labelled]:
+    everything = [*_receipts("train").items()]
     lines = dict(random.Random(0).sample(everything, len(everything))[:size])
-    run, seconds = _train(config, lines, folder / f"receipts-{config}-{len(lines)}")
-    return {"data": "receipts", "config": config, "lines": len(lines), **_scores(run, lines, test), "seconds": seconds}
+    # With no length set, a run from scratch on a part of the lines gets the one that fine-tuning does.
+    keys: Row = {"steps": None} if size else {}
+    return *_train(config, lines, folder / f"receipts-{config}-{len(lines)}", keys), lines
 
 
 def _scores(run: jtrain.Run, training: Labelled, test: Labelled) -> Row:
@@ -94,8 +137,7 @@ def _receipts(split: str) -> Labelled:
 def _train(config: str, lines: Labelled, folder: Path, keys: Row | None = None) -> tuple[jtrain.Run, int]:
     """A tenth of `lines` is held out, and chooses the checkpoint."""
     (file := folder.with_suffix(".txt")).write_text("".join(f"{x}\t{lines[x]}\n" for x in lines), "utf-8")
-    # With no length set, a run from scratch gets the one that fine-tuning does.
-    return train_once(config, {"data.train": file, "data.quoted": False, "steps": None} | (keys or {}), folder)
+    return train_once(config, {"data.train": file, "data.quoted": False} | (keys or {}), folder)
 
 
 def _read(run: jtrain.Run, lines: Labelled) -> list[str]:
@@ -107,4 +149,4 @@ def _cer(lines: Labelled, texts: Sequence[str], case: Callable[[str], str] = str
 
 
 if __name__ == "__main__":
-    run_parts("fine_tuning", __doc__, [as_it_is, books, receipts, handwriting, chart])
+    run_parts("fine_tuning", __doc__, [as_it_is, books, receipts, handwriting, chart, margins])

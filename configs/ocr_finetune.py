@@ -17,17 +17,22 @@ def get_config() -> ConfigDict:
     config.log_every = 100
     config.eval_every = 0
 
-    # Rendered lines keep a small set from being learnt by heart.
+    # Rendered lines keep the characters that a small set lacks. Many more would teach it the few fonts that they have.
     config.data.degrade = True
-    config.data.rendered_lines = 2000
+    config.data.rendered_lines = 1000
     config.data.random_text = 0.5
-    config.data.real_share = 0.5
+    config.data.real_share = 0.85
+
     config.augment.warp = 0.5
     config.augment.distort = 0.3
+    config.augment.fade = 0.8
+    config.model.dropout = 0.1
+    config.model.encoder_dropout = 0.1
 
     config.decode.method = "joint"
     config.decode.beam = 4
 
+    config.optimizer.name = "muon"
     config.optimizer.learning_rate = 1e-3
     config.optimizer.warmup_steps = 30
     return config

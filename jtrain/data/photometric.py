@@ -1,4 +1,4 @@
-"""Changes of an image's tones, for augmentation. They are torchvision's functions of the same names, in OpenCV.
+"""Changes of an image's tones, for augmentation. The `adjust_` functions are torchvision's, in OpenCV.
 
 A factor of 1 changes nothing.
 """
@@ -59,3 +59,8 @@ def adjust_hue(image: Pixels, turns: float) -> Pixels:
 
 def adjust_sharpness(image: Pixels, factor: float) -> Pixels:
     return cv2.addWeighted(image, factor, cv2.filter2D(image, -1, _SMOOTH), 1 - factor, 0)
+
+
+def smooth_noise(shape: tuple[int, ...], grain: float, rng: np.random.Generator) -> Float[np.ndarray, "h w"]:
+    """Return values from 0 to 1 that vary over about `grain` pixels."""
+    return cv2.resize(rng.random([2 + int(length / grain) for length in shape], np.float32), shape[::-1])

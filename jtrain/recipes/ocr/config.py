@@ -99,6 +99,8 @@ class AugmentConfig(Section):
     """The share of lines that get a random slant, tilt and width, and sometimes a blur."""
     distort: Probability = 0.0
     """The share of lines whose slant, spacing, letter sizes and stroke weight are varied, as if by another writer."""
+    fade: Probability = 0.0
+    """The share of lines that get faded patches and streaks, noise, and sometimes a blur."""
     margins: Probability | None = None
     """The share of lines that get wider margins, and often a speck. By default 0.2 if lines are normalised, else 0."""
     colour: Annotated[float, between(0, 0.5)] = 0.0

@@ -76,6 +76,18 @@ def test_augmentation_never_cuts_off_ink(change):
         assert regions == 1 + 6
 
 
+@pytest.mark.parametrize(("paper", "ink"), [(230, 30), (20, 240), ((250, 240, 200), (10, 20, 90))])
+def test_fading_weakens_strokes_unevenly_but_keeps_each_in_its_place(paper, ink):
+    line = np.full((32, 200, *np.shape(paper)), paper, np.uint8)
+    line[8:24, np.arange(200) % 20 < 6] = ink
+    for seed in range(20):
+        faded = augment.augment(line, AugmentConfig(fade=1), range(190, 209), np.random.default_rng(seed))
+        assert faded.shape == line.shape and faded.dtype == np.uint8
+        left = np.atleast_3d((faded - np.array(paper, float)) / np.subtract(ink, paper)).mean(2)
+        strokes, gaps = (left[8:24].reshape(16, 10, 20)[..., part].mean((0, 2)) for part in (np.s_[:6], np.s_[9:17]))
+        assert 0.08 < strokes.min() < strokes.max() - 0.03 and strokes.mean() < 0.95 and abs(gaps).max() < 0.05
+
+
 def test_zoom_enlarges_a_line_that_has_room():
     line = Image.new("RGB", (200, 32), "white")
     line.paste(draw_line("ab").resize((40, 16)), (80, 8))

@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 import string
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,10 @@ from PIL import Image, ImageOps
 import jtrain
 from jtrain.config.loading import resolve_config
 from jtrain.main import main
+from jtrain.recipes.ocr.config import OcrDataConfig
+from jtrain.recipes.ocr.data.synthetic import degraded
+from jtrain.recipes.ocr.data.synthetic.degraded import DegradedLines
+from jtrain.recipes.ocr.data.synthetic.fonts import built_in_paths, open_fonts
 from jtrain.recipes.ocr.evaluate import score_lines
 from jtrain.storage import pretrained
 from jtrain.training.job import Job
@@ -77,13 +82,13 @@ def test_a_users_own_run_of_that_name_comes_first(ocr_run, tmp_path):
 
 
 def test_the_length_of_fine_tuning_follows_the_data(tmp_path):
-    def steps(count, **keys):
-        labels = [f"{number:05} is the number of this line" for number in range(4)]
-        (file := write_lines(tmp_path, labels)).write_text(file.read_text() * (count // 4))
+    def steps(count, distinct, **keys):
+        image = (file := write_lines(tmp_path, ["00000 is the number of this line"])).read_text().split("\t")[0]
+        file.write_text("".join(f"{image}\t{row % distinct:05} is the number of this line\n" for row in range(count)))
         keys |= {"data.train": file, "data.valid_share": 0, "data.rendered_lines": 40}
         return Job(jtrain.get_config("ocr_finetune", keys)).steps
 
-    assert 2 * steps(4) < steps(4000) and steps(4, steps=7) == 7
+    assert 2 * steps(1000, 4) < steps(1000, 1000) and steps(4, 4, steps=7) == 7
     assert recipe_for(None, "ocr_finetune").config.init_from == "latin_print"
 
 
@@ -109,6 +114,15 @@ def test_labels_in_capitals_get_rendered_lines_that_are_printed_with_small_lette
 
     assert 0.2 < share_of_small_letters(["BREAD AND BUTTER", "THERE AND BACK"]) < 0.8
     assert share_of_small_letters(["BREAD AND BUTTER", "there"]) == 0
+
+
+def test_one_label_in_two_cases_of_print_is_two_images_to_the_cache():
+    drawable = [("A", open_fonts(built_in_paths(False))[:1])]
+    lines = [DegradedLines(drawable, 1, "train", OcrDataConfig()) for _ in range(2)]
+    with mock.patch.object(degraded, "_choose_case", lambda text, *_: text.lower()):
+        lines.append(DegradedLines(drawable, 1, "train", OcrDataConfig(), any_case=True))
+    first, again, small = (int(x.scan.digests[0]) for x in lines)
+    assert first == again != small
 
 
 @pytest.mark.slow

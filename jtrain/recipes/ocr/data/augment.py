@@ -30,6 +30,8 @@ def augment(line: Pixels, config: AugmentConfig, widths: range, rng: Generator) 
     if config.vietocr:
         for probability, transform in _VIETOCR:
             line = transform(line, rng) if rng.random() < probability else line
+    if config.fade and rng.random() < config.fade:
+        line = _fade(line, rng)
     if config.distort and rng.random() < config.distort:
         line = _distort(line, widths, rng)
     if rng.random() < config.warp:
@@ -51,6 +53,22 @@ def _add_margins(line: Pixels, widths: range, rng: Generator) -> Pixels:
         x, y = (rng.beta(0.3, 0.3, 2) * (new_width, height)).astype(int).tolist()
         line[max(y - 1, 0) : y + int(rng.integers(1, 3)), max(x - 1, 0) : x + int(rng.integers(1, 3))] = line.min()
     return line
+
+
+def _fade(line: Pixels, rng: Generator) -> Pixels:
+    """Imitate worn print: take ink away in patches and in streaks, then blur the line and add noise."""
+    (height, width), background = line.shape[:2], np.array(ink.background_colour(line), np.float32)
+    marks, unit = np.atleast_3d(line) - background, height / 32
+    # Patches are as fine as a stroke or as wide as a word. A print head's dead pins leave upright streaks.
+    grain = unit * math.exp(rng.uniform(0.5, 3.5))
+    patches = photometric.smooth_noise((height, width), grain, rng)
+    streaks = photometric.smooth_noise((1, width), unit * rng.uniform(1, 3), rng)
+    lost = rng.uniform(0.3, 1.1) * patches**2 + rng.uniform(0, 1) ** 2 * streaks**4
+    marks *= (1 - lost.clip(0, 0.9))[..., None]
+    if rng.random() < 0.4:
+        marks = np.atleast_3d(cv2.GaussianBlur(marks, (0, 0), unit * rng.uniform(0.4, 1.2)))
+    marks += 0.1 * rng.random() ** 2 * np.abs(marks).max() * rng.standard_normal((height, width, 1), np.float32)
+    return (background + marks).round().clip(0, 255).astype(np.uint8).reshape(line.shape)
 
 
 def _jitter_colour(line: Pixels, amount: float, rng: Generator) -> Pixels:

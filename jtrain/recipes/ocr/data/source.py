@@ -28,7 +28,7 @@ _LINES_PER_BUCKET, _HYPOTHESES_PER_COMPACT_BUCKET = 256, 1024
 _MAX_EVAL_BUCKETS = 3
 # A narrowed line keeps so many frames for each character: usually, and in all but the densest lines.
 _USUAL_FRAMES, _FEWEST_FRAMES = 2.75, 1.5
-_BASE_CHARACTERS, _PASSES, _MAX_CHARACTERS = 300_000, 10, 10_000_000
+_BASE_CHARACTERS, _PASSES, _MAX_CHARACTERS = 120_000, 14, 10_000_000
 
 
 class LineSource(SplitSource[LineDataset]):
@@ -121,9 +121,10 @@ def fit_narrowing(split: Split[LineDataset], config: OcrConfig) -> float:
 def fit_steps(real: Sequence[str], mixed: Sequence[str], config: OcrConfig) -> int:
     """Return the length of a fine-tuning run, given the labels of the real lines and of all that it trains on.
 
-    It is counted in characters, since a step's time follows them, and lines differ tenfold in length.
+    It is counted in characters, since a step's time follows them, and lines differ tenfold in length. A label
+    that recurs counts once.
     """
-    characters = min(_BASE_CHARACTERS + _PASSES * sum(map(len, real)), _MAX_CHARACTERS)
+    characters = min(_BASE_CHARACTERS + _PASSES * sum(map(len, set(real))), _MAX_CHARACTERS)
     per_step = config.batch_size * config.optimizer.accumulate * np.mean([len(label) + 1 for label in mixed])
     return math.ceil(characters / per_step / 50) * 50
 

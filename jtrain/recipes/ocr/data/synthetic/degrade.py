@@ -7,13 +7,13 @@ import numpy as np
 from jaxtyping import Float, UInt8
 from numpy.random import Generator
 
-from jtrain.data import photometric
+from jtrain.data.photometric import single_threaded, smooth_noise
 from jtrain.recipes.ocr.data.synthetic.typeset import BASELINE, EM, HEIGHT, Coverage
 
 Plane = Float[np.ndarray, "h w"]
 
 
-@photometric.single_threaded()
+@single_threaded()
 def degrade(ink: Coverage, aspect: float, is_dotted: bool, rng: Generator) -> UInt8[np.ndarray, "h w"]:
     """Return a grey picture of a line, widened by `aspect`. A line that `is_dotted` has lost enough detail already."""
     box = cv2.boundingRect((ink > 0.1).view(np.uint8))
@@ -24,7 +24,7 @@ def degrade(ink: Coverage, aspect: float, is_dotted: bool, rng: Generator) -> UI
     if rng.random() < 0.3:
         return _binarise(page, rng)
     if rng.random() < (0.5 if is_dotted else 0.15):
-        page = page * (1 - rng.uniform(0.2, 0.65) * _smooth_noise(page.shape, rng.uniform(3, 40), rng))
+        page = page * (1 - rng.uniform(0.2, 0.65) * smooth_noise(page.shape, rng.uniform(3, 40), rng))
     # Narrow letters need more pixels to the em to stay legible.
     scale = min(math.exp(rng.uniform(math.log(0.36), math.log(1.3))) / min(aspect, 1), 1)
     return _photograph(_put_on_paper(_shrink(page, scale), rng), scale, rng)
@@ -69,7 +69,7 @@ def _spread_or_erode(page: Plane, amount: float, rng: Generator) -> Plane:
     blurred = cv2.GaussianBlur(page, (0, 0), rng.uniform(0.5, 1.3))
     # The threshold follows the strokes' own strength, so that a light face does not vanish.
     strength = 1.15 * float((blurred * page).sum() / max(page.sum(), 1e-6)) + 1e-3
-    roughness = rng.uniform(0, 0.7) ** 2 * (_smooth_noise(page.shape, rng.uniform(1, 2.5), rng) - 0.5)
+    roughness = rng.uniform(0, 0.7) ** 2 * (smooth_noise(page.shape, rng.uniform(1, 2.5), rng) - 0.5)
     threshold = 0.5 + amount * rng.uniform(-0.33, 0.22)
     level = blurred / strength
     return np.clip((level + roughness * np.minimum(6 * level, 1) - threshold) * 2 / min(threshold, 0.5) + 0.5, 0, 1)
@@ -97,10 +97,10 @@ def _put_on_paper(page: Plane, rng: Generator) -> Plane:
     if rng.random() < 0.1:
         page = np.maximum(page, rng.uniform(0.05, 0.22) * cv2.GaussianBlur(cv2.flip(page, -1), (0, 0), 1))
     if rng.random() < 0.3:
-        page = page + rng.uniform(0, 0.22) * _smooth_noise(page.shape, rng.uniform(1, 8), rng)
+        page = page + rng.uniform(0, 0.22) * smooth_noise(page.shape, rng.uniform(1, 8), rng)
     shades = paper - contrast * page
     if rng.random() < 0.3:
-        shades *= 1 - rng.uniform(0, 0.4) * contrast / 255 * _smooth_noise(page.shape, 3 * len(page), rng)
+        shades *= 1 - rng.uniform(0, 0.4) * contrast / 255 * smooth_noise(page.shape, 3 * len(page), rng)
     return shades
 
 
@@ -123,8 +123,3 @@ def _photograph(shades: Plane, scale: float, rng: Generator) -> UInt8[np.ndarray
 def _shrink(page: Plane, scale: float) -> Plane:
     size = [max(round(length * scale), 2) for length in page.shape[::-1]]
     return cv2.resize(page, size, interpolation=cv2.INTER_AREA)
-
-
-def _smooth_noise(shape: tuple[int, ...], grain: float, rng: Generator) -> Plane:
-    """Return values from 0 to 1 that vary over about `grain` pixels."""
-    return cv2.resize(rng.random([2 + int(length / grain) for length in shape], np.float32), shape[::-1])
