@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 import jtrain
-from jtrain.recipes.ocr.data.normalise import normalise
+from jtrain.recipes.ocr.data.normalise import normalise, size_with_margins
 from jtrain.recipes.ocr.data.synthetic.fonts import built_in_path
 from jtrain.training.job import Job
 from tests.support import LABELS, TINY_OCR, draw_line, recipe_for, write_lines
@@ -52,6 +52,15 @@ def test_a_speck_in_the_margin_is_cropped_away_even_beside_faded_print(place):
     pixels, (x, y) = np.array(clean), place
     pixels[y:, x:][:3, :3] = 0
     np.testing.assert_array_equal(normalise(Image.fromarray(pixels)), normalise(clean))
+
+
+@pytest.mark.parametrize("margin", [6, 10, 16])
+def test_a_margin_of_dark_paper_with_light_grain_is_not_taken_for_ink(margin):
+    line = np.full((32, 300), 125, np.uint8)
+    line[np.random.default_rng(0).random(line.shape) < 0.03] = 165
+    line[4:28, np.arange(300) % 12 < 3] = 60
+    padded = Image.fromarray(np.pad(line, margin, constant_values=125))
+    assert normalise(padded).height == size_with_margins(300, 24)[1]
 
 
 def test_uneven_light_is_not_taken_for_ink():

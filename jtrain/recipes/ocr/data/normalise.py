@@ -29,9 +29,10 @@ def normalise(image: Image.Image) -> Image.Image:
         grey = 255 - grey
     # Closing fills in whatever is thinner than the window. That leaves the paper, however unevenly it is lit.
     window = min(max(len(grey) // 3, 5) | 1, _MAX_WINDOW)
-    square, lightest = np.ones((window, window), np.uint8), (float(grey.max()),)
-    paper = cv2.morphologyEx(grey, cv2.MORPH_CLOSE, square, borderType=cv2.BORDER_CONSTANT, borderValue=lightest)
-    contrast = paper - grey
+    # Beyond the edges lies light paper. The very lightest pixel could be grain, beside which a margin looks like ink.
+    square, light = np.ones((window, window), np.uint8), _histogram(grey).cumsum().searchsorted(0.9 * grey.size)
+    paper = cv2.morphologyEx(grey, cv2.MORPH_CLOSE, square, borderType=cv2.BORDER_CONSTANT, borderValue=(float(light),))
+    contrast = np.maximum(paper, grey) - grey
     if (usual := _usual_contrast(contrast)) < _MIN_CONTRAST:
         return Image.fromarray(grey)
     top, bottom = _find_rows(contrast > _STRONG * usual)
