@@ -54,8 +54,7 @@ def receipts(folder: Path) -> Iterator[Row]:
 def handwriting(folder: Path) -> Iterator[Row]:
     data = real_lines.unpack("vnondb_lines")
     lines, test = (real_lines.read_list(data / f"{name}.txt") for name in ("train", "val"))
-    keys = {"data.straighten": True, "augment.distort": 0.8, "augment.fade": 0.2}
-    run, seconds = _train("ocr_finetune", lines, folder / "handwriting", keys)
+    run, seconds = _train("ocr_finetune_handwriting", lines, folder / "handwriting")
     yield {"data": "handwriting", "lines": len(lines), **_scores(run, lines, test), "seconds": seconds}
 
 
@@ -135,7 +134,7 @@ def _receipts(split: str) -> Labelled:
 
 
 def _train(config: str, lines: Labelled, folder: Path, keys: Row | None = None) -> tuple[jtrain.Run, int]:
-    """A tenth of `lines` is held out, and chooses the checkpoint."""
+    """A part of `lines` is held out, and chooses the checkpoint."""
     (file := folder.with_suffix(".txt")).write_text("".join(f"{x}\t{lines[x]}\n" for x in lines), "utf-8")
     return train_once(config, {"data.train": file, "data.quoted": False} | (keys or {}), folder)
 
