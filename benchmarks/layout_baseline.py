@@ -1,13 +1,16 @@
-"""A baseline without a model: predict one fixed box for each class that the caption names.
+"""Baselines without a network: a box for each class that a caption names, or that its words predict.
 
-python -m benchmarks.layout_baseline CAPTIONS.json
+python -m benchmarks.layout_baseline CAPTIONS.json [--test CAPTIONS.json]
 """
 
 import argparse
+import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import Ridge
 
 import jtrain
 from jtrain.recipes.layout import metrics
@@ -17,6 +20,9 @@ from jtrain.recipes.layout.data.tokenization import split_words
 from jtrain.recipes.layout.recipe import LayoutRecipe
 
 BOX = np.array([0.5, 0.6, 0.3, 0.3], np.float32)
+
+_MAX_OBJECTS = 10
+_THRESHOLDS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.5)
 
 
 def named_classes(caption: str, categories: Sequence[str]) -> Layout:
@@ -29,18 +35,69 @@ def named_classes(caption: str, categories: Sequence[str]) -> Layout:
     return Layout(np.array(classes, int), np.tile(BOX, (len(classes), 1)))
 
 
+class WordRegression:
+    """Ridge regression from a caption's words to whether its scene has a first, second or later object of each class.
+
+    Each such object is given its mean box in the training scenes.
+    """
+
+    def __init__(self, scenes: Sequence[Scene]) -> None:
+        objects = [_number_objects(scene.layout) for scene in scenes]
+        slots = sorted(set[tuple[int, int]]().union(*objects))
+        self._layout = Layout(
+            np.array([index for index, _ in slots]),
+            np.array([np.mean([own[slot] for own in objects if slot in own], 0) for slot in slots]),
+        )
+        is_present = np.array([[slot in own for slot in slots] for own in objects], np.float32)
+        self._words = CountVectorizer(analyzer=split_words, binary=True, min_df=3, dtype=np.float32)
+        words = self._words.fit_transform([caption for scene in scenes for caption in scene.captions]).toarray()
+        self._ridge = Ridge(alpha=10).fit(words, is_present.repeat([len(scene.captions) for scene in scenes], 0))
+
+    def __call__(self, caption: str, threshold: float) -> Layout:
+        chances = self._ridge.predict(self._words.transform([caption]))[0]
+        likeliest = np.argsort(-chances)[:_MAX_OBJECTS]
+        return self._layout.select(likeliest[chances[likeliest] > threshold])
+
+
+def _number_objects(layout: Layout) -> dict[tuple[int, int], np.ndarray]:
+    """Return each box by its class and its number within the class."""
+    classes, boxes = layout.front_to_back()
+    return {(index, classes[:at].tolist().count(index)): boxes[at] for at, index in enumerate(classes.tolist())}
+
+
 def score(scenes: Sequence[Scene], categories: Sequence[str], captions: slice) -> dict[str, float]:
+    """Score the classes that the captions name."""
+    return score_predictions(scenes, functools.partial(named_classes, categories=categories), captions)
+
+
+def score_predictions(
+    scenes: Sequence[Scene], predict: Callable[[str], Layout], captions: slice = slice(None)
+) -> dict[str, float]:
     pairs = [(caption, scene.layout) for scene in scenes for caption in scene.captions[captions]]
-    return metrics.mean_scores([metrics.Comparison(named_classes(text, categories), true) for text, true in pairs])
+    return metrics.mean_scores([metrics.Comparison(predict(text), true) for text, true in pairs])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Score the images that layout_coco_small holds out, by every caption.")
     parser.add_argument("captions")
-    recipe = LayoutRecipe(jtrain.get_config("layout_coco_small", {"data.train": parser.parse_args().captions}))
-    if (valid := recipe.splits.valid) is None:
+    parser.add_argument("--test", help="score these captions instead; the held-out images still choose the threshold")
+    given = parser.parse_args()
+    recipe = LayoutRecipe(
+        jtrain.get_config("layout_coco_small", {"data.train": given.captions, "data.test": given.test})
+    )
+    if recipe.splits.valid is None:
         parser.error("The file has too few images to hold any out.")
-    print(json.dumps(score(valid.dataset.select(valid.rows), recipe.categories, slice(None))))
+    splits = (
+        recipe.splits.train,
+        recipe.splits.valid,
+        recipe.splits.usable("test") if given.test else recipe.splits.valid,
+    )
+    training, valid, scored = (split.dataset.select(split.rows) for split in splits)
+    regression = WordRegression(training)
+    candidates = [functools.partial(regression, threshold=threshold) for threshold in _THRESHOLDS]
+    best = max(candidates, key=lambda predict: score_predictions(valid, predict)["unigram_f3"])
+    print(json.dumps({"baseline": "named classes"} | score(scored, recipe.categories, slice(None))))
+    print(json.dumps({"baseline": "word regression"} | best.keywords | score_predictions(scored, best)))
 
 
 if __name__ == "__main__":
