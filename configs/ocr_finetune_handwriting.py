@@ -10,7 +10,7 @@ import jtrain
 
 def get_config() -> ConfigDict:
     config = jtrain.get_config("ocr_finetune")
-    config.steps = 9000  # The reader has seen no handwriting, so even a few lines need a long run.
+    config.steps = 9000  # The reader has seen no handwriting. This length was chosen for about 5,000 lines.
     config.log_every = 200
     config.eval_every = 3000
 
