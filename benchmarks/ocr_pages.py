@@ -37,7 +37,7 @@ def arabic(folder: Path) -> Iterator[Row]:
 
 
 def handwriting(folder: Path) -> Iterator[Row]:
-    yield _train_and_test("cremma_alto", "ocr_finetune_handwriting", {}, folder)
+    yield _train_and_test("cremma_alto", "ocr_finetune_handwriting", {"steps": 4000, "eval_every": 1000}, folder)
 
 
 def _train_and_test(name: str, config: str, keys: Row, folder: Path) -> Row:
