@@ -113,6 +113,8 @@ class OptimizerConfig(Section):
     """SGD's momentum."""
     dampening: Fraction = 0.0
     """SGD's dampening."""
+    stacked: bool = False
+    """For `muon`: the first axis of each kernel counts layers, whose updates are orthogonalised one by one."""
     schedule: ScheduleName = "constant"
     """The shape of the learning-rate schedule."""
     warmup_steps: NonNegativeInt = 0

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from typing import Any
 
 import jax
@@ -85,7 +86,7 @@ def _built_in_rule(
     if settings.name != "sgd":
         adam = ("adam", scale_by_adam(beta1, settings.beta2, settings.epsilon))
         if settings.name == "muon":
-            return optax.named_chain(("muon", _scale_by_muon(settings.beta1, others=adam[1])), decay, rate)
+            return optax.named_chain(("muon", _scale_by_muon(settings, others=adam[1])), decay, rate)
         return optax.named_chain(*((decay, adam) if settings.name == "adam" else (adam, decay)), rate)
     if not settings.momentum:
         return optax.named_chain(decay, rate)
@@ -94,17 +95,19 @@ def _built_in_rule(
     return optax.named_chain(decay, ("dampen", dampen), ("momentum", optax.trace(settings.momentum)), rate)
 
 
-def _scale_by_muon(momentum: float, others: optax.GradientTransformation) -> optax.GradientTransformation:
+def _scale_by_muon(settings: OptimizerConfig, others: optax.GradientTransformation) -> optax.GradientTransformation:
     """Orthogonalise each kernel's update, and scale it to the size of Adam's, so that both take one learning rate."""
+    momentum, first = settings.beta1, 1 if settings.stacked else 0
 
     def axes(x: Array) -> optax.contrib.MuonDimensionNumbers:
-        return optax.contrib.MuonDimensionNumbers(tuple(range(x.ndim - 1)), x.ndim - 1)
+        return optax.contrib.MuonDimensionNumbers(tuple(range(first, x.ndim - 1)), x.ndim - 1)
 
     def rescale(x: Array) -> Array:
-        return x * _ADAM_RMS * max(x.size // x.shape[-1], x.shape[-1]) ** 0.5
+        return x * _ADAM_RMS * max(math.prod(x.shape[first:-1]), x.shape[-1]) ** 0.5
 
     def choose_rule(path: jax.tree_util.KeyPath, x: Array) -> str:
-        return "kernels" if x.ndim > 1 and jax.tree_util.keystr(path[-1:], simple=True) == "kernel" else "others"
+        is_kernel = jax.tree_util.keystr(path[-1:], simple=True) == "kernel"
+        return "kernels" if is_kernel and x.ndim > first + 1 else "others"
 
     muon = optax.contrib.scale_by_muon(beta=momentum, weight_dimension_numbers=functools.partial(jax.tree.map, axes))
     rules = {"kernels": optax.chain(muon, optax.stateless_with_tree_map(lambda x, _: rescale(x))), "others": others}

@@ -84,6 +84,18 @@ def test_muon_equals_pytorchs_on_kernels_and_adamw_on_the_rest():
         np.testing.assert_allclose(params[name].reshape(-1, 8), expected[name].detach(), atol=tolerance)
 
 
+def test_muon_moves_a_stack_of_kernels_as_it_moves_each_alone():
+    def first_update(gradients, **keys):
+        settings = resolve_config(toy(optimizer__name="muon", **keys)).settings.optimizer
+        optimizer = build_optimizer(settings, gradients, STEPS).tx
+        return optimizer.update(gradients, optimizer.init(gradients), gradients)[0]
+
+    stack = np.random.default_rng(0).standard_normal((2, 3, 4, 8), np.float32) * np.float32([[[[1]]], [[[0.01]]]])
+    alone = first_update({name: {"kernel": kernel} for name, kernel in zip("ab", stack, strict=True)})
+    stacked = first_update({"kernel": stack}, optimizer__groups=[{"match": "kernel", "stacked": True}])
+    np.testing.assert_allclose(stacked["kernel"], [alone[name]["kernel"] for name in "ab"], rtol=1e-3, atol=1e-7)
+
+
 def test_groups_share_one_clipping_norm_unless_they_have_their_own():
     def sgd(params):
         body, head = params

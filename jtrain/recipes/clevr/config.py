@@ -42,8 +42,10 @@ class ClevrDataConfig(ImageSplitConfig):
     """The original's vocab.json. By default, the one beside an .h5 file of questions."""
     families: DataPath = None
     """A JSON file that lists the values of `question_family_index` to keep, in every split."""
+    max_functions: Count | None = None
+    """Train on only the questions whose program has at most this many functions, as a curriculum's first stage."""
     first: Count | None = None
-    """Train on only this many questions, from the start of the file, after `data.families` has been applied."""
+    """Train on only this many questions, from the start of the file, after the two filters above."""
     valid_first: Count | None = None
     """Validate on only this many questions, from the start of the split."""
     min_count: Annotated[Count, FIXED] = 1

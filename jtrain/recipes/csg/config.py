@@ -45,6 +45,8 @@ class ModelConfig(Section):
     """The width of the GRU, and of the dense layer after it."""
     dropout: Fraction = 0.2
     """CSGNet's dropout rate. The matcher has no dropout."""
+    geometric_init: bool = False
+    """Initialise CSGNet's embedding and output layer so that primitives of like place and size have like weights."""
 
 
 class SelfTrainingConfig(Section):

@@ -77,7 +77,7 @@ class CsgRecipe(DatasetRecipe[CsgConfig, CsgDataset, CsgSource]):
         if model.architecture == "matcher":
             return Matcher(grid, model.embedding, model.decoder_hidden, self.dtype)
         sizes = model.channels, model.embedding, model.decoder_hidden
-        return CsgNet(grid, *sizes, model.dropout, self.dtype, self.settings.remat)
+        return CsgNet(grid, *sizes, model.dropout, self.dtype, self.settings.remat, model.geometric_init)
 
     def init(self, key: PRNGKeyArray) -> Variables:
         tokens = jnp.array([[0, language.STOP]])

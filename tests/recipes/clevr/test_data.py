@@ -149,6 +149,16 @@ def test_caps_families_and_the_held_out_share(release, tmp_path):
     assert len(split.training_data()) == 6 and split.validation_data()["valid"].rows.tolist() == [6, 7]
 
 
+def test_a_limit_on_functions_narrows_training_alone(release):
+    file, records = release
+    lengths = [len(record["program"]) for record in records]
+    recipe = recipe_for("generator", file, data__valid_share=0.25, data__max_functions=min(lengths[:6]))
+    assert recipe.training_data().rows.tolist() == [row for row in range(6) if lengths[row] == min(lengths[:6])]
+    assert recipe.validation_data()["valid"].rows.tolist() == [6, 7]
+    with pytest.raises(InputError, match=f"the shortest program has {min(lengths)} functions"):
+        recipe_for("generator", file, data__max_functions=1).training_data()
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -15,7 +15,7 @@ from jtrain.data.formats import text
 from jtrain.data.pipeline.buckets import choose_boundaries, fit_buckets
 from jtrain.data.source import Example
 from jtrain.data.splits import Split, SplitSource
-from jtrain.data.vocabulary import PAD
+from jtrain.data.vocabulary import PAD, RESERVED
 from jtrain.errors import InputError, list_some
 from jtrain.recipes.clevr.config import ClevrConfig, ClevrDataConfig
 from jtrain.recipes.clevr.data import demo, features, images, masks, paths, tokens
@@ -121,6 +121,8 @@ def build_source(
             raise InputError(f"{file} must hold a list of question families' numbers, such as [0, 1, 5].")
         if not (split := split.select(np.isin(dataset.families[split.rows], families))):
             raise InputError(f"No question of {dataset.origin} has a question_family_index that {file} lists.")
+    if is_training and data.max_functions:
+        split = _select_short_programs(split, data.max_functions)
     split = split.select(slice({"train": data.first, "valid": data.valid_first}.get(split.name)))
     files, bad_rows = dataset.check_images(split.rows, preprocessor.loader)
     split = split.without(bad_rows, data.skip_bad_rows)
@@ -138,6 +140,15 @@ def build_source(
             letters = read_letters(file).covering(source.images.max(), file)
         source.letters = letters.shuffled() if data.shuffle_tokens else letters
     return source
+
+
+def _select_short_programs(split: QuestionSplit, limit: int) -> QuestionSplit:
+    if not (programs := split.dataset.tokens.get("functions")):
+        raise InputError(f"data.max_functions is set, but {split.dataset.origin} has no programs.")
+    lengths = (programs.ids[split.rows] >= RESERVED).sum(1)
+    if lengths.min() > limit:
+        raise InputError(f"data.max_functions is {limit}, but the shortest program has {lengths.min()} functions.")
+    return split.select(lengths <= limit)
 
 
 def _open_masks(split: QuestionSplit, data: ClevrDataConfig, size: Sequence[int]) -> masks.Masks:

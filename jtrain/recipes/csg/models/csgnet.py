@@ -16,6 +16,7 @@ from jtrain.nn.layers.norm import BatchNorm
 from jtrain.nn.layers.recurrent import Gru
 from jtrain.nn.layers.remat import remat_if
 from jtrain.recipes.csg.language import START, TOKENS
+from jtrain.recipes.csg.models import initializers
 from jtrain.recipes.csg.renderer import Mask, Solids, Tokens, occupancy
 
 Features = Float[Array, "*n features"]
@@ -59,16 +60,19 @@ class CsgNet(nn.Module):
     dropout: float
     dtype: DTypeLike
     remat: bool
+    geometric_init: bool
 
     def setup(self) -> None:
         self.blocks = [_ConvBlock(features, self.dropout, self.dtype) for features in self.channels]
-        embed_init = nn.initializers.normal((3 * TOKENS) ** -0.5)
+        embed_init, output_init = nn.initializers.normal((3 * TOKENS) ** -0.5), _KERNEL_INIT
+        if self.geometric_init:
+            embed_init, output_init = initializers.embedding, initializers.output_kernel
         self.embed = nn.Embed(TOKENS + 1, self.embedding, self.dtype, embedding_init=embed_init)
         self.embed_bias = self.param("embed_bias", nn.initializers.zeros, (self.embedding,))
         features = self.channels[-1] * (self.grid >> len(self.channels)) ** 3
         self.gru = Gru(features + self.embedding, self.hidden, self.dtype)
         self.expand = nn.Dense(self.hidden, dtype=self.dtype, kernel_init=_KERNEL_INIT)
-        self.output = nn.Dense(TOKENS, dtype=self.dtype, kernel_init=_KERNEL_INIT)
+        self.output = nn.Dense(TOKENS, dtype=self.dtype, kernel_init=output_init)
         self.drop = Dropout(self.dropout)
 
     def encode(self, solids: Solids, mask: Mask, training: bool = False) -> Features:
