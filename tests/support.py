@@ -17,6 +17,10 @@ from jtrain.config.loading import resolve_config
 from jtrain.reporting.pictures import font_folder
 
 TOY = Path(__file__).with_name("toy.py")
+RELEASES = {
+    file.parent.name: json.loads(file.read_text("utf-8"))
+    for file in sorted(Path(__file__).parent.glob("format_*/interface.json"))
+}
 LABELS = ["Việt 12", "<b>&", "cab", "=1+1", "bee", "a b", "21", "tea"]
 
 EVERYTHING_ON = {

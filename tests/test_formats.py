@@ -1,4 +1,4 @@
-"""Folders written in format version 1. They must open unchanged in every later jtrain: never write them again."""
+"""Folders written in each released format version. They must open in every later jtrain: never write them again."""
 
 import json
 import shutil
@@ -12,12 +12,15 @@ from PIL import Image, ImageOps
 import jtrain
 from tests.support import assert_same_bits, latest_weights, rows, saved_steps
 
-VERSION_1 = Path(__file__).with_name("format_1")
+
+@pytest.fixture(params=["format_1", "format_2"])
+def stored(request):
+    return Path(__file__).with_name(request.param)
 
 
 @pytest.fixture(autouse=True)
-def in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(VERSION_1, tmp_path / "copy"))
+def in_a_copy(stored, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
 
 
 @pytest.mark.parametrize("folder", ["run", "export"])
@@ -28,13 +31,13 @@ def test_it_still_predicts_the_same(folder):
     assert [row["confidence"] for row in actual] == pytest.approx([row["confidence"] for row in expected], abs=1e-4)
 
 
-def test_the_run_still_resumes_on_its_pack_with_its_optimiser_state():
+def test_the_run_still_resumes_on_its_pack_with_its_optimiser_state(stored):
     saved = jtrain.load("run")
     assert saved.evaluate()["exact"] == 1
     keys = {"data.train": "tfds:pack:train", "data.valid": "tfds:pack:valid", "steps": saved.step + 5}
     jtrain.train(jtrain.get_config(saved.config, keys), "run")
     assert saved_steps(Path("run"))[-1] == saved.step + 5
-    assert rows(Path("run"))[:-2] == rows(VERSION_1 / "run")
+    assert rows(Path("run"))[:-2] == rows(stored / "run")
     # What the same five steps gave when the run was written. A fresh optimiser would move the weights elsewhere.
     resumed = jtrain.load("run", checkpoint="latest").weights()["params/output/bias"]
     np.testing.assert_allclose(resumed, json.loads(Path("resumed_bias.json").read_text()), atol=1e-4)
@@ -71,7 +74,7 @@ CHANGES = {
     "ocr": lambda: mirror_image("data/1.png"),
 }
 CASES = list(CHANGES)
-# classify and ocr held their rows out by each image file's CRC-32, which only these cases pin.
+# classify and ocr hold their rows out by a checksum of each image file, which only these cases pin.
 QUICK = ["classify", "mlp", "ocr"]
 SOME_QUICK = [*QUICK, *slow(*(case for case in CASES if case not in QUICK))]
 
@@ -155,9 +158,9 @@ def test_its_old_export_and_a_new_one_evaluate_on_those_rows_too(expected):
 
 
 @pytest.mark.parametrize("case", SOME_QUICK)
-def test_a_run_resumes_as_it_did_and_keeps_its_held_out_rows_from_then_on(case, expected):
+def test_a_run_resumes_as_it_did_and_keeps_its_held_out_rows_from_then_on(stored, case, expected):
     resume("run", 2)
-    assert rows(Path("run"))[:-2] == rows(VERSION_1 / case / "run")
+    assert rows(Path("run"))[:-2] == rows(stored / case / "run")
     assert_holds(rows(Path("run"), "valid")[-1], expected["resumed_row"])
     # A fresh optimiser, or other batches, would move these weights elsewhere.
     weights = latest_weights("run")
@@ -173,10 +176,11 @@ def test_a_run_resumes_as_it_did_and_keeps_its_held_out_rows_from_then_on(case, 
     # The mlp recipe writes no rows. The old weights, under the new record, show which examples are scored.
     if not expected["results"]:
         shutil.rmtree("run/checkpoints")
-        shutil.copytree(VERSION_1 / case / "run/checkpoints", "run/checkpoints")
+        shutil.copytree(stored / case / "run/checkpoints", "run/checkpoints")
         assert_evaluates_the_same(jtrain.load("run"), expected)
 
 
+@pytest.mark.parametrize("stored", ["format_1"], indirect=True)
 @pytest.mark.parametrize("case", ["ocr"])
 def test_a_warm_start_on_the_same_data_is_not_validated_on_rows_that_its_weights_have_seen(expected):
     def held_out(folder, **keys):
@@ -203,11 +207,11 @@ def identity(row):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_run_still_refuses_to_resume_on_changed_data(case, expected):
+def test_a_run_still_refuses_to_resume_on_changed_data(stored, case, expected):
     CHANGES[case]()
     with pytest.raises(jtrain.InputError, match=r"data.* changed"):
         resume("run", 2)
-    assert rows(Path("run")) == rows(VERSION_1 / case / "run")
+    assert rows(Path("run")) == rows(stored / case / "run")
 
 
 @pytest.mark.parametrize("case", slow(*CASES))
@@ -218,9 +222,9 @@ def test_a_new_run_stores_its_weights_state_and_assets_under_the_same_names(expe
 
 
 @pytest.mark.parametrize("recipe", ["mlp", *slow("caption", "classify", "clevr", "csg", "layout", "ocr")])
-def test_a_run_on_demo_data_still_resumes(recipe):
+def test_a_run_on_demo_data_still_resumes(stored, recipe):
     folder = Path("demo", recipe)
     resume(folder, 1)
-    assert rows(folder)[:-2] == rows(VERSION_1 / folder)
+    assert rows(folder)[:-2] == rows(stored / folder)
     before, after = rows(folder, "valid")
     assert after["count"] == before["count"]

@@ -1,4 +1,4 @@
-"""The first release's commands, names, hooks and config keys. They may be added to, and none may change or go."""
+"""Each release's commands, names, hooks and config keys. They may be added to, and none may change or go."""
 
 import contextlib
 import inspect
@@ -18,12 +18,21 @@ from jtrain.config.loading import resolve_config
 from jtrain.main import main
 from tests import every_hook
 from tests.every_hook import CALLS, EveryHook
-from tests.support import latest_weights, rows
+from tests.support import RELEASES, latest_weights, rows
 
-RELEASE = json.loads((Path(__file__).with_name("format_1") / "interface.json").read_text("utf-8"))
 CONFIG = f"--config={every_hook.__file__}"
 PARAMETERS = ["params/body/bias", "params/body/kernel", "params/head/bias", "params/head/kernel"]
 PATHS = ["own/number", "own/progress", "own/refreshed", *PARAMETERS, "tuned/offset"]
+
+
+def each_released(section):
+    """Run a test for each entry of a section of each release's interface."""
+    cases = [
+        pytest.param(release, name, id=f"{folder}-{name}")
+        for folder, release in RELEASES.items()
+        for name in release[section]
+    ]
+    return pytest.mark.parametrize(("release", "name"), cases)
 
 
 @pytest.fixture(autouse=True)
@@ -31,18 +40,18 @@ def keep_the_import_path(monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
 
 
-@pytest.mark.parametrize("command", RELEASE["commands"])
-def test_a_command_takes_what_it_took(command, capsys, monkeypatch):
+@each_released("commands")
+def test_a_command_takes_what_it_took(release, name, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "10000")
     with contextlib.suppress(SystemExit):
-        main([command, "--help"])
+        main([name, "--help"])
     usage, _, rest = capsys.readouterr().out.partition("\n")
-    assert usage.startswith(f"usage: jtrain {command} ")
-    flags = dict(RELEASE["commands"][command])
+    assert usage.startswith(f"usage: jtrain {name} ")
+    flags = dict(release["commands"][name])
     positionals = flags.pop("positionals")
 
     # What the usage line has outside brackets is required.
-    usage = re.sub(r" \[\S+ \.\.\.\]", "...", usage.removeprefix(f"usage: jtrain {command}"))
+    usage = re.sub(r" \[\S+ \.\.\.\]", "...", usage.removeprefix(f"usage: jtrain {name}"))
     required = re.sub(r"\[[^\]]*\]", "", usage)
     assert set(re.findall(r"--[\w-]+", required)) <= {flag for flag in flags if flags[flag].get("required")}
     words = re.sub(r"--[\w-]+ \S+", "", required).split()
@@ -76,16 +85,16 @@ def assert_callable_as_before(function, recorded):
     assert not added, f"{function} now requires {added}"
 
 
-@pytest.mark.parametrize("name", RELEASE["functions"])
-def test_a_function_is_called_as_it_was(name):
+@each_released("functions")
+def test_a_function_is_called_as_it_was(release, name):
     assert name in jtrain.__all__
-    assert_callable_as_before(getattr(jtrain, name), RELEASE["functions"][name])
+    assert_callable_as_before(getattr(jtrain, name), release["functions"][name])
 
 
-@pytest.mark.parametrize("name", RELEASE["classes"])
-def test_a_class_has_what_it_had(name):
+@each_released("classes")
+def test_a_class_has_what_it_had(release, name):
     assert name in jtrain.__all__
-    now, was = getattr(jtrain, name), RELEASE["classes"][name]
+    now, was = getattr(jtrain, name), release["classes"][name]
     assert was.get("base", "object") in [base.__name__ for base in now.__mro__]
     if "constructor" in was:
         assert_callable_as_before(now, was["constructor"])
@@ -104,37 +113,38 @@ def spelled(config, keys):
     return {key: json.dumps(values[key]) for key in keys if key in values}
 
 
-@pytest.mark.parametrize("recipe", RELEASE["recipe_keys"])
-def test_a_recipe_has_its_keys_with_their_defaults(recipe):
-    defaults = {key: default for key, (default, _) in (RELEASE["core_keys"] | RELEASE["recipe_keys"][recipe]).items()}
+@each_released("recipe_keys")
+def test_a_recipe_has_its_keys_with_their_defaults(release, name):
+    defaults = {key: default for key, (default, _) in (release["core_keys"] | release["recipe_keys"][name]).items()}
     expected = {key: json.dumps(default) for key, default in defaults.items()}
     # An unset `data.workers` is still 0 on a CPU, and gives the same batches everywhere.
-    assert spelled(jtrain.default_config(recipe), defaults) == expected | {"data.workers": "null"}
+    assert spelled(jtrain.default_config(name), defaults) == expected | {"data.workers": "null"}
     # Each may be given as on the command line, where an optional one takes None.
     as_flags = {key: str(default) for key, default in defaults.items()}
-    assert spelled(jtrain.get_config({"recipe": recipe}, as_flags), defaults) == expected
+    assert spelled(jtrain.get_config({"recipe": name}, as_flags), defaults) == expected
 
 
-@pytest.mark.parametrize("recipe", RELEASE["recipe_keys"])
-def test_a_key_may_change_when_it_could_and_is_a_path_if_it_was(recipe):
-    keys = resolve_config({"recipe": recipe}).keys
-    for name, (_, tags) in (RELEASE["core_keys"] | RELEASE["recipe_keys"][recipe]).items():
+@each_released("recipe_keys")
+def test_a_key_may_change_when_it_could_and_is_a_path_if_it_was(release, name):
+    keys = resolve_config({"recipe": name}).keys
+    for key, (_, tags) in (release["core_keys"] | release["recipe_keys"][name]).items():
         kind, *tags = tags.split()
-        assert (keys[name].on_resume, keys[name].in_eval) == ("resume" in tags, "eval" in tags), name
-        if kind == "str" and "optional" in tags and name != "recipe":
+        assert (keys[key].on_resume, keys[key].in_eval) == ("resume" in tags, "eval" in tags), key
+        if kind == "str" and "optional" in tags and key != "recipe":
             with contextlib.suppress(jtrain.InputError):  # A key with a few choices takes no path.
-                value = resolve_config({"recipe": recipe}, {name: "./x"}).values[name]
-                assert Path(value).is_absolute() == ("path" in tags), name
+                value = resolve_config({"recipe": name}, {key: "./x"}).values[key]
+                assert Path(value).is_absolute() == ("path" in tags), key
 
 
 def test_the_shipped_configs_keep_their_names(capsys):
     assert main(["list"]) == 0
-    assert RELEASE["configs"].keys() <= set(re.findall(r"^\s*(\w+)", capsys.readouterr().out, re.MULTILINE))
+    released = {name for release in RELEASES.values() for name in release["configs"]}
+    assert released <= set(re.findall(r"^\s*(\w+)", capsys.readouterr().out, re.MULTILINE))
 
 
-@pytest.mark.parametrize("name", RELEASE["configs"])
-def test_a_users_copy_of_a_shipped_config_is_still_accepted(name):
-    values = RELEASE["configs"][name]
+@each_released("configs")
+def test_a_users_copy_of_a_shipped_config_is_still_accepted(release, name):
+    values = release["configs"][name]
     assert jtrain.get_config(name).recipe == values["recipe"]
     config = jtrain.default_config(values["recipe"])
     config.update_from_flattened_dict(values)
@@ -160,7 +170,7 @@ def in_a_copy(trained, tmp_path, monkeypatch):
 
 
 def test_an_own_recipe_has_its_keys_and_attributes(in_a_copy):
-    was = RELEASE["classes"]["Recipe"]
+    was = RELEASES["format_1"]["classes"]["Recipe"]
     assert {*was["methods"], *was["class_attributes"], "__init__"} <= vars(EveryHook).keys()
     keys = {"model.scale": "2", "own.count": "3", "own.strict": "true", "own.names": "['a']", "own.head_from": "run"}
     config = jtrain.get_config(every_hook.__file__, keys | {"precision": "bfloat16"})
@@ -215,7 +225,8 @@ def test_training_gives_each_hook_what_it_gave(trained):
 
 def test_an_own_recipe_evaluates_exports_and_predicts(in_a_copy, capsys):
     run = jtrain.load("run")
-    assert [attribute for attribute in RELEASE["classes"]["Run"]["attributes"] if not hasattr(run, attribute)] == []
+    attributes = {name for release in RELEASES.values() for name in release["classes"]["Run"]["attributes"]}
+    assert attributes <= set(dir(run))
     assert run.step == 4 and run.config.own.deep.rate == 0.5
     assert CALLS["__init__"][0][1] == {"unit": "m", "widths": [2]}
     assert main(["eval", "run"]) == 0 and json.loads(capsys.readouterr().out)["other/count"] == 1
