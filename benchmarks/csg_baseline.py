@@ -1,28 +1,69 @@
-"""Score the built-in validation programs with no model: each by the nearest of 10,000 training shapes."""
+"""python -m benchmarks.csg_baseline RUN: a run's IoU on the test programs, beside the nearest training shape's."""
 
+import argparse
 import json
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 from jax import lax
+from jaxtyping import Float
 
 import jtrain
-from jtrain.recipes.csg import renderer
+from jtrain.recipes.csg import language, renderer
 from jtrain.recipes.csg.data import demo, sampler
-from jtrain.recipes.csg.language import SIDE
+from jtrain.recipes.csg.renderer import Solid
 
-NEIGHBOURS = 10_000
+_CELLS = 8
+_CANDIDATES = 64
 
 
-def main() -> None:
-    def render(programs: np.ndarray) -> jax.Array:
-        return lax.map(lambda tokens: renderer.render(renderer.to_instructions(tokens[None]), SIDE)[0], programs)
+def nearest_iou(targets: Solid, training: Solid) -> Float[np.ndarray, " targets"]:
+    """Return each target's highest IoU with any training shape.
 
-    training = render(sampler.sample_programs("train", jtrain.get_config("csg").data.demo_examples)[:NEIGHBOURS])
-    valid = render(sampler.sample_programs("valid", demo.VALIDATION_PROGRAMS))
-    scores = lax.map(lambda neighbour: renderer.iou(valid, neighbour), training)
-    print(json.dumps({"iou": float(scores.max(0).mean()), "count": len(valid)}))
+    In each cell of a coarse grid, two shapes share at most the smaller one's voxels. That bounds their IoU, so few of
+    the training shapes have to be compared voxel by voxel, and the result is still exact.
+    """
+
+    def count_in_cells(solids: Solid) -> np.ndarray:
+        counts = lax.map(lambda x: renderer.occupancy(x, _CELLS) * (len(x) // _CELLS) ** 3, solids)
+        return np.asarray(counts).astype(np.int16).reshape(len(solids), -1)
+
+    cells, scores = count_in_cells(training), np.zeros(len(targets))
+    volumes = cells.sum(1)
+    for index, own in enumerate(count_in_cells(targets)):
+        shared = np.minimum(cells, own).sum(1, dtype=np.int32)
+        bounds = shared / np.maximum(volumes + own.sum() - shared, 1)
+        for rows in np.array_split(np.argsort(-bounds), -(-len(training) // _CANDIDATES)):
+            if bounds[rows[0]] <= scores[index]:
+                break
+            scores[index] = max(scores[index], _iou(training[rows], targets[index]).max())
+    return scores
+
+
+def _iou(first: Solid, second: Solid) -> Float[np.ndarray, " n"]:
+    shared, union = (np.bitwise_count(x).sum((1, 2, 3)) for x in (first & second, first | second))
+    return shared / np.maximum(union, 1)
+
+
+def _render(programs: Sequence[language.Program] | np.ndarray, grid: int) -> Solid:
+    return np.asarray(lax.map(lambda x: renderer.render(x[None], grid)[0], jax.device_put(np.asarray(programs))))
+
+
+def main(folder: str) -> None:
+    """Score on the run's own grid and at 64³. The run sees only its own grid. The baseline sees the scored one."""
+    run, table = jtrain.load(folder, overrides={"predict.write": False}), language.instructions()
+    training = table[sampler.sample_programs("train", run.config.data.demo_examples)]
+    test = table[sampler.sample_programs("test", demo.VALIDATION_PROGRAMS)]
+    found = [language.parse(row["program"]) for row in run.predict([*map(language.to_text, test)])]
+    for grid in sorted({run.config.data.grid, language.SIDE}):
+        targets, own = _render(test, grid), np.stack([renderer.render_one(program, grid) for program in found])
+        scores = {"run": _iou(own, targets), "nearest": nearest_iou(targets, _render(training, grid))}
+        means = {name: round(float(x.mean()), 4) for name, x in scores.items()}
+        print(json.dumps({"grid": grid, "test": len(test), "training": len(training)} | means), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser("python -m benchmarks.csg_baseline", description=main.__doc__)
+    parser.add_argument("folder", metavar="RUN", help="a run on the built-in programs")
+    main(parser.parse_args().folder)

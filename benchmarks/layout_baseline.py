@@ -1,6 +1,6 @@
 """Baselines without a network: a box for each class that a caption names, or that its words predict.
 
-python -m benchmarks.layout_baseline CAPTIONS.json [--test CAPTIONS.json]
+python -m benchmarks.layout_baseline FOLDER
 """
 
 import argparse
@@ -78,20 +78,11 @@ def score_predictions(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Score the images that layout_coco_small holds out, by every caption.")
-    parser.add_argument("captions")
-    parser.add_argument("--test", help="score these captions instead; the held-out images still choose the threshold")
-    given = parser.parse_args()
-    recipe = LayoutRecipe(
-        jtrain.get_config("layout_coco_small", {"data.train": given.captions, "data.test": given.test})
-    )
-    if recipe.splits.valid is None:
-        parser.error("The file has too few images to hold any out.")
-    splits = (
-        recipe.splits.train,
-        recipe.splits.valid,
-        recipe.splits.usable("test") if given.test else recipe.splits.valid,
-    )
+    parser = argparse.ArgumentParser(description="Score the test images, by every caption.")
+    parser.add_argument("folder", help="what benchmarks.coco_splits wrote. Its validation images choose the threshold")
+    folder, names = parser.parse_args().folder, ("train", "valid", "test")
+    recipe = LayoutRecipe(jtrain.get_config("layout_coco_small", {f"data.{x}": f"{folder}/{x}.json" for x in names}))
+    splits = recipe.splits.train, recipe.splits.usable("valid"), recipe.splits.usable("test")
     training, valid, scored = (split.dataset.select(split.rows) for split in splits)
     regression = WordRegression(training)
     candidates = [functools.partial(regression, threshold=threshold) for threshold in _THRESHOLDS]

@@ -9,9 +9,14 @@ import numpy as np
 import soundfile
 
 _DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-# Each split's takes and number of clips. Takes 0 to 4 are the data set's own test split.
-# No recording is in two splits, but every speaker is in all three.
-_SPLITS = {"train": (range(10, 50), 20_000), "valid": (range(5, 10), 500), "test": (range(5), 1000)}
+_KNOWN, _UNSEEN = slice(-1), slice(-1, None)
+# Each split's speakers, in alphabetical order, its takes and its number of clips. No recording is in two splits.
+_SPLITS = {
+    "train": (_KNOWN, range(10, 50), 20_000),
+    "valid": (_KNOWN, range(5, 10), 500),
+    "test": (_KNOWN, range(5), 1000),
+    "unseen_speaker": (_UNSEEN, range(50), 1000),
+}
 
 
 def write_strings(archive: Path, folder: Path) -> None:
@@ -21,11 +26,11 @@ def write_strings(archive: Path, folder: Path) -> None:
             Path(name).stem: soundfile.read(io.BytesIO(files.read(name)), dtype="int16") for name in files.namelist()
         }
     speakers, rng = sorted({name.split("_")[1] for name in recordings}), np.random.default_rng(0)
-    for split, (takes, count) in _SPLITS.items():
+    for split, (voices, takes, count) in _SPLITS.items():
         (folder / split).mkdir(parents=True, exist_ok=True)
         rows = ["file_name,caption"]
         for number in range(count):
-            speaker, digits = rng.choice(speakers), rng.integers(10, size=rng.integers(3, 6))
+            speaker, digits = rng.choice(speakers[voices]), rng.integers(10, size=rng.integers(3, 6))
             parts, rates = zip(*(recordings[f"{digit}_{speaker}_{rng.choice(takes)}"] for digit in digits), strict=True)
             soundfile.write(folder / split / f"{number}.wav", np.concatenate(parts), rates[0])
             rows.append(f"{split}/{number}.wav,{' '.join(_DIGITS[digit] for digit in digits)}")

@@ -4,15 +4,17 @@ import json
 import pkgutil
 
 import jax
+import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks import accelerator, cpu_time, input_files, input_speed, measures, page
+from benchmarks import accelerator, cpu_time, csg_baseline, input_files, input_speed, measures, page
 from benchmarks.catalogue import BENCHMARKS
 from benchmarks.options import Options
 from benchmarks.short_runs import GROUPS
 from jtrain.config.loading import get_config
 from jtrain.contract.registry import built_in_recipes
+from jtrain.recipes.csg import language, renderer
 from jtrain.training.job import Job
 from jtrain.training.steps import train_step
 
@@ -113,3 +115,12 @@ def test_the_accelerator_command_trains_every_recipe_and_checks_each_originals_p
 )
 def test_a_part_reports_how_it_ended(code, limit, outcome, tmp_path):
     assert accelerator.run_part(["-c", code], tmp_path / "log", limit) == outcome
+
+
+def test_the_pruned_search_for_the_nearest_shape_equals_brute_force():
+    primitives = language.instructions()[np.random.default_rng(0).integers(language.PRIMITIVES, size=420)]
+    solids = np.asarray(renderer.render_primitives(primitives, 32))
+    voxels = renderer.unpack(solids).reshape(len(solids), -1).astype(np.float32)
+    shared, volumes = voxels[:20] @ voxels[20:].T, voxels.sum(1)
+    expected = (shared / (volumes[:20, None] + volumes[20:] - shared)).max(1)
+    np.testing.assert_allclose(csg_baseline.nearest_iou(solids[:20], solids[20:]), expected, 1e-6)

@@ -4,7 +4,6 @@ import concurrent.futures
 import json
 import multiprocessing
 import shutil
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -20,16 +19,17 @@ from tests.recipes.classify.support import TINY as CLASSIFY
 from tests.recipes.clevr.support import TINY as CLEVR
 from tests.recipes.layout.support import TINY as LAYOUT
 from tests.recipes.layout.support import write_bert
-from tests.support import TINY_SEQ2SEQ, assert_same_bits, rows
+from tests.support import RELEASES, TINY_SEQ2SEQ, assert_same_bits, rows
 
-RELEASED = json.loads((Path(__file__).with_name("format_1") / "interface.json").read_text("utf-8"))["shrunk_configs"]
+RELEASED = {name: stored for release in RELEASES.values() for name, stored in release["shrunk_configs"].items()}
 CSG = {"data.grid": 16, "decode.beam": 2, "model.channels": [2], "model.embedding": 8, "model.decoder_hidden": 8}
 SMALL_MASKS = {"model.mask.size": [8, 8], "model.mask.widths": [4], "model.baseline.attention": 8}
+FEW_SCENES = {"data.demo_examples": 2, "data.valid_first": 4, "data.demo_grid": None}
 SHRUNK = {
     "ocr": TINY_SEQ2SEQ,
     "classify": CLASSIFY | {"data.tasks": [], "metrics.tasks": [], "data.demo_examples": 40},
     "caption": CAPTION,
-    "clevr": CLEVR | SMALL_MASKS | {"model.text.layers": 1, "data.demo_examples": 2, "data.valid_first": 4},
+    "clevr": CLEVR | SMALL_MASKS | FEW_SCENES | {"model.text.layers": 1},
     "layout": LAYOUT,
     "csg": CSG,
     "mlp": {},
@@ -54,7 +54,7 @@ def shrunk(name, folder):
     if config.model.get("bert"):
         write_bert(folder / "bert")
         keys["model.bert"] = folder / "bert"
-    if name in ("csg", "csg_net"):  # The built-in validation set takes minutes to search.
+    if name in ("csg", "csg_net", "csg_net_small"):  # The built-in validation set takes minutes to search.
         (folder / "valid.txt").write_text("sp(32,32,32,24)\ncu(24,24,24,32)sp(32,32,32,16)-\n")
         keys["data.valid"] = folder / "valid.txt"
     for key, start in STARTS.get(name, {}).items():

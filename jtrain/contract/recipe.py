@@ -188,7 +188,10 @@ class Recipe(abc.ABC, Generic[SourceT]):
         raise InputError(f"The recipe {self.config.recipe} has no preview.")
 
     def sample_input(self, folder: RunFolder) -> str | list[str]:
-        """Return arguments for the `jtrain predict` command that a finished run suggests. It may write to `folder`."""
+        """Return arguments for the `jtrain predict` command that a finished run suggests, or [] for none.
+
+        It may write to `folder`.
+        """
         return "INPUT"
 
     # Optional: warm starts and freezing.

@@ -94,8 +94,8 @@ class MetricWriter:
             sample = self._job.recipe.sample_input(SparingFolder(str(self._folder)))
         except LostInputError:
             sample = "INPUT"
-        arguments = [str(self._folder), *([sample] if isinstance(sample, str) else sample)]
-        logger.info("Predict: %s predict %s", _command(), shlex.join(arguments))
+        if arguments := [sample] if isinstance(sample, str) else sample:
+            logger.info("Predict: %s predict %s", _command(), shlex.join([str(self._folder), *arguments]))
         logger.info("Report:  %s", self._folder.report_file)
 
 

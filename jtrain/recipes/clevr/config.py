@@ -56,6 +56,8 @@ class ClevrDataConfig(ImageSplitConfig):
     """The number of lengths that training questions are padded to."""
     demo_examples: Count = 16_000
     """The number of training scenes in the demo data. Each has 16 questions."""
+    demo_grid: Annotated[int | None, between(3, 32), FIXED] = None
+    """Replace each demo image by fixed features, which list the objects on a grid with this many cells a side."""
 
 
 class FeaturesConfig(Section):

@@ -27,6 +27,7 @@ from jtrain.recipes.clevr.data import demo, images, paths, questions
 from jtrain.recipes.clevr.data.dataset import QuestionDataset
 from jtrain.recipes.clevr.data.features import FeatureExtractor, Preprocessor
 from jtrain.recipes.clevr.data.source import QuestionSource, QuestionSplit, build_source
+from jtrain.recipes.clevr.data.synthetic import scene_features
 from jtrain.recipes.clevr.data.tokens import Vocabularies, find_vocabularies
 from jtrain.recipes.clevr.models.model import ClevrModel, build_model
 from jtrain.reporting.pictures import Gallery, Picture
@@ -169,6 +170,8 @@ class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
         if "imported" in inherited or (path and features.backbone):
             stated = features.shape and (*features.shape[1:], features.shape[0])
             return False, list(stated or FeatureExtractor(features).shape)
+        if not path and (side := self.settings.data.demo_grid):
+            return False, [side, side, scene_features.CHANNELS]
         if features.backbone:
             logger.info("The demo scenes are read as pixels, so that nothing is downloaded.")
         return True, [*self.settings.model.pixels.size, 3]
@@ -190,6 +193,8 @@ class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
         text = " ".join(source.dataset.tokens[source.columns[0]].row(source.rows[0]))
         if not source.store:
             return [text]
+        if isinstance(source.store, images.FeatureArray):
+            return []
         photo, flag = source.photo(0), "--question" if "words" in source.columns else "--program"
         arguments = [folder.write("sample.png", encode_png(photo)) if photo else "IMAGE", flag, text]
         if source.letters:

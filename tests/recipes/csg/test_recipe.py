@@ -193,3 +193,15 @@ def test_self_training_keeps_each_shapes_best_program_and_resumes_exactly(folder
         assert score == pytest.approx((drawn & voxels).sum() / (drawn | voxels).sum())
     start, end = rows(tmp_path / "whole", "valid")
     assert end["iou"] > start["iou"] + 0.05 and 0 < end["loss"] < 100
+
+
+@pytest.mark.parametrize("geometric", [True, False])
+def test_only_geometric_init_gives_overlapping_primitives_like_weights(geometric):
+    recipe = CsgRecipe(jtrain.get_config("csg_net_small", {"model.geometric_init": geometric}))
+    params = jax.jit(recipe.init)(jax.random.key(0))["params"]
+    tokens = np.random.default_rng(0).choice(language.PRIMITIVES, 300, replace=False)
+    solids, pairs = renderer.render_primitives(language.instructions()[tokens], 16), np.triu_indices(300, 1)
+    overlaps = renderer.iou(solids[pairs[0]], solids[pairs[1]])
+    for table in (params["embed"]["embedding"], params["output"]["kernel"].T):
+        likeness = np.corrcoef(table[tokens])[pairs]
+        assert (likeness[overlaps > 0.5].mean() > likeness[overlaps == 0].mean() + 0.3) == geometric

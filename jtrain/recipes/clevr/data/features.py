@@ -23,6 +23,7 @@ from jtrain.errors import InputError, TrainingError
 from jtrain.nn.layers.backbones import Resnet
 from jtrain.recipes.clevr.config import FeaturesConfig
 from jtrain.recipes.clevr.data.images import DIGESTS, DONE, NAMES, ImageFiles, Resizer
+from jtrain.recipes.clevr.data.synthetic import scene_features
 from jtrain.storage import weights
 from jtrain.storage.torch_import import StateDictConverter, read_pytorch
 
@@ -169,6 +170,8 @@ class Preprocessor(NamedTuple):
     def __call__(self, pixels: Pixels) -> np.ndarray | jax.Array:
         if self.from_pixels:
             return pixels
+        if self.shape[-1] == scene_features.CHANNELS:
+            raise InputError("This model was trained on data.demo_grid's features, which cannot be made from an image.")
         self.check(self.extractor.shape, "The network under `features`")
         return self.extractor(pixels)
 

@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import UInt8
+from jaxtyping import Float, UInt8
 from PIL import Image
 
 from jtrain.data import cache
@@ -62,6 +62,19 @@ class ImageArray:
 
     def photo(self, image: int) -> Image.Image:
         return Image.fromarray(self._pixels[image])
+
+
+class FeatureArray:
+    """Features in memory."""
+
+    def __init__(self, features: Float[np.ndarray, "n h w c"]) -> None:
+        self._features, self.shape = features, features.shape[1:]
+
+    def example(self, image: int) -> Example:
+        return {"image": self._features[image]}
+
+    def photo(self, image: int) -> None:
+        return None
 
 
 class Resizer(ImageLoader):
@@ -200,7 +213,7 @@ class FeatureFile(Hdf5Array):
         return errors
 
 
-ImageStore = ImageArray | ImageFiles | FeatureFile
+ImageStore = ImageArray | FeatureArray | ImageFiles | FeatureFile
 
 
 def scan_images(

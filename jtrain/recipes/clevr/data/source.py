@@ -21,6 +21,7 @@ from jtrain.recipes.clevr.config import ClevrConfig, ClevrDataConfig
 from jtrain.recipes.clevr.data import demo, features, images, masks, paths, tokens
 from jtrain.recipes.clevr.data.dataset import QuestionDataset
 from jtrain.recipes.clevr.data.letters import Letters, read_letters
+from jtrain.recipes.clevr.data.synthetic.scene_features import scene_features
 
 logger = logging.getLogger(__name__)
 
@@ -167,9 +168,13 @@ def open_images(
     data, size = settings.data, settings.model.pixels.size
     store: images.ImageStore
     if not (path := dataset.image_path):
-        if not preprocessor.from_pixels:
+        built_in = demo.DemoData(dataset.name, data.demo_examples)
+        if preprocessor.from_pixels:
+            store = images.ImageArray(built_in.images(size))
+        elif data.demo_grid:
+            store = images.FeatureArray(scene_features(built_in.scenes, data.demo_grid))
+        else:
             raise InputError(f"This model reads ResNet features, which the demo data lacks. Name data.{dataset.name}.")
-        store = images.ImageArray(demo.DemoData(dataset.name, data.demo_examples).images(size))
     elif paths.is_hdf5(path):
         if preprocessor.from_pixels:
             raise InputError(f"{path} holds features, but this model reads pixels. Name a folder of images.")
