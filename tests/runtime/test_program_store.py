@@ -56,6 +56,12 @@ def test_a_program_is_traced_once_for_each_identity_and_shape(folder):
         assert call("a", squares, X)[1]
 
 
+def test_a_loaded_programs_results_have_the_type_of_a_compiled_ones(folder):
+    devices = Devices(resolve_config(toy()).settings)
+    compiled, loaded = (devices.program(lambda x: x + 1, ProgramStore("a"))(X) for _ in range(2))
+    assert jax.typeof(loaded) == jax.typeof(compiled)
+
+
 @pytest.mark.parametrize("damage", [lambda file: file.unlink(), lambda file: file.write_bytes(file.read_bytes()[:20])])
 def test_lost_entries_are_made_good_from_jaxs_own(folder, damage):
     call("a", squares, X)

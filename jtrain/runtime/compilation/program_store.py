@@ -5,6 +5,7 @@ all that the trace could depend on, names the executable. Both share JAX's folde
 """
 
 import contextlib
+import copyreg
 import dataclasses
 import functools
 import hashlib
@@ -19,6 +20,7 @@ import jax
 from jax._src.compilation_cache import compress_executable, decompress_executable
 from jax._src.lib import xla_client
 from jax.experimental import serialize_executable
+from jax.experimental.layout import Layout
 from jax.stages import Compiled, Lowered
 
 from jtrain.data import cache
@@ -26,6 +28,10 @@ from jtrain.data import cache
 Value = TypeVar("Value")
 
 _LIKE_FIRST_ARGUMENT = "like the first argument"
+
+# jax 0.12 has this singleton in every array's type, and compares it by identity. If it were unpickled as a new object,
+# a loaded program's results could not be differentiated.
+copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
 
 
 @dataclasses.dataclass(frozen=True)
