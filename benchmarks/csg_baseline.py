@@ -55,9 +55,14 @@ def main(folder: str) -> None:
     run, table = jtrain.load(folder, overrides={"predict.write": False}), language.instructions()
     training = table[sampler.sample_programs("train", run.config.data.demo_examples)]
     test = table[sampler.sample_programs("test", demo.VALIDATION_PROGRAMS)]
-    found = [language.parse(row["program"]) for row in run.predict([*map(language.to_text, test)])]
+    found = run.predict([*map(language.to_text, test)])
     for grid in sorted({run.config.data.grid, language.SIDE}):
-        targets, own = _render(test, grid), np.stack([renderer.render_one(program, grid) for program in found])
+        targets = _render(test, grid)
+        # A thin shape can vanish on the run's grid. It then gets no program, and scores 0.
+        own = np.zeros_like(targets)
+        for index, row in enumerate(found):
+            if "program" in row:
+                own[index] = renderer.render_one(language.parse(row["program"]), grid)
         scores = {"run": _iou(own, targets), "nearest": nearest_iou(targets, _render(training, grid))}
         means = {name: round(float(x.mean()), 4) for name, x in scores.items()}
         print(json.dumps({"grid": grid, "test": len(test), "training": len(training)} | means), flush=True)

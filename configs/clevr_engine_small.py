@@ -1,4 +1,4 @@
-"""The original's engine, of residual modules, at a small size. Trains in under half an hour on a laptop.
+"""The original's engine, of residual modules, at a small size. Takes a quarter of an hour on a laptop.
 
 jtrain train --config=clevr_engine_small
 

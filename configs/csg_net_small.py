@@ -1,4 +1,4 @@
-"""CSGNet at a small size, on a coarser grid. Trains in under an hour on two cores.
+"""CSGNet at a small size, on a coarser grid. Takes about half an hour on a laptop.
 
 jtrain train --config=csg_net_small
 """

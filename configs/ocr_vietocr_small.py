@@ -1,4 +1,4 @@
-"""VietOCR's VGG and transformer at a small size, with no CTC head. Trains in under half an hour on two cores.
+"""VietOCR's VGG and transformer at a small size, with no CTC head. Takes minutes on a laptop.
 
 jtrain train --config=ocr_vietocr_small
 jtrain train --config=ocr_vietocr_small --config.model.head=seq2seq
