@@ -30,4 +30,5 @@ def get_config() -> ConfigDict:
     config.optimizer.weight_decay = 0.05
     config.optimizer.schedule = "cosine"
     config.optimizer.warmup_steps = 30
+    config.optimizer.ema_decay = 0.99
     return config

@@ -15,12 +15,22 @@ from jtrain.training.job import Job
 
 logger = logging.getLogger(__name__)
 
+_EMA = "optimizer.ema_decay"
+
 
 def find_resumable(folder: RunFolder, config: ResolvedConfig) -> RunRecord | None:
     """Return the record of the run in `folder`, or None if it has saved nothing. Refuse a config that does not fit."""
     has_checkpoints = bool(checkpoints.saved_steps(folder))
     with hosts.together():
         return _read_resumable(folder, config, has_checkpoints)
+
+
+def continued_config(record: RunRecord, config: ResolvedConfig) -> ResolvedConfig:
+    """A run that began without averaged weights goes on without them, even if its shipped config has gained them."""
+    if config.values[_EMA] is None or resolve_config(record.config).values[_EMA] is not None:
+        return config
+    logger.warning("This run began without %s, so it goes on without. Only a new run can average its weights.", _EMA)
+    return resolve_config(config, {_EMA: None})
 
 
 def check_continuation(folder: RunFolder, record: RunRecord, job: Job) -> None:
@@ -50,7 +60,10 @@ def _read_resumable(folder: RunFolder, config: ResolvedConfig, has_checkpoints: 
     record = folder.read_record() if has_checkpoints or folder.config_file.exists() else None
     if record is None or not has_checkpoints:
         return None
-    differences = _differences(resolve_config(record.config), config)
+    saved = resolve_config(record.config)
+    differences = _differences(saved, config)
+    if saved.values[_EMA] is None:  # See `continued_config`.
+        differences.pop(_EMA, None)
     if lines := [line for name, line in differences.items() if not config.keys[name].on_resume]:
         raise InputError(f"The run in {folder} was started with another config:\n{''.join(lines)}{_remedy(folder)}")
     return record
