@@ -1,4 +1,4 @@
-"""python -m benchmarks.csg_baseline RUN: a run's IoU on the test programs, beside the nearest training shape's."""
+"""python -m benchmarks.csg_baseline RUN [--beam N]: a run's test IoU, beside that of the nearest training shape."""
 
 import argparse
 import json
@@ -50,9 +50,10 @@ def _render(programs: Sequence[language.Program] | np.ndarray, grid: int) -> Sol
     return np.asarray(lax.map(lambda x: renderer.render(x[None], grid)[0], jax.device_put(np.asarray(programs))))
 
 
-def main(folder: str) -> None:
+def main(folder: str, beam: int) -> None:
     """Score on the run's own grid and at 64³. The run sees only its own grid. The baseline sees the scored one."""
-    run, table = jtrain.load(folder, overrides={"predict.write": False}), language.instructions()
+    run = jtrain.load(folder, overrides={"predict.write": False, "decode.beam": beam})
+    table = language.instructions()
     training = table[sampler.sample_programs("train", run.config.data.demo_examples)]
     test = table[sampler.sample_programs("test", demo.VALIDATION_PROGRAMS)]
     found = run.predict([*map(language.to_text, test)])
@@ -71,4 +72,6 @@ def main(folder: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m benchmarks.csg_baseline", description=main.__doc__)
     parser.add_argument("folder", metavar="RUN", help="a run on the built-in programs")
-    main(parser.parse_args().folder)
+    parser.add_argument("--beam", type=int, default=10, help="default: 10, as in the original")
+    given = parser.parse_args()
+    main(given.folder, given.beam)

@@ -18,6 +18,7 @@ def get_config() -> ConfigDict:
 
     config.data.grid = 16
     config.model.update(channels=[8, 24, 64], embedding=64, decoder_hidden=192, dropout=0.05, geometric_init=True)
+    config.decode.beam = 50  # With the original's 10, a network this small only matches the nearest training shape.
 
     config.optimizer.update(name="muon", learning_rate=3e-3, weight_decay=0.1, clip_norm=20.0)
     config.optimizer.update(schedule="linear", warmup_steps=50)
