@@ -64,9 +64,8 @@ class CsgNet(nn.Module):
 
     def setup(self) -> None:
         self.blocks = [_ConvBlock(features, self.dropout, self.dtype) for features in self.channels]
-        embed_init, output_init = nn.initializers.normal((3 * TOKENS) ** -0.5), _KERNEL_INIT
-        if self.geometric_init:
-            embed_init, output_init = initializers.embedding, initializers.output_kernel
+        embed_init = initializers.embedding if self.geometric_init else nn.initializers.normal((3 * TOKENS) ** -0.5)
+        output_init = initializers.output_kernel if self.geometric_init else _KERNEL_INIT
         self.embed = nn.Embed(TOKENS + 1, self.embedding, self.dtype, embedding_init=embed_init)
         self.embed_bias = self.param("embed_bias", nn.initializers.zeros, (self.embedding,))
         features = self.channels[-1] * (self.grid >> len(self.channels)) ** 3
