@@ -18,19 +18,14 @@ logger = logging.getLogger(__name__)
 _EMA = "optimizer.ema_decay"
 
 
-def find_resumable(folder: RunFolder, config: ResolvedConfig) -> RunRecord | None:
-    """Return the record of the run in `folder`, or None if it has saved nothing. Refuse a config that does not fit."""
+def find_resumable(folder: RunFolder, config: ResolvedConfig) -> tuple[RunRecord | None, ResolvedConfig]:
+    """Return the record of the run in `folder`, or None if it has saved nothing, and the config to train with.
+
+    Refuse a config that does not fit the run.
+    """
     has_checkpoints = bool(checkpoints.saved_steps(folder))
     with hosts.together():
         return _read_resumable(folder, config, has_checkpoints)
-
-
-def continued_config(record: RunRecord, config: ResolvedConfig) -> ResolvedConfig:
-    """A run that began without averaged weights goes on without them, even if its shipped config has gained them."""
-    if config.values[_EMA] is None or resolve_config(record.config).values[_EMA] is not None:
-        return config
-    logger.warning("This run began without %s, so it goes on without. Only a new run can average its weights.", _EMA)
-    return resolve_config(config, {_EMA: None})
 
 
 def check_continuation(folder: RunFolder, record: RunRecord, job: Job) -> None:
@@ -50,7 +45,9 @@ def check_continuation(folder: RunFolder, record: RunRecord, job: Job) -> None:
         logger.info("The run's length changes from %d to %d steps.%s", before, job.steps, reshaped)
 
 
-def _read_resumable(folder: RunFolder, config: ResolvedConfig, has_checkpoints: bool) -> RunRecord | None:
+def _read_resumable(
+    folder: RunFolder, config: ResolvedConfig, has_checkpoints: bool
+) -> tuple[RunRecord | None, ResolvedConfig]:
     if folder.weights_file.exists():
         raise InputError(
             f"{folder} holds exported or imported weights, not a run to resume. "
@@ -59,14 +56,19 @@ def _read_resumable(folder: RunFolder, config: ResolvedConfig, has_checkpoints: 
     # The record is read even without checkpoints, in order to refuse a config.json that another program wrote.
     record = folder.read_record() if has_checkpoints or folder.config_file.exists() else None
     if record is None or not has_checkpoints:
-        return None
+        return None, config
     saved = resolve_config(record.config)
+    # A shipped config may have gained averaged weights since the run began.
+    if drops_average := saved.values[_EMA] is None and config.values[_EMA] is not None:
+        config = resolve_config(config, {_EMA: None})
     differences = _differences(saved, config)
-    if saved.values[_EMA] is None:  # See `continued_config`.
-        differences.pop(_EMA, None)
     if lines := [line for name, line in differences.items() if not config.keys[name].on_resume]:
         raise InputError(f"The run in {folder} was started with another config:\n{''.join(lines)}{_remedy(folder)}")
-    return record
+    if drops_average:
+        logger.warning(
+            "This run began without %s, so it goes on without. Only a new run can average its weights.", _EMA
+        )
+    return record, config
 
 
 def _differences(saved: ResolvedConfig, config: ResolvedConfig) -> dict[str, str]:

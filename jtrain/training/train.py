@@ -77,8 +77,7 @@ def _train(config: ResolvedConfig, folder: RunFolder, callbacks: Callbacks, stac
                 stack.enter_context(folder.locked())
         # train.log cannot be opened until the step to resume from is known, so the first messages are kept for it.
         with copy_messages(first_messages := io.StringIO()):
-            if saved := resume.find_resumable(folder, config):
-                config = resume.continued_config(saved, config)
+            saved, config = resume.find_resumable(folder, config)
             with stop.interruptible(), memory.explaining("reading the data"):
                 record = (job := Job(config, saved)).record()
                 if hosts.is_first():
