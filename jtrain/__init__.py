@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from jtrain.contract.recipe import Part, Recipe, Rounds, Step
     from jtrain.contract.terms import Term
     from jtrain.data.source import Source
-    from jtrain.evaluation.run import Run, load
+    from jtrain.evaluation.loading import load
+    from jtrain.evaluation.run import Run
     from jtrain.reporting.pictures import Gallery, Picture
     from jtrain.training.train import train
 
@@ -42,7 +43,8 @@ __all__ = [
 _MODULES = {
     "config.loading": ("default_config", "get_config"),
     "contract.recipe": ("Part", "Recipe", "Rounds", "Step"),
-    "evaluation.run": ("Run", "load"),
+    "evaluation.loading": ("load",),
+    "evaluation.run": ("Run",),
     "contract.terms": ("Term",),
     "training.train": ("train",),
     "data.source": ("Source",),

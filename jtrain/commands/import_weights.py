@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jtrain.config.loading import ConfigLike, resolve_config
-from jtrain.evaluation.run import write_export
+from jtrain.storage.export import write_export
 from jtrain.storage.run_folder import PathLike, RunFolder, RunRecord
 from jtrain.storage.torch_import import read_pytorch
 from jtrain.training.warm_start import convert_whole_model

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from ml_collections import ConfigDict
 
 from jtrain.contract.registry import find_recipe
+from jtrain.data.versions import DataVersions
 from jtrain.schema.core import Config
 from jtrain.schema.keys import Key, Role, build_section, nest
 from jtrain.storage.ranking import Criterion
-from jtrain.storage.run_folder import HOLDOUT_VERSION
 
 if TYPE_CHECKING:
     from jtrain.contract.recipe import Assets, Recipe
@@ -63,14 +63,14 @@ class ResolvedConfig:
         return nest({x: self.values[x] for x in self.values if x not in left_out})
 
     def create_recipe(
-        self, assets: "Assets | None" = None, inherited: "Assets | None" = None, holdout_version: int = HOLDOUT_VERSION
+        self, assets: "Assets | None" = None, inherited: "Assets | None" = None, versions: DataVersions | None = None
     ) -> "Recipe":
         """Instantiate the recipe. `assets` are a saved run's, and `inherited` are those of a warm start."""
         from jtrain.contract.dataset_recipe import DatasetRecipe
 
         recipe = self.recipe_class(self.to_config_dict(), assets, inherited)
         if isinstance(recipe, DatasetRecipe):
-            recipe.holdout_version = holdout_version
+            recipe.versions = versions or DataVersions()
         return recipe
 
 

@@ -10,9 +10,9 @@ from ml_collections import ConfigDict
 from jtrain.contract.recipe import Assets, Outputs, Recipe
 from jtrain.data.source import Example
 from jtrain.data.splits import DatasetT, Split, Splits, SplitSource
+from jtrain.data.versions import DataVersions
 from jtrain.schema.core import Config, SplitConfig
 from jtrain.schema.keys import build_section, flatten
-from jtrain.storage.run_folder import HOLDOUT_VERSION
 from jtrain.storage.weights import Weights
 
 ConfigT = TypeVar("ConfigT", bound=Config)
@@ -33,8 +33,8 @@ class DatasetRecipe(Recipe[SourceT], Generic[ConfigT, DatasetT, SourceT]):
     schema: type[ConfigT]
     """The recipe's config keys. Its `data` section extends `SplitConfig`."""
 
-    holdout_version = HOLDOUT_VERSION
-    """The core sets this from the run's record, so that a run keeps the validation rows that it began with."""
+    versions = DataVersions()
+    """The core sets this from the run's record, so that a run goes on reading its data as it began to."""
 
     @abc.abstractmethod
     def read_dataset(self, name: str, path: str) -> DatasetT:
@@ -86,17 +86,13 @@ class DatasetRecipe(Recipe[SourceT], Generic[ConfigT, DatasetT, SourceT]):
 
     def __init__(self, config: ConfigDict, assets: Assets | None = None, inherited: Assets | None = None) -> None:
         super().__init__(config, assets, inherited)
-        self.settings = self._first_settings = build_section(self.schema, flatten(config))
+        self.settings = build_section(self.schema, flatten(config))
         self.settings.check()
-
-    def is_as_created(self) -> bool:
-        """Tell whether `settings` has never been replaced. Afterwards, the model may still be built from the old."""
-        return self.settings is self._first_settings
 
     @functools.cached_property
     def splits(self) -> Splits[DatasetT]:
         assert isinstance(self.settings.data, SplitConfig)
-        return Splits(self.settings.data, self.read_dataset, self.demo_dataset, self.holdout_version)
+        return Splits(self.settings.data, self.read_dataset, self.demo_dataset, self.versions)
 
     def training_data(self) -> SourceT:
         return self.make_source(self.splits.train)

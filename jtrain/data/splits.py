@@ -19,6 +19,7 @@ from jtrain.data.bad_rows import BadRow, report_bad_rows
 from jtrain.data.dataset import Dataset, GroupKeys, Rows
 from jtrain.data.pipeline.packing import Packing
 from jtrain.data.source import Example, Source
+from jtrain.data.versions import DataVersions
 from jtrain.errors import InputError, list_some
 from jtrain.schema.core import SplitConfig
 
@@ -99,9 +100,9 @@ class Splits(Generic[DatasetT]):
         config: SplitConfig,
         read: Callable[[str, str], DatasetT],
         demo: Callable[[str], DatasetT],
-        holdout_version: int,
+        versions: DataVersions,
     ) -> None:
-        self._config, self._read, self._demo, self._holdout_version = config, read, demo, holdout_version
+        self._config, self._read, self._demo, self._versions = config, read, demo, versions
         self._datasets: dict[str, DatasetT] = {}
         self._usable: dict[str, Split[DatasetT]] = {}
 
@@ -148,7 +149,7 @@ class Splits(Generic[DatasetT]):
 
     def _bad_rows(self, dataset: DatasetT) -> list[BadRow]:
         misread = dataset.misread_rows()
-        if self._holdout_version > 1:
+        if self._versions.holdout > 1:
             return [*dataset.bad_rows, *misread]
         if misread:
             logger.warning("A new run would refuse these rows:\n  %s", list_some(map(str, misread), separator="\n  "))
@@ -160,7 +161,7 @@ class Splits(Generic[DatasetT]):
         if config.valid or not config.train or not config.valid_share:
             return np.zeros(len(whole), bool)
         dataset = whole.dataset
-        keys = dataset.group_keys_v1(whole.rows) if self._holdout_version == 1 else dataset.group_keys(whole.rows)
+        keys = dataset.group_keys_v1(whole.rows) if self._versions.holdout == 1 else dataset.group_keys(whole.rows)
         held = is_held_out(keys, config.valid_share, dataset.min_held_out, dataset.max_held_out)
         if held.any():
             logger.info("data.valid is not set, so %d of the %d %s are held out.", held.sum(), len(held), dataset.noun)

@@ -22,7 +22,6 @@ from jtrain.data.pipeline.batches import BatchReader, share_small_buckets, stack
 from jtrain.data.pipeline.plan import SMALL_BATCH, Indices, plan_prediction, plan_single_pass, prediction_sizes
 from jtrain.data.source import Example, Source
 from jtrain.errors import LostInputError, warn_once
-from jtrain.evaluation.stored_programs import program_store
 from jtrain.nn.collectives import sum_over_devices
 from jtrain.reporting.console import counting, showing
 from jtrain.reporting.pictures import Gallery
@@ -43,8 +42,7 @@ def eval_step(variables: Variables, batch: Batch, *, recipe: Recipe) -> tuple[Te
 
 def eval_program(recipe: Recipe, devices: Devices) -> Program:
     """Compile `eval_step`. Each device keeps the outputs of its own rows, for `Devices.fetch`."""
-    store = program_store(recipe, "eval_step")
-    return devices.program(functools.partial(eval_step, recipe=recipe), store, (devices.replicated, devices.by_rows))
+    return devices.program(functools.partial(eval_step, recipe=recipe), (devices.replicated, devices.by_rows))
 
 
 class Evaluation(NamedTuple):
@@ -65,7 +63,7 @@ class Evaluator:
         self.recipe, self.devices, self.batch_size = recipe, devices, batch_size
         self._eval_step = eval_program(recipe, devices)
         infer = functools.partial(per_device, functools.partial(checked_infer, recipe), recipe=recipe, results=ROWS)
-        self._infer = devices.program(infer, program_store(recipe, "infer"), devices.by_rows)
+        self._infer = devices.program(infer, devices.by_rows)
         # Programs that span devices must start in the same order on each, whichever threads call them.
         self._turn = threading.Lock() if devices.count > 1 else contextlib.nullcontext()
 
@@ -150,7 +148,7 @@ class Evaluator:
             return program(variables, batch)
 
     def _compile(self, program: Program, variables: Variables, batch: DeviceBatch) -> None:
-        if not program.load(variables, batch):
+        if not program.is_ready(batch):
             with showing("Compiling"):
                 program.compile(variables, batch)
 

@@ -1,4 +1,4 @@
-"""`Run`, a trained model, and `load`, which opens one from a run folder or an export."""
+"""`Run`, a trained model."""
 
 import contextlib
 import dataclasses
@@ -22,14 +22,13 @@ from jtrain.data.splits import matches_fingerprint
 from jtrain.errors import InputError
 from jtrain.evaluation.evaluator import Evaluator
 from jtrain.evaluation.prediction import is_file_content
-from jtrain.evaluation.stored_programs import compiled_values, stored_variable_shapes
 from jtrain.logging_guard import keep_root_logger
 from jtrain.runtime import hosts, memory
-from jtrain.runtime.devices import Devices
 from jtrain.schema.keys import Role, build_section, flatten
-from jtrain.storage import checkpoints, weights
+from jtrain.storage import weights
+from jtrain.storage.export import write_export
 from jtrain.storage.outputs import writing_rows
-from jtrain.storage.run_folder import PathLike, RunFolder, RunRecord, write_atomically
+from jtrain.storage.run_folder import PathLike, RunFolder, RunRecord
 from jtrain.storage.weights import Variables, Weights
 
 logger = logging.getLogger(__name__)
@@ -153,12 +152,10 @@ class Run:
         with self._config_lock:
             if flatten(self.config) == self._config.values:
                 return
-            before, self._config = self._config, resolve_config(self.config)
-            self._evaluator.batch_size = self._config.settings.batch_size
+            self._config = resolve_config(self.config)
             if isinstance(self._recipe, DatasetRecipe):
                 self._recipe.settings = build_section(self._recipe.schema, self._config.values)
-            if compiled_values(before.values) != compiled_values(self._config.values):
-                self._evaluator = Evaluator(self._recipe, self._evaluator.devices, self._evaluator.batch_size)
+            self._evaluator = Evaluator(self._recipe, self._evaluator.devices, self._config.settings.batch_size)
 
     def _validation_sets(self) -> Mapping[str, Source]:
         if not (sources := self._validation or self._recipe.validation_data()):
@@ -189,69 +186,19 @@ class Run:
         return Evaluator(copy, self._evaluator.devices, self._evaluator.batch_size), {"test": source}
 
 
-@keep_root_logger()
-@memory.explaining("making the model")
-def load(
-    folder: PathLike,
-    *,
-    checkpoint: Literal["best", "latest"] = "best",
-    overrides: Mapping[str, Any] | None = None,
-) -> Run:
-    """Open a trained model. Neither this nor predicting changes any process-wide setting.
-
-    Args:
-        folder: A run folder, an export, what `jtrain import` wrote, or a pretrained model's name: "latin_print".
-        checkpoint: Which of a run's checkpoints to use.
-        overrides: Changes to the config, by dotted key. The tables in docs/keys/ say which keys may change.
-
-    Example:
-        run = jtrain.load("runs/ocr", overrides={"decode.beam": 5})
-        rows = run.predict(["first.png", "second.png"])
-    """
-    if checkpoint not in ("best", "latest"):
-        raise InputError(f"checkpoint is {checkpoint!r}, but must be best or latest.")
-    record = (source := RunFolder.for_reading(folder)).read_record()
-    # A user's recipe may have moved since the run was trained, as from a notebook to a module.
-    moved = {"recipe": overrides["recipe"]} if overrides and "recipe" in overrides else {}
-    config = resolve_config(saved := resolve_config(record.config, moved), overrides)
-    for name in overrides or {}:
+def apply_overrides(
+    saved: ResolvedConfig, record: RunRecord, overrides: Mapping[str, Any]
+) -> tuple[ResolvedConfig, RunRecord]:
+    """Return a trained model's config and record with these changes, unless they touch a key that training fixed."""
+    config = resolve_config(saved, overrides)
+    for name in overrides:
         if config.values[name] != saved.values.get(name) and not config.keys[name].in_eval:
             raise InputError(f"{name} was fixed when the model was trained, and cannot be changed now.")
     if any(path != saved.values[x] for x, path in config.with_role(Role.PATH).items() if not x.startswith("data.test")):
         record = dataclasses.replace(record, data={})  # The user has named other data, so a change is no surprise.
-    hosts.connect(config.settings.hosts)
-    recipe = config.create_recipe(record.assets, holdout_version=record.holdout_version)
-    recipe.folder = source
-    devices, shapes, step = Devices(config.settings), stored_variable_shapes(recipe), None
-    if source.weights_file.exists():
-        tensors, expected = weights.read_safetensors(source.weights_file), weights.by_path(shapes)
-        weights.check_fit(tensors, expected, source.weights_file, "Export or import it again.")
-        # A pretrained model is stored in 16 bits, to keep the package small.
-        tensors = {path: x.astype(expected[path].dtype) if x.dtype == np.float16 else x for path, x in tensors.items()}
-        variables = devices.place(weights.as_variables(tensors))
-    else:
-        criterion = config.criterion("checkpoint", recipe) if checkpoint == "best" else None
-        variables, step = checkpoints.read_weights(source, devices.templates(shapes), criterion)
-    return Run(config, record, Evaluator(recipe, devices, config.settings.batch_size), variables, step)
+    return config, record
 
 
 def _as_many(inputs: Any) -> Iterable[Any]:
     is_one = isinstance(inputs, str | np.ndarray | Mapping | os.PathLike) or is_file_content(inputs)
     return inputs if isinstance(inputs, Iterable) and not is_one else [inputs]
-
-
-def write_export(
-    folder: RunFolder, record: RunRecord, tensors: Weights, programs: Iterable[tuple[str, bytes]] = ()
-) -> None:
-    """Write weights, their record and any programs as a folder that `load` opens. It replaces no other files."""
-    content = weights.to_safetensors(tensors)
-    is_repeat = folder.weights_file.exists() and folder.weights_file.read_bytes() == content
-    if not is_repeat and (folder.weights_file.exists() or folder.config_file.exists()):
-        raise InputError(f"{folder} already holds another model. Name a new folder, or delete that one.")
-    files = dict(programs)
-    folder.check_ownership(record, files)
-    write_atomically(folder.weights_file, content)
-    folder.write_record(record)
-    logger.info("Wrote %d tensors to %s.", len(tensors), folder)
-    for name, program in files.items():
-        logger.info("Wrote %s.", folder.write(name, program))

@@ -15,7 +15,6 @@ from jtrain.errors import InputError
 from jtrain.nn.collectives import DEVICE_AXIS
 from jtrain.runtime.compilation.compiler_options import compiler_options, quick_compiler_options
 from jtrain.runtime.compilation.program import Program
-from jtrain.runtime.compilation.program_store import ProgramStore
 from jtrain.schema.core import Config
 
 DeviceBatch = dict[str, jax.Array]
@@ -111,36 +110,25 @@ class Devices:
 
         Turn `optimise` off for one that takes less time to run than to compile.
         """
+        quick_options = {} if optimise else quick_compiler_options(self._devices)
         return jax.jit(
             self._with_precision(function),
             out_shardings=self.replicated if out_shardings is None else out_shardings,
             donate_argnums=(0,) if donate else (),
-            keep_unused=True,
-            compiler_options=self._options(optimise),
+            compiler_options=self.compiler_options | quick_options,
         )
 
-    def program(
-        self,
-        function: Callable,
-        store: ProgramStore | None,
-        out_shardings: Any = None,
-        donate: bool = False,
-        optimise: bool = True,
-    ) -> Program:
-        """Like `jit`, for a function that is worth compiling ahead of its calls, and keeping in a `store`."""
-        store = store if self._devices == jax.devices() else None  # A stored program is loaded onto all devices.
-        return Program(self.jit(function, out_shardings, donate, optimise), self._options(optimise), store)
+    def program(self, function: Callable, out_shardings: Any = None, donate: bool = False) -> Program:
+        """Like `jit`, for a function that is worth compiling ahead of its calls."""
+        return Program(self.jit(function, out_shardings, donate), self.compiler_options)
 
-    def training_program(self, step: Callable, state: Any, store: ProgramStore | None = None) -> Program:
+    def training_program(self, step: Callable, state: Any) -> Program:
         """Wrap `train_step` in `jit` or `pmap`. The state is donated, and the new one is sharded as it was."""
         if not self._pmap:
-            return self.program(step, store, (self.shardings(state), self.replicated), donate=True)
+            return self.program(step, (self.shardings(state), self.replicated), donate=True)
         step = self._with_precision(step)
         mapped = jax.pmap(step, DEVICE_AXIS, in_axes=(None, 0), out_axes=None, donate_argnums=0, devices=self._devices)
         return Program(mapped, self.compiler_options)
-
-    def _options(self, optimise: bool) -> dict[str, Any]:
-        return self.compiler_options | ({} if optimise else quick_compiler_options(self._devices))
 
     def _with_precision(self, function: Callable) -> Callable:
         """Set the matmul precision only while `function` is traced, so that the rest of the process keeps its own."""

@@ -16,7 +16,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from jtrain.data.cache import cache_folder
 from jtrain.logging_guard import keep_root_logger
-from jtrain.runtime.compilation.compiled_cache import tidy
+from jtrain.runtime.compilation import compiled_cache
 from jtrain.runtime.messages import show_messages
 from jtrain.runtime.plugins import may_use_accelerator, skipping_idle_cuda
 
@@ -56,8 +56,10 @@ def release_freed_memory() -> None:
 def _cache_compilations() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if jax.config.values["jax_compilation_cache_dir"] is None:
+            folder = cache_folder() / "compiled"
+            compiled_cache.trim(folder)
+            stack.enter_context(compiled_cache.replacing_damaged(folder))
             # JAX opens its cache once, so it must be reset whenever the folder changes.
-            tidy(folder := cache_folder() / "compiled")
             compilation_cache.reset_cache()
             stack.callback(compilation_cache.reset_cache)
             _set_option(stack, "jax_compilation_cache_dir", os.fspath(folder))

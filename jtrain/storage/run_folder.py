@@ -16,14 +16,12 @@ import filelock
 from etils import epath
 from etils.epath.backend import fsspec_backend
 
+from jtrain.data.versions import DataVersions
 from jtrain.errors import InputError, TrainingError
 from jtrain.storage import pretrained
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The version of config.json that is written. All earlier versions are read."""
-
-HOLDOUT_VERSION = 2
-"""How a new run chooses its held-out rows. Version 1 ordered images by CRC-32, and version 2 uses their digests."""
 
 PREDICTIONS = "predictions.jsonl"
 """Where in a run's folder `jtrain eval` writes each example's result."""
@@ -40,7 +38,7 @@ class RunRecord:
     """What the recipe fitted to its data, such as a vocabulary. Each is a JSON file of its own."""
     data: dict[str, str] = dataclasses.field(default_factory=dict)
     """A fingerprint of each data set that the run trains or validates on."""
-    holdout_version: int = HOLDOUT_VERSION
+    versions: DataVersions = dataclasses.field(default_factory=DataVersions)
     format_version: int = FORMAT_VERSION
     """The version that the record was read in, which says how to interpret `data`."""
 
@@ -87,12 +85,14 @@ class RunFolder:
         header = _read_json(self.config_file)
         if not isinstance(header, dict) or not {"format_version", "config", "assets", "data"} <= header.keys():
             raise InputError(f"{self.config_file} was not written by jtrain. Name another folder.")
-        if (version := header["format_version"]) not in range(1, FORMAT_VERSION + 1):
+        version: int = header["format_version"]
+        if version not in range(1, FORMAT_VERSION + 1):
             raise InputError(
                 f"{self} has format version {version}, and this jtrain reads up to {FORMAT_VERSION}. Upgrade jtrain."
             )
         assets = {name: _read_json(self.path / f"{name}.json") for name in header["assets"]}
-        return RunRecord(header["config"], assets, header["data"], header.get("holdout_version", 1), version)
+        versions = DataVersions(header.get("holdout_version", 1), header.get("reading_version", version))
+        return RunRecord(header["config"], assets, header["data"], versions, version)
 
     def check_ownership(self, record: RunRecord, others: Iterable[str] = ()) -> None:
         """Raise `InputError` if writing the record, or the `others`, would replace a file that jtrain did not write."""
@@ -115,7 +115,8 @@ class RunFolder:
             "config": record.config,
             "assets": sorted(record.assets),
             "data": record.data,
-            "holdout_version": record.holdout_version,
+            "holdout_version": record.versions.holdout,
+            "reading_version": record.versions.reading,
         }
         # config.json is written last, so a folder that has it has the assets too.
         for name, content in _as_files(record.assets | {"config": header}).items():

@@ -18,13 +18,13 @@ from jtrain.data.pipeline.batches import BatchReader, packing_of, row_buckets, s
 from jtrain.data.pipeline.plan import TrainingPlan
 from jtrain.data.source import Source
 from jtrain.data.splits import warn_of_overlap
+from jtrain.data.versions import DataVersions
 from jtrain.errors import InputError
 from jtrain.evaluation.evaluator import Evaluator
-from jtrain.evaluation.stored_programs import program_store, stored_variable_shapes
 from jtrain.runtime.compilation.program import Program
 from jtrain.runtime.devices import Devices
 from jtrain.schema.core import Config
-from jtrain.storage.run_folder import HOLDOUT_VERSION, RunRecord
+from jtrain.storage.run_folder import RunRecord
 from jtrain.storage.weights import as_variables, by_path
 from jtrain.training import warm_start
 from jtrain.training.optimizers import build_optimizer
@@ -56,7 +56,7 @@ class Job:
         settings = config.settings
         self.devices = Devices(settings, devices)
         if saved:
-            self.recipe = config.create_recipe(saved.assets, holdout_version=saved.holdout_version)
+            self.recipe = config.create_recipe(saved.assets, versions=saved.versions)
         else:
             self.recipe = warm_start.create_recipe(config)
         self._built_in = self.recipe if isinstance(self.recipe, DatasetRecipe) else None
@@ -64,7 +64,7 @@ class Job:
             self._built_in.check_start()
         self.criteria = {section: config.criterion(section, self.recipe) for section in settings.watched_metrics}
         self.training, self.validation = self._read_data()
-        self._shapes = stored_variable_shapes(self.recipe)
+        self._shapes = checks.variable_shapes(self.recipe)
         # A user's recipe may have filled in keys by now, such as a size that depends on its data.
         self.config = resolve_config(self.recipe.config)
         settings = self.config.settings
@@ -114,8 +114,8 @@ class Job:
 
     def record(self) -> RunRecord:
         """Return what the run folder stores about this job."""
-        holdout_version = self._built_in.holdout_version if self._built_in else HOLDOUT_VERSION
-        return RunRecord(self.config.for_saving(), self.recipe.assets, self._fingerprints, holdout_version)
+        versions = self._built_in.versions if self._built_in else DataVersions()
+        return RunRecord(self.config.for_saving(), self.recipe.assets, self._fingerprints, versions)
 
     def summary(self) -> dict[str, str]:
         """Describe the job, for its first lines of output and for the report."""
@@ -145,9 +145,8 @@ class Job:
         from_files = self._built_in.initial_weights() if self._built_in else {}
         shardings = None if starts or from_files else self.devices.shardings(self._shapes)
         optimise = sum(x.size for x in jax.tree.leaves(self._shapes)) > _MAX_UNOPTIMISED_SIZE
-        store = program_store(self.recipe, f"init {shardings is None}")
         init = functools.partial(checks.checked_init, self.recipe)
-        variables = self.devices.program(init, store, shardings, optimise=optimise)(seed)
+        variables = self.devices.jit(init, shardings, optimise=optimise)(seed)
         if starts or from_files:
             weights = jax.device_get(by_path(variables)) | from_files
             weights = warm_start.starting_weights(self.recipe, weights, starts) if starts else weights
@@ -158,9 +157,7 @@ class Job:
 
     def training_program(self) -> Program:
         """Return `train_step`, compiled for each shape as it is needed, for batches from `put_for_training`."""
-        # A loss may close over statistics of the training data, as a captioning reward does.
-        store = program_store(self.recipe, f"train_step {self._fingerprints}") if self.optimizer.is_built_in else None
-        return self.devices.training_program(train_step, self.templates, store)
+        return self.devices.training_program(train_step, self.templates)
 
     @functools.cached_property
     def _fingerprints(self) -> dict[str, str]:

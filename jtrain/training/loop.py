@@ -117,13 +117,12 @@ class Loop:
         self._collect(leave=1)
 
     def _prepare(self, batch: DeviceBatch) -> None:
-        """Load or compile the step for a new shape of batch. The logged speeds leave this out."""
+        """Compile the step for a new shape of batch. The logged speeds leave this out."""
         self._collect(leave=0)
-        if not self._train_step.load(self._state, batch):
-            began, number = time.perf_counter(), len(self._train_step) + 1
-            self._progress.announce(f"Compiling training shape {number}")
-            self._train_step.compile(self._state, batch)
-            logger.info("Compiled training shape %d in %.1f s.", number, time.perf_counter() - began)
+        began, number = time.perf_counter(), len(self._train_step) + 1
+        self._progress.announce(f"Compiling training shape {number}")
+        self._train_step.compile(self._state, batch)
+        logger.info("Compiled training shape %d in %.1f s.", number, time.perf_counter() - began)
         self._meter.restart_clock()
 
     def _collect(self, leave: int) -> None:

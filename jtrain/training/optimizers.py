@@ -48,8 +48,6 @@ class Optimizer:
     depends_on_length: bool
     accumulate: int
     ema_decay: float | None
-    is_built_in: bool
-    """Whether jtrain's own code defines every update rule."""
 
     @functools.cached_property
     def tx(self) -> optax.GradientTransformationExtraArgs:
@@ -123,7 +121,6 @@ def build_optimizer(
         depends_on_length=any(keys.schedule in STRETCHED_TO_RUN for keys in used.values()),
         accumulate=config.accumulate,
         ema_decay=config.ema_decay,
-        is_built_in=not foreign,
     )
     if foreign:
         _try_an_update(optimizer.tx, optimizer.trainable(params), " or ".join(dict.fromkeys(foreign)))

@@ -8,10 +8,11 @@ from jtrain.config.resolved import ResolvedConfig
 from jtrain.contract.checks import variable_shapes
 from jtrain.contract.recipe import Assets, Recipe
 from jtrain.data.formats import hub
+from jtrain.data.versions import DataVersions
 from jtrain.errors import InputError, list_some
-from jtrain.evaluation.run import load
+from jtrain.evaluation.loading import load
 from jtrain.schema.keys import flatten
-from jtrain.storage.run_folder import HOLDOUT_VERSION, RunFolder
+from jtrain.storage.run_folder import RunFolder
 from jtrain.storage.torch_import import read_pytorch
 from jtrain.storage.weights import Weights, by_path, check_fit
 
@@ -20,15 +21,15 @@ logger = logging.getLogger(__name__)
 
 def create_recipe(config: ResolvedConfig) -> Recipe:
     """Return the recipe for a new run, with the assets that it inherits from the runs that it starts from."""
-    parts, inherited, holdout_version = config.recipe_class.start_keys, Assets(), HOLDOUT_VERSION
+    parts, inherited, holdout_version = config.recipe_class.start_keys, Assets(), DataVersions().holdout
     for key, source in config.warm_starts.items():
         if key in parts or _is_folder(source):
             record = RunFolder.for_reading(source).read_record()
             inherited |= {name: x for name, x in record.assets.items() if key not in parts or name in parts[key].assets}
             # If this run's data includes that run's, holding out other rows would validate on rows already trained on.
             if flatten(record.config).get("data.train"):
-                holdout_version = min(holdout_version, record.holdout_version)
-    return config.create_recipe(None, inherited, holdout_version)
+                holdout_version = min(holdout_version, record.versions.holdout)
+    return config.create_recipe(None, inherited, DataVersions(holdout=holdout_version))
 
 
 def starting_weights(recipe: Recipe, fresh: Weights, starts: Mapping[str, str]) -> Weights:

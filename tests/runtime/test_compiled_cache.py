@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-import zlib
 
 from jtrain.runtime.compilation import compiled_cache
 
@@ -28,10 +27,9 @@ def test_a_truncated_program_is_written_again_without_a_warning(empty_cache, mon
 
 
 def test_the_least_recently_used_programs_make_room(tmp_path, monkeypatch):
-    monkeypatch.setattr(compiled_cache, "decompress_executable", zlib.decompress)
     monkeypatch.setattr(compiled_cache, "MAX_BYTES", 2500)
     for name, written, used in (("old", 1, 1), ("used", 2, 9), ("unused", 3, 3), ("new", 8, 8)):
-        (file := tmp_path / f"{name}-cache").write_bytes(zlib.compress(os.urandom(1000)))
+        (file := tmp_path / f"{name}-cache").write_bytes(bytes(1000))
         os.utime(file, (used, written))
-    compiled_cache.tidy(tmp_path)
+    compiled_cache.trim(tmp_path)
     assert {file.name for file in tmp_path.glob("*-cache")} == {"used-cache", "new-cache"}

@@ -6,17 +6,16 @@ from typing import Any
 import jax
 
 from jtrain.runtime import process
-from jtrain.runtime.compilation.program_store import ProgramStore
 
 
 class Program:
     """A `jit` or `pmap` function with its executables. Several threads may call it.
 
-    Only its last argument may change shape from one call to the next. A `store` keeps it for later processes.
+    Only its last argument may change shape from one call to the next.
     """
 
-    def __init__(self, function: Any, compiler_options: dict[str, Any], store: ProgramStore | None = None) -> None:
-        self._function, self._options, self._store = function, compiler_options, store
+    def __init__(self, function: Any, compiler_options: dict[str, Any]) -> None:
+        self._function, self._options = function, compiler_options
         self._executables: dict[tuple, jax.stages.Compiled] = {}
         self._lock = threading.Lock()
 
@@ -33,29 +32,15 @@ class Program:
     def is_ready(self, last_argument: Any) -> bool:
         return _shapes(last_argument) in self._executables
 
-    def load(self, *arguments: Any) -> bool:
-        """Tell whether a call needs no compiling, after taking its executable from the store if it is there."""
-        if (shapes := _shapes(arguments[-1])) not in self._executables and self._store:
-            with self._lock:
-                if shapes not in self._executables and (stored := self._store.load(arguments)):
-                    self._executables[shapes] = stored
-        return shapes in self._executables
-
     def compile(self, *arguments: Any) -> jax.stages.Compiled:
-        """Return the executable for these arguments, compiling it if need be."""
+        """Return the executable for these arguments. The first call traces, and compiles unless JAX's cache has it."""
         shapes = _shapes(arguments[-1])
-        if not self.load(*arguments):
-            with self._lock:
-                if shapes not in self._executables:
-                    self._executables[shapes] = self._compile(arguments)
+        with self._lock:
+            if shapes not in self._executables:
+                process.release_freed_memory()
+                self._executables[shapes] = self._function.lower(*arguments).compile(self._options)
+                process.release_freed_memory()
         return self._executables[shapes]
-
-    def _compile(self, arguments: tuple) -> jax.stages.Compiled:
-        process.release_freed_memory()
-        lowered, store = self._function.lower(*arguments), self._store
-        compiled = store.compile(lowered, arguments, self._options) if store else lowered.compile(self._options)
-        process.release_freed_memory()
-        return compiled
 
 
 def _shapes(tree: Any) -> tuple:

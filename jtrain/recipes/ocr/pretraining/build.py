@@ -10,8 +10,8 @@ import numpy as np
 
 import jtrain
 from jtrain.config.loading import resolve_config
-from jtrain.evaluation.run import write_export
 from jtrain.recipes.ocr.pretraining import corpus, faces
+from jtrain.storage.export import write_export
 from jtrain.storage.run_folder import RunFolder
 
 MODEL = {
