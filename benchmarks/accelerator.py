@@ -1,6 +1,7 @@
 """python -m benchmarks.accelerator [PART...]: try all of jtrain on whatever device JAX finds, with no network."""
 
 import argparse
+import concurrent.futures
 import json
 import os
 import signal
@@ -9,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+from benchmarks import exclusive
 from benchmarks.catalogue import BENCHMARKS
 from benchmarks.options import PRECISIONS
 from benchmarks.short_runs import GROUPS
@@ -18,10 +20,11 @@ _ROOT = Path(__file__).parents[1]
 _LEFT_OUT = ("ocr_tesseract",)
 
 
-def list_parts(folder: Path) -> dict[str, list[str]]:
+def list_parts(folder: Path, torch_compile: bool = False) -> dict[str, list[str]]:
     """Return each part's arguments to Python."""
+    # The file is named, since others beside it import packages that an offline machine may lack.
     parts = {
-        f"parity/{file.parent.name}": ["-m", "pytest", "-q", "-m", "parity", str(file.parent)]
+        f"parity/{file.parent.name}": ["-m", "pytest", "-q", "-m", "parity", str(file)]
         for file in sorted(_ROOT.glob("tests/recipes/*/test_parity.py"))
     }
     for precision in PRECISIONS:
@@ -29,6 +32,8 @@ def list_parts(folder: Path) -> dict[str, list[str]]:
             parts[f"train/{precision}/{group}"] = ["-m", "benchmarks.short_runs", group, f"--precision={precision}"]
     for precision in PRECISIONS:
         options = ["--json", "--offline", f"--precision={precision}", f"--page={folder / precision}.md"]
+        if torch_compile:
+            options.append("--torch-compile")
         for name in BENCHMARKS:
             if name not in _LEFT_OUT:
                 parts[f"benchmark/{precision}/{name}"] = ["-m", "benchmarks", name, *options]
@@ -38,7 +43,8 @@ def list_parts(folder: Path) -> dict[str, list[str]]:
 def run_part(arguments: list[str], log: Path, limit: float) -> str:
     """Return `passed`, `failed` or `too slow`. A part that is stopped takes its peers with it."""
     # With XLA_FLAGS set, the tests compile as users' runs do.
-    environment = {"XLA_FLAGS": ""} | os.environ | {"HF_HUB_OFFLINE": "1"}
+    environment = {"XLA_FLAGS": "", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | os.environ
+    environment |= {"HF_HUB_OFFLINE": "1", exclusive.LOCK_VARIABLE: str(log.with_name(".lock"))}
     with log.open("wb") as output:
         command = [sys.executable, *arguments]
         process = subprocess.Popen(command, stdout=output, stderr=output, cwd=_ROOT, env=environment, process_group=0)
@@ -58,8 +64,11 @@ def main() -> int:
     parser.add_argument("--list", action="store_true", help="print the parts' names")
     parser.add_argument("--output", type=Path, default=Path("runs/accelerator"), help="for the logs and tables")
     parser.add_argument("--limit", type=float, default=570, help="seconds after which a part is stopped")
+    parser.add_argument("--jobs", type=int, default=1, help="parts that run at once; benchmarks are still timed alone")
+    parser.add_argument("--torch-compile", action="store_true", help="time the peers under torch.compile too")
     given = parser.parse_args()
-    known = list_parts(folder := given.output.absolute())
+    folder = given.output.absolute()
+    known = list_parts(folder, given.torch_compile)
     for start in given.parts:
         if not any(name.startswith(start) for name in known):
             parser.error(f"no part's name begins with {start}; --list prints them")
@@ -68,12 +77,21 @@ def main() -> int:
         print(*chosen, sep="\n")
         return 0
     folder.mkdir(parents=True, exist_ok=True)
-    outcomes = []
-    for name in chosen:
+
+    def run_and_report(name: str) -> str:
         log, began = folder / f"{name.replace('/', '-')}.log", time.perf_counter()
-        outcomes.append(run_part(known[name], log, given.limit))
-        row = {"part": name, "outcome": outcomes[-1], "seconds": round(time.perf_counter() - began), "log": str(log)}
-        print(json.dumps(row), flush=True)
+        outcome = run_part(known[name], log, given.limit)
+        row = {"part": name, "outcome": outcome, "seconds": round(time.perf_counter() - began), "log": str(log)}
+        sys.stdout.write(f"{json.dumps(row)}\n")
+        sys.stdout.flush()
+        return outcome
+
+    # Only benchmarks wait while another is timed, so the other parts end before they begin.
+    timed = [name for name in chosen if name.startswith("benchmark/")]
+    untimed = [name for name in chosen if name not in timed]
+    with concurrent.futures.ThreadPoolExecutor(given.jobs) as pool:
+        outcomes = list(pool.map(run_and_report, untimed))
+        outcomes += pool.map(run_and_report, timed)
     return int(set(outcomes) != {"passed"})
 
 

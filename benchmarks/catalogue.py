@@ -3,6 +3,7 @@
 import pkgutil
 from typing import Any
 
+from benchmarks import exclusive
 from benchmarks.options import Options
 
 # Each is imported only in its own process, so that the others add nothing to its memory.
@@ -31,6 +32,7 @@ def measure(name: str, options: Options) -> dict[str, Any]:
 
     from benchmarks import measures
 
+    exclusive.share()
     function, *arguments = BENCHMARKS[name]
     result = {"name": name} | pkgutil.resolve_name(f"benchmarks.{function}")(options, *arguments)
     if "gflop" in result:

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks import memory
+from benchmarks import exclusive, memory
 
 _RATIOS = {"peer": "ratio", "compiled": "compiled_ratio", "factored": "factored_ratio"}
+_TURN_SECONDS = 0.2
 
 
 def time_once(work: Callable[[], object]) -> float:
@@ -20,12 +21,24 @@ def time_once(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
+def time_repeated(work: Callable[[], object]) -> float:
+    """Return the mean time of calls in a row. An accelerator's work is short, and a pause would lower its clock."""
+    work()
+    began, calls = time.perf_counter(), 0
+    while time.perf_counter() - began < _TURN_SECONDS:
+        work()
+        calls += 1
+    return (time.perf_counter() - began) / calls
+
+
 def time_in_turns(works: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
     """Alternate the sides, so that a machine that slows down slows them all."""
+    time_turn = time_once if jax.default_backend() == "cpu" else time_repeated
     seconds: dict[str, list[float]] = {side: [] for side in works}
-    for _ in range(rounds):
-        for side, work in works.items():
-            seconds[side].append(time_once(work))
+    with exclusive.alone():
+        for _ in range(rounds):
+            for side, work in works.items():
+                seconds[side].append(time_turn(work))
     return seconds
 
 
@@ -50,4 +63,5 @@ def matmul_gflops(precision: str) -> float:
     side = 2048 if jax.default_backend() == "cpu" else 8192
     matrix = jax.random.normal(jax.random.key(0), (side, side), jnp.dtype(precision))
     square = jax.jit(lambda x: x @ x).lower(matrix).compile()
-    return 2 * side**3 / min(time_once(lambda: square(matrix).block_until_ready()) for _ in range(6)) / 1e9
+    seconds = time_in_turns({"product": lambda: square(matrix).block_until_ready()}, 6)
+    return 2 * side**3 / min(seconds["product"]) / 1e9

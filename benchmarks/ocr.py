@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from PIL import Image
 
 import jtrain
-from benchmarks import measures, peer
+from benchmarks import exclusive, measures, peer
 from benchmarks.options import Options
 from benchmarks.updates import time_updates
 from jtrain.commands.import_weights import import_weights
@@ -116,7 +116,8 @@ def end_to_end(options: Options) -> dict[str, Any]:
         _write_lines(Path(name), config.data.vocabulary)
         with _vietocr("train", config, folder=name).started(options) as sides:
             logging.getLogger("jtrain").addHandler(turns := _Turns(sides))
-            jtrain.train(config, Path(name, "run"))
+            with exclusive.alone():
+                jtrain.train(config, Path(name, "run"))
             result = peer.conclude(turns.seconds, sides)
     work = f"{_UPDATES_PER_EPOCH} updates of {ROWS} lines, from JPEG files, with augmentation and logging"
     return result | {"compile_seconds": turns.compile_seconds, "work": work}
