@@ -73,6 +73,36 @@ def leave_unlisted(name):
     os.listdir = lambda *folder: [entry for entry in listdir(*folder) if entry != name]
 
 
+def flip_a_weight(when):
+    """Change the last bit of one weight in this host's copy alone: in the first state, or in what is being saved."""
+    import jax
+    import numpy as np
+
+    from jtrain.storage.checkpoint_writer import CheckpointWriter
+    from jtrain.training.job import Job
+
+    def flipped(tree):
+        leaves, structure = jax.tree.flatten(tree)
+        values = np.array(leaves[-1].addressable_data(0))
+        values.view(np.uint32).flat[-1] ^= 1
+        leaves[-1] = jax.make_array_from_callback(values.shape, leaves[-1].sharding, values.__getitem__)
+        return jax.tree.unflatten(structure, leaves)
+
+    first_state, save = Job.first_state, CheckpointWriter.save
+
+    def start_flipped(job):
+        state = first_state(job)
+        return state.replace(params=flipped(state.params))
+
+    def save_flipped(writer, step, checkpoint, metrics):
+        save(writer, step, checkpoint._replace(weights=flipped(checkpoint.weights)), metrics)
+
+    if when == "save":
+        CheckpointWriter.save = save_flipped
+    else:
+        Job.first_state = start_flipped
+
+
 def shorten_lease(seconds):
     from jtrain.storage import lease
 

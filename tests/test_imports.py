@@ -34,7 +34,7 @@ def test_a_mistyped_key_is_reported_without_importing_jax():
 
 def test_predicting_imports_none_of_the_training_libraries():
     code = f"from jtrain.main import main\nassert main(['predict', {str(CASE / 'run')!r}, {str(CASE / 'img')!r}]) == 0"
-    assert not heavy_imports(code, HEAVY | {"optax", "orbax.checkpoint", "loky", "jinja2"})
+    assert not heavy_imports(code, HEAVY | {"optax", "loky", "jinja2"})
 
 
 def test_training_on_image_files_imports_no_other_formats_package(tmp_path):

@@ -7,6 +7,7 @@ import contextlib
 import ipaddress
 import json
 import logging
+import os
 import socket
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 from jaxtyping import UInt8
 
 from jtrain.errors import InputError, Interrupted, TrainingError
@@ -24,34 +26,19 @@ logger = logging.getLogger(__name__)
 
 _SHARED_ERRORS = (InputError, TrainingError, Interrupted)
 _LARGEST_MESSAGE = 1 << 24
+_TPU_POD_PORT = 8476  # JAX's own choice there, which firewalls may know.
 
 
 def connect(config: HostsConfig) -> None:
     """Join the other hosts, if the config names any. JAX's cluster detection runs only when asked for."""
-    explicit = (config.coordinator, config.count, config.id)
-    if jax.distributed.is_initialized() or (not config.detect and explicit == (None, None, None)):
-        return
-    if not config.detect and None in explicit:
-        raise InputError("Give all of hosts.coordinator, hosts.count and hosts.id, or else set hosts.detect=True.")
-    if config.id is not None and config.count is not None and config.id >= config.count:
-        raise InputError(f"hosts.id is {config.id}, but {config.count} hosts have ids 0 to {config.count - 1}.")
-    for key, address in (("coordinator", config.coordinator), ("bind", config.bind)):
-        if address is not None and not address.rpartition(":")[2].isdigit():
-            raise InputError(f"hosts.{key} is {address!r}, but must be HOST:PORT.")
-    if config.coordinator and not config.bind and not config.id:
-        _warn_of_loopback(config.coordinator)
-    # This service would swallow SIGTERM for the rest of the process. `signals.py` does its job.
-    jax.config.update("jax_enable_preemption_service", False)
-    logger.info("Waiting for the other hosts.")
-    with lost_hosts.connecting():
-        jax.distributed.initialize(
-            *explicit,
-            local_device_ids=slurm.own_gpus() if config.detect else None,
-            cluster_detection_method=None if config.detect else "deactivate",
-            heartbeat_timeout_seconds=lost_hosts.HEARTBEAT_SECONDS,
-            # By default, the coordinator listens on every interface.
-            coordinator_bind_address=config.bind or config.coordinator,
-        )
+    is_wanted = config.detect or (config.coordinator, config.count, config.id) != (None, None, None)
+    if is_wanted and not jax.distributed.is_initialized():
+        _initialize(config)
+    if jax.distributed.is_initialized() and jax.process_count() > 1 and jax.default_backend() == "gpu":
+        # GPU hosts share out the tuning of kernels, which also makes all of them choose the same. Only host 0 writes
+        # JAX's cache, so on a resume it would skip compiling, and the others would wait for its share for ever.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
 
 
 def is_first() -> bool:
@@ -110,9 +97,47 @@ def on_first(action: Callable[[], object]) -> None:
             action()
 
 
+def _initialize(config: HostsConfig) -> None:
+    explicit = (config.coordinator, config.count, config.id)
+    if not config.detect and None in explicit:
+        raise InputError("Give all of hosts.coordinator, hosts.count and hosts.id, or else set hosts.detect=True.")
+    if config.id is not None and config.count is not None and config.id >= config.count:
+        raise InputError(f"hosts.id is {config.id}, but {config.count} hosts have ids 0 to {config.count - 1}.")
+    for key, address in (("coordinator", config.coordinator), ("bind", config.bind)):
+        if address is not None and not address.rpartition(":")[2].isdigit():
+            raise InputError(f"hosts.{key} is {address!r}, but must be HOST:PORT.")
+    coordinator = config.coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
+    chosen_bind = config.bind or os.environ.get("JAX_COORDINATOR_BIND_ADDRESS")
+    # By default, the coordinator would listen on every interface.
+    bind = chosen_bind or coordinator or _own_address()
+    if not coordinator:
+        # JAX does not tell which address it has detected, but it can be told the port.
+        os.environ["JAX_COORDINATOR_PORT"] = bind.rpartition(":")[2]
+    if not chosen_bind and not config.id:
+        _warn_of_loopback(bind)
+    # This service would swallow SIGTERM for the rest of the process. `signals.py` does its job.
+    jax.config.update("jax_enable_preemption_service", False)
+    logger.info("Waiting for the other hosts.")
+    with lost_hosts.connecting():
+        jax.distributed.initialize(
+            *explicit,
+            local_device_ids=slurm.own_gpus() if config.detect else None,
+            cluster_detection_method=None if config.detect else "deactivate",
+            heartbeat_timeout_seconds=lost_hosts.HEARTBEAT_SECONDS,
+            coordinator_bind_address=bind,
+        )
+
+
 def _padded(length: int) -> int:
     """Round a message's length up to one of a few sizes, since each size is compiled."""
     return max(4096, 1 << (length - 1).bit_length())
+
+
+def _own_address() -> str:
+    """Return this machine's name and a port. In a detected cluster, that is where the others look for host 0."""
+    name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    port = os.environ.get("JAX_COORDINATOR_PORT") or slurm.job_port() or _TPU_POD_PORT
+    return f"{name}:{port}"
 
 
 def _warn_of_loopback(coordinator: str) -> None:

@@ -5,7 +5,6 @@ import importlib.util
 import os
 import pkgutil
 import sys
-import types
 from collections.abc import Iterator
 
 CUDA_PACKAGES = ("jax_cuda12_plugin", "jax_cuda13_plugin")
@@ -21,17 +20,21 @@ def may_use_accelerator() -> bool:
 
 @contextlib.contextmanager
 def skipping_idle_cuda() -> Iterator[None]:
-    """Where there is no GPU, keep JAX from loading its CUDA plugin, as when that is installed for `jtrain check`.
+    """Where there is no GPU, keep JAX from starting its CUDA plugin, as when that is installed for `jtrain check`.
 
-    JAX has no switch for this, and would print a traceback and a page of warnings. It gets empty modules instead.
+    It would print a traceback and a page of warnings.
     """
-    idle = _idle_cuda()
-    with contextlib.ExitStack() as stack:
-        for name in {*idle, *CUDA_PACKAGES} - sys.modules.keys() if idle else ():
-            sys.modules[name] = empty = types.ModuleType(name)
-            vars(empty)["initialize"] = lambda: None
-            stack.callback(sys.modules.pop, name)
+    if not _idle_cuda() or may_use_accelerator() or os.environ.get("JAX_PLATFORMS") == "cpu":
         yield
+        return
+    # JAX reads the variable when it is imported. Importing it here would make every command wait for that.
+    if "jax" in sys.modules:
+        sys.modules["jax"].config.update("jax_platforms", "cpu")
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    try:
+        yield
+    finally:
+        os.environ.pop("JAX_PLATFORMS", None)
 
 
 def _installed() -> set[str]:

@@ -1,4 +1,4 @@
-"""Dividing a node's GPUs among its Slurm tasks."""
+"""What a Slurm job's tasks take of their node: GPUs, and a port."""
 
 import logging
 import os
@@ -25,6 +25,12 @@ def own_gpus() -> list[int] | None:
         )
     first = int(os.environ["SLURM_LOCALID"]) * each
     return list(range(first, first + each))
+
+
+def job_port() -> int | None:
+    """Return a port that follows from the job's number, so that two jobs on one node are unlikely to want the same."""
+    job = os.environ.get("SLURM_JOB_ID")
+    return 2**16 - 2**12 + int(job) % 2**12 if job else None
 
 
 def _tasks_on_this_node() -> int | None:

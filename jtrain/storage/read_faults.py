@@ -33,7 +33,7 @@ def try_on_each_host(read: Callable[[], Any]) -> tuple[Any, list[Exception | Non
     result = fault = None
     with hosts.together():
         try:
-            result = _with_retries(read)
+            result = with_retries(read)
         except (DamagedError, UnreadableError) as error:
             fault = isinstance(error, DamagedError), str(error)
     return result, [x and (DamagedError if x[0] else UnreadableError)(x[1]) for x in hosts.gather(fault)]
@@ -75,7 +75,8 @@ def unreadable(path: epath.Path, error: BaseException) -> UnreadableError:
     return UnreadableError(f"The checkpoint {path} cannot be read ({cause_of(error)}). Fix that and try again.")
 
 
-def _with_retries(read: Callable[[], Any]) -> Any:
+def with_retries(read: Callable[[], Any]) -> Any:
+    """Call `read`, and again for a few seconds while it finds files that cannot be read just now."""
     for pause in _RETRY_PAUSES:
         try:
             return read()

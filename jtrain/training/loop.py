@@ -21,7 +21,7 @@ from jtrain.data.pipeline.plan import plan_single_pass
 from jtrain.data.pipeline.workers import count_workers
 from jtrain.errors import Interrupted, TrainingError
 from jtrain.reporting.console import Progress
-from jtrain.runtime import memory, process
+from jtrain.runtime import hosts, memory, process
 from jtrain.runtime.devices import DeviceBatch
 from jtrain.runtime.signals import StopRequest
 from jtrain.storage.checkpoint_writer import CheckpointWriter
@@ -36,6 +36,8 @@ from jtrain.training.step_meter import StepMeter
 
 logger = logging.getLogger(__name__)
 
+_SECONDS_TO_FIRST_SAVE = 120
+
 
 class Start(NamedTuple):
     """Where the loop begins."""
@@ -48,7 +50,7 @@ class Start(NamedTuple):
 
 
 class Loop:
-    """Trains a state to the job's last step. Decisions depend on the step and not on the clock, so all hosts agree."""
+    """Trains a state to the job's last step. All hosts make the same decisions at the same steps."""
 
     def __init__(
         self, job: Job, start: Start, log: MetricWriter, checkpoints: CheckpointWriter, stop: StopRequest
@@ -56,7 +58,8 @@ class Loop:
         self._job, self._config, self._log, self._checkpoints = job, job.config.settings, log, checkpoints
         self._state = state = start.state
         self._stop, self._awaits_evaluation, self._is_saved = stop, start.awaits_evaluation, start.is_saved
-        self.step = int(state.step)
+        self.step = self._first_step = int(state.step)
+        self._first_update_time: float | None = None
         self._meter = StepMeter(start.unlogged, count_workers(self._config.data.workers))
         self._in_flight: collections.deque[tuple[int, steps.StepReport]] = collections.deque()
         self._progress = Progress(self.step, job.steps)
@@ -112,6 +115,7 @@ class Loop:
             self._prepare(batch)
         self._state, report = self._train_step(self._state, batch)
         self.step, self._is_saved = self.step + 1, False
+        self._first_update_time = self._first_update_time or time.monotonic()
         self._in_flight.append((self.step, report))
         # The host reads the previous step's report, so that the device always has work queued.
         self._collect(leave=1)
@@ -147,7 +151,7 @@ class Loop:
         """Log, save and evaluate as the step requires. Return whether training has stopped early."""
         config, is_last = self._config, self.step == self._job.steps
         log, evaluate = (is_last or self._is_due(every) for every in (config.log_every, config.eval_every))
-        save = is_last or self._is_due(config.checkpoint.every)
+        save = is_last or self._is_due(config.checkpoint.every) or self._is_first_save_late()
         if not (log or evaluate or save or interrupted):
             return False
         self._awaits_evaluation = evaluate and bool(self._job.validation)
@@ -173,6 +177,16 @@ class Loop:
 
     def _is_due(self, every: int) -> bool:
         return every > 0 and self.step % every == 0
+
+    def _is_first_save_late(self) -> bool:
+        """Tell whether to save early, so that a run that cannot save does not train for hours before it learns that.
+
+        The hosts must agree, so their clocks are read only after 1, 2, 4, 8 and so on steps.
+        """
+        if self._checkpoints.has_saved or (self.step - self._first_step).bit_count() != 1:
+            return False
+        assert self._first_update_time is not None
+        return any(hosts.gather(time.monotonic() - self._first_update_time >= _SECONDS_TO_FIRST_SAVE))
 
     def _log_row(self) -> None:
         row = self._meter.row() | {"epoch": self.step / self._job.plan.steps_per_epoch}

@@ -18,7 +18,7 @@ from jtrain.reporting.logs import Row, RunLogs, copy_messages, open_logs
 from jtrain.reporting.trackers import installed_trackers, open_tracker
 from jtrain.runtime import hosts, lost_hosts, memory, process, signals
 from jtrain.schema.keys import flatten
-from jtrain.storage import checkpoints
+from jtrain.storage import checkpoints, checksums
 from jtrain.storage.checkpoint_writer import open_writer
 from jtrain.storage.run_folder import PREDICTIONS, PathLike, RunFolder, RunRecord
 from jtrain.training import resume
@@ -152,4 +152,10 @@ def _restore(folder: RunFolder, saved: RunRecord, job: Job) -> Start:
 def _begin(job: Job) -> Start:
     # A warm start is ranked with later checkpoints, so that fine-tuning cannot end worse than it began.
     awaits_evaluation = bool(job.config.warm_starts or not job.steps)
-    return Start(job.first_state(), MetricAccumulator(), awaits_evaluation, is_saved=not awaits_evaluation)
+    state = job.first_state()
+    if len(set(checksums.on_each_device(state.variables))) > 1:
+        raise InputError(
+            "The hosts start from different weights. Check that the files behind init_from and any pretrained weights "
+            "are the same on each, and so are their Hugging Face caches."
+        )
+    return Start(state, MetricAccumulator(), awaits_evaluation, is_saved=not awaits_evaluation)

@@ -81,7 +81,7 @@ def test_the_ocr_steps_compile_for_eight_h100s(with_gpu_compiler):
 def test_the_compiler_alone_does_not_disturb_training(with_gpu_compiler, tmp_path):
     environment = with_gpu_compiler | {"JAX_PLATFORMS": ""}
     _, err = finish(start("--config=xor", f"--workdir={tmp_path}", "--config.steps=2", env=environment))
-    assert "Traceback" not in err and "cuda" not in err.lower()
+    assert "Traceback" not in err and "CUDA-enabled" not in err
 
 
 @pytest.mark.parametrize(

@@ -183,12 +183,24 @@ def test_hosts_that_do_not_share_the_run_folder_are_refused(tmp_path):
     assert all("Name a --workdir that all hosts share" in err for err in errs)
 
 
+def test_hosts_whose_weights_differ_are_refused_at_the_start_and_stopped_at_a_save_that_they_resume_from(tmp_path):
+    keys = {"count": 2, "shard_weights": False, "steps": 7, "toy__hidden": 64}
+    errors = run(tmp_path, 2, faults={1: [("flip_a_weight", "first_state")]}, **keys)
+    assert all("The hosts start from different weights" in err for err in errors)
+    errors = run(tmp_path, 1, faults={1: [("flip_a_weight", "save")]}, **keys)
+    assert all("differ at step 5" in err for err in errors) and saved_steps(tmp_path) == [5]
+    assert "Resuming from step 5" in run(tmp_path, **keys)[0]
+
+
 @pytest.fixture
 def connect(monkeypatch):
     """Call `hosts.connect` with some keys, and return the options that JAX would get. Nothing is connected."""
     calls = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: calls.append(options))
     monkeypatch.setattr(lost_hosts, "connecting", contextlib.nullcontext)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(socket, "gethostname", lambda: "node7")
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: [(0, 0, 0, "", ("192.0.2.1", 0))])
 
     def call(**keys):
         hosts.connect(toy(**{f"hosts__{key}": value for key, value in keys.items()}).hosts)
@@ -202,13 +214,39 @@ def connect(monkeypatch):
     [
         ({"coordinator": "127.0.0.1:7", "count": 2, "id": 1}, "deactivate", "127.0.0.1:7"),
         ({"coordinator": "localhost:7", "count": 2, "id": 1, "bind": "127.0.0.1:7"}, "deactivate", "127.0.0.1:7"),
-        ({"detect": True}, None, None),
     ],
 )
 def test_cluster_detection_runs_only_when_asked_for(keys, method, bind, connect):
     assert connect() is None
     options = connect(**keys)
     assert (options["cluster_detection_method"], options["coordinator_bind_address"]) == (method, bind)
+
+
+@pytest.mark.parametrize(
+    ("keys", "variables", "bind"),
+    [
+        ({}, {}, "node7:8476"),
+        ({}, {"SLURM_JOB_ID": "4097", "SLURMD_NODENAME": "gpu01"}, "gpu01:61441"),
+        ({}, {"JAX_COORDINATOR_PORT": "7"}, "node7:7"),
+        ({"bind": "127.0.0.1:9"}, {"SLURM_JOB_ID": "1"}, "127.0.0.1:9"),
+    ],
+)
+def test_a_detected_coordinator_listens_on_one_address_and_the_port_that_is_sought(keys, variables, bind, connect):
+    os.environ.update(variables)
+    options = connect(detect=True, **keys)
+    assert (options["cluster_detection_method"], options["coordinator_bind_address"]) == (None, bind)
+    assert os.environ["JAX_COORDINATOR_PORT"] == bind.partition(":")[2]
+
+
+@pytest.mark.parametrize(("backend", "count", "is_cached"), [("gpu", 2, False), ("gpu", 1, True), ("tpu", 2, True)])
+def test_several_gpu_hosts_all_compile_every_program(backend, count, is_cached, connect, monkeypatch):
+    options = {"jax_enable_compilation_cache": True}
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    monkeypatch.setattr(jax, "process_count", lambda: count)
+    monkeypatch.setattr(jax.config, "update", options.__setitem__)
+    connect()
+    assert options["jax_enable_compilation_cache"] == is_cached
 
 
 @pytest.mark.parametrize(

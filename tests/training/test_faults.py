@@ -286,14 +286,14 @@ def test_a_reader_follows_a_checkpoint_that_is_replaced_under_it(copy, monkeypat
 
 
 def test_a_passing_read_error_is_not_taken_for_damage(copy, monkeypatch):
-    before, read_bytes = contents(copy), type(epath.Path(copy)).read_bytes
+    before, read_text = contents(copy), type(epath.Path(copy)).read_text
 
     def failing(file):
         if "notes" in file.parts:
             raise OSError(errno.EIO, os.strerror(errno.EIO))
-        return read_bytes(file)
+        return read_text(file)
 
-    monkeypatch.setattr(type(epath.Path(copy)), "read_bytes", failing)
+    monkeypatch.setattr(type(epath.Path(copy)), "read_text", failing)
     monkeypatch.setattr(read_faults, "_RETRY_PAUSES", (0,))
     with pytest.raises(jtrain.InputError, match="Input/output error"):
         jtrain.train(toy(**EVERYTHING_ON | {"steps": 99}), copy)
@@ -302,7 +302,7 @@ def test_a_passing_read_error_is_not_taken_for_damage(copy, monkeypatch):
 
 @pytest.mark.parametrize("status", ["UNKNOWN: Failed to read [os_error_code='5']", "UNAVAILABLE: The server is busy"])
 def test_arrays_that_cannot_be_read_are_tried_again_and_never_set_aside(status, copy, monkeypatch, messages):
-    before, handler, failures = contents(copy), checkpoints._orbax().StandardCheckpointHandler, [status] * 7
+    before, handler, failures = contents(copy), checkpoints.orbax().StandardCheckpointHandler, [status] * 7
     restore = handler.restore
 
     def failing(*arguments, **options):

@@ -14,7 +14,7 @@ def compiler_options(devices: Sequence[Any], deterministic: bool) -> dict[str, A
     if devices[0].platform == "cpu":
         return _cpu_options(len(devices))
     if devices[0].platform == "gpu":
-        return _gpu_options(len({device.process_index for device in devices}), deterministic)
+        return _gpu_options(deterministic)
     return {}
 
 
@@ -34,16 +34,11 @@ def _cpu_options(count: int) -> dict[str, Any]:
     return {name: value for name, value in options.items() if _cpu_accepts(name, value)}
 
 
-def _gpu_options(hosts: int, deterministic: bool) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    if hosts > 1:
-        # Hosts would share out the autotuning. Only host 0 writes JAX's cache, so on a resume it would skip
-        # compiling, and the others would wait for its share.
-        options["xla_gpu_shard_autotuning"] = False
-    if deterministic:
-        # The cache of tuned kernels is not keyed by the first option, so it could supply an ordinary run's kernels.
-        options |= {"xla_gpu_deterministic_ops": True, "xla_gpu_per_fusion_autotune_cache_dir": ""}
-    return options
+def _gpu_options(deterministic: bool) -> dict[str, Any]:
+    if not deterministic:
+        return {}
+    # The cache of tuned kernels is not keyed by the first option, so it could supply an ordinary run's kernels.
+    return {"xla_gpu_deterministic_ops": True, "xla_gpu_per_fusion_autotune_cache_dir": ""}
 
 
 @functools.cache
