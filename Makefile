@@ -1,15 +1,23 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
-PYTEST := $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
+PARALLEL := --numprocesses=auto --maxprocesses=8 --dist=loadfile
+PYTEST := $(BIN)/pytest $(PARALLEL)
+CORE_TESTS := tests/training tests/runtime tests/storage tests/evaluation tests/nn tests/test_own_recipe.py \
+	tests/test_formats.py $(wildcard tests/recipes/*/test_parity.py)
 
-.PHONY: demo test test-all lint docs
+.PHONY: demo test test-newest test-all lint docs
 
 demo: .venv/installed
 	$(BIN)/python -m jtrain.main --config=configs/ocr.py
 
 test: lint
 	$(PYTEST) -m "not slow"
+
+# The core's tests and parity, with the newest Python, JAX and Flax that pyproject.toml allows.
+test-newest: .venv-newest/installed
+	.venv-newest/bin/pytest $(PARALLEL) -m "not slow" $(CORE_TESTS)
 
 test-all: lint .venv/gpu-compiler
 	$(PYTEST)
@@ -33,6 +41,11 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]'
 	touch $@ .venv/installed
+
+.venv-newest/installed: pyproject.toml constraints-newest.txt
+	$(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --no-compile --constraint constraints-newest.txt --editable '.[test]'
+	touch $@
 
 # The `check` extra, apart from the rest, since JAX would load it and warn in every test. It exists only for Linux.
 .venv/gpu-compiler: constraints.txt | $(BIN)/pip
