@@ -7,7 +7,6 @@ import itertools
 import random
 
 import torch
-from pycocoevalcap.cider.cider import Cider
 from torch import Tensor, nn
 
 from benchmarks.peers.serving import Server
@@ -82,6 +81,8 @@ def to_text(ids: list[int]) -> str:
 
 
 def self_critical(model: Captioner, batch: list[Tensor], references: dict[int, list[str]]) -> Tensor:
+    from pycocoevalcap.cider.cider import Cider  # The parity tests import this module, and need no such package.
+
     with torch.no_grad():
         _, greedy = model.eval()(*batch, forcing=0)
     logits, sampled = model.train()(*batch, forcing=0, sample=True)
