@@ -54,6 +54,13 @@ def test_random_lines_agree_with_python_bidi_and_come_back():
         assert logical(to_visual(line, BRACKETS)) == line
 
 
+def test_brackets_isolates_and_joiners_are_placed_as_python_bidi_places_them():
+    rng, characters = random.Random(0), "abאבبت12٣ +-,.:%()[]{}\u200c\u2066\u2067\u2068\u2069"
+    for _ in range(1000):
+        line = "א" + "".join(rng.choices(characters, k=20)) + "."
+        assert to_visual(line, "") == bidi.get_display(line)
+
+
 LABELS = ["שלום (12)", "abc 34"]
 
 

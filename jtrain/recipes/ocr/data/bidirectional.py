@@ -4,7 +4,6 @@ A model reads an image from left to right, so it learns right-to-left text in vi
 Users of an exported model copy this file, so it must import nothing from jtrain.
 """
 
-import itertools
 import re
 import unicodedata
 from collections.abc import Container, Iterable
@@ -16,6 +15,13 @@ Placed = list[tuple[int, str]]
 """The characters of a reordered text, each with the index that it had before."""
 
 _DIRECTIONS = {"L": "L", "R": "R", "AL": "R"}
+
+# Unicode's tag characters are invisible twins of ASCII. The algorithm ignores them, and moves them with the text.
+_TO_TAGS = {code: 0xE0000 + code for code in range(0x20, 0x7F)}
+_FROM_TAGS = {tag: code for code, tag in _TO_TAGS.items()}
+_NEUTRAL = "!"
+# Rule L1 would part white space from its tag. So a plain neutral character stands in for it, and ends the line.
+_STAND_INS = {"WS": _NEUTRAL, "S": _NEUTRAL, "B": _NEUTRAL, "BN": ""}
 
 
 def has_right_to_left(characters: Iterable[str]) -> bool:
@@ -50,27 +56,52 @@ def to_logical(visual: str, alphabet: Container[str]) -> Placed:
 
 
 def _reorder(placed: Placed, base: str, alphabet: Container[str]) -> Placed:
-    """Reverse and mirror the runs, by rules L2 to L4. python-bidi's own result would not say where each came from."""
-    # The debugging output has a level for each byte of UTF-8.
-    report = str(get_display(text := _join(placed), base_dir=base, debug=True)).rpartition("levels: [")[2]
-    by_byte = [int(level) for level in re.findall(r"Level\(\s*(\d+)", report)]
-    levels = [by_byte[start] for start in itertools.accumulate((len(x.encode()) for x in text[:-1]), initial=0)]
-    level_of = {index: level for (index, _), level in zip(placed, levels, strict=True)}
-    for least in range(max(levels), 0, -1):
-        runs = itertools.groupby(placed, lambda item, least=least: level_of[item[0]] >= least)  # type: ignore[misc]
-        placed = [item for is_turned, run in runs for item in (_flip([*run], alphabet) if is_turned else run)]
-    return placed
+    """Put the characters in visual order, and mirror those that run from right to left."""
+    clusters = _clusters(placed)
+    reordered: Placed = []
+    for number, is_reversed in _display_order([_join(cluster) for cluster in clusters], base):
+        cluster = clusters[number]
+        reordered += _flip(cluster, alphabet) if is_reversed else cluster
+    return reordered
+
+
+def _display_order(pieces: list[str], base: str) -> list[tuple[int, bool]]:
+    """Return the pieces' numbers from left to right, each with whether it runs from right to left.
+
+    python-bidi returns only text, so each piece is given a tag such as `+12;`, which reads `;21+` if it is reversed.
+    """
+    tagged = ""
+    for number, piece in enumerate(pieces):
+        tagged += "".join(_STAND_INS.get(unicodedata.bidirectional(x), x) for x in piece)
+        tagged += f"+{number};".translate(_TO_TAGS)
+    displayed = str(get_display(tagged + _NEUTRAL, base_dir=base))
+    tags = "".join(x for x in displayed if ord(x) in _FROM_TAGS).translate(_FROM_TAGS)
+    order = []
+    for start, digits in re.findall(r"([+;])(\d+)[+;]", tags):
+        is_reversed = start == ";"
+        order.append((int(digits[::-1] if is_reversed else digits), is_reversed))
+    return order
 
 
 def _flip(placed: Placed, alphabet: Container[str]) -> Placed:
     """Return the mirror image of some text. A combining mark stays after its letter."""
+    flipped: Placed = []
+    for cluster in reversed(_clusters(placed)):
+        for index, character in cluster:
+            mirrored = MIRRORED.get(character, character)
+            has_both = character in alphabet and mirrored in alphabet
+            flipped.append((index, mirrored if has_both else character))
+    return flipped
+
+
+def _clusters(placed: Placed) -> list[Placed]:
+    """Group each character with the combining marks that follow it."""
     clusters: list[Placed] = []
     for index, character in placed:
         if not clusters or unicodedata.bidirectional(character) != "NSM":
             clusters.append([])
-        mirrored = MIRRORED.get(character, character)
-        clusters[-1].append((index, mirrored if character in alphabet and mirrored in alphabet else character))
-    return [item for cluster in reversed(clusters) for item in cluster]
+        clusters[-1].append((index, character))
+    return clusters
 
 
 def _directions(text: str) -> str:
