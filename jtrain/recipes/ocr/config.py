@@ -7,7 +7,7 @@ from jtrain.data.vocabulary import Vocabulary
 from jtrain.errors import InputError
 from jtrain.recipes.ocr.data.alphabet import names_file, read_alphabet
 from jtrain.schema.core import Config, ImageSplitConfig
-from jtrain.schema.keys import FIXED, IN_EVAL, TRAINING_PATH, Section, TrainingPath
+from jtrain.schema.keys import FIXED, IN_EVAL, ON_RESUME, TRAINING_PATH, Section, TrainingPath
 from jtrain.schema.types import Count, Fraction, NonNegative, NonNegativeInt, Probability, Rule, between
 
 PATCH = 2
@@ -35,6 +35,8 @@ class OcrDataConfig(ImageSplitConfig):
     """The table's column of image paths. By default it is found by its name."""
     text_column: str | None = None
     """The table's column of labels. By default it is found by its name."""
+    keep_empty_labels: bool = False
+    """Use images that have ink in them and an empty label, such as logos and rules. By default they are bad rows."""
     fonts: Annotated[tuple[str, ...], TRAINING_PATH] = ()
     """Font files, or folders of them, to render training lines in. With only `data.corpus` set, DejaVu is used."""
     corpus: TrainingPath = None
@@ -120,6 +122,8 @@ class ModelConfig(Section):
     """The convolutional network. `resnet` needs the `vietocr` architecture."""
     head: Literal["transformer", "seq2seq"] = "transformer"
     """The sequence model. `seq2seq` is a GRU encoder and decoder, and needs the `vietocr` architecture."""
+    needs_pretrained: Annotated[bool, ON_RESUME] = False
+    """Refuse to start a run without `init_from`. A VietOCR config that asks for pretrained weights sets this."""
     channels: tuple[Count, ...] = (32, 64, 96)
     """The channels of each VGG stage."""
     depths: tuple[Count, ...] = (1, 1, 2)

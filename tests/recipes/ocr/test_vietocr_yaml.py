@@ -70,12 +70,8 @@ def test_every_setting_arrives(read, tmp_path, messages):
     assert not messages.text
 
 
-def test_a_model_file_alone_overrides_the_base(read, messages):
-    assert not changes(
-        read("seq_modeling: seq2seq\noptimizer: {max_lr: 0.001}\npretrain: https://example.invalid/w.pth"),
-        "ocr_vietocr_seq2seq",
-    )
-    assert "downloads none" in messages.text
+def test_a_model_file_alone_overrides_the_base(read):
+    assert not changes(read("seq_modeling: seq2seq\noptimizer: {max_lr: 0.001}"), "ocr_vietocr_seq2seq")
     assert read("backbone: resnet50\ncnn: {ss: [[9, 9]]}", {"epochs": 2}).optimizer.learning_rate == 3e-4
 
 
@@ -97,9 +93,15 @@ def test_paths_start_from_the_data_root_and_fall_back_on_the_lmdb_copy(read, tmp
     assert OcrRecipe(read(f"dataset: {dataset}", {"data.root": "moved"})).training_data().texts == LABELS
 
 
-def test_a_misspelt_key_is_named(read, messages):
-    read("trainer: {itres: 5}")
-    assert "trainer.itres is not used. The nearest key that jtrain reads is trainer.iters" in messages.text
+@pytest.mark.parametrize(
+    "content", ["pretrain: https://example.invalid/w.pth", "pretrain: {id_or_url: abc}", "cnn: {pretrained: True}"]
+)
+def test_a_request_for_pretrained_weights_stops_a_new_run_and_both_remedies_work(read, tmp_path, content):
+    overrides = {"data.train": write_lines(tmp_path)}
+    with pytest.raises(jtrain.InputError, match=r"--config.init_from=FILE.*--config.model.needs_pretrained=False"):
+        jtrain.train(read(content, overrides), tmp_path / "run")
+    OcrRecipe(read(content, {"init_from": "w.pth"})).check_start()
+    OcrRecipe(read(content, {"model.needs_pretrained": "False"})).check_start()
 
 
 @pytest.mark.parametrize(
@@ -107,6 +109,7 @@ def test_a_misspelt_key_is_named(read, messages):
     [
         ("seq_modeling: convseq2seq", "must be transformer or seq2seq"),
         ("trainer: {batch_size: many}", "config.yml: trainer.batch_size is 'many'"),
+        ("trainer: {itres: 5}", "trainer.itres; the nearest that it reads is trainer.iters"),
         ("vocab: 0123", "vocab is 83, but must be text"),
         ("cnn: {hidden: 64}\ntransformer: {d_model: 32}", "cnn.hidden and transformer.d_model must be equal"),
         ("cnn: {ss: [[2, 2]], ks: [[3, 3]]}", "must be equal"),

@@ -5,13 +5,14 @@ Throughout, `theirs` is the file's content and `ours` is jtrain's keys, both fla
 
 import logging
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from flax import traverse_util
 from ml_collections import ConfigDict
 
 from jtrain.config.loading import get_config, resolve_config
+from jtrain.data.formats.text import resolve_path
 from jtrain.errors import InputError, nearest
 from jtrain.recipes.ocr.data.formats.records import LMDB_FILE
 
@@ -71,10 +72,11 @@ _SPECIAL_KEYS = (
     *("cnn.ss", "cnn.ks", "cnn.pretrained", "optimizer.init_lr", "optimizer.n_warmup_steps", "pretrain"),
     *("dataset.name", "dataset.data_root", "dataset.train_annotation", "dataset.valid_annotation"),
 )
-# The run folder takes the place of the output files, and JAX finds the devices.
+# The run folder takes the place of the output files, JAX finds the devices, and the loader's settings change no result.
 _IGNORED_KEYS = (
-    *("device", "quiet", "weights", "project", "dataloader.pin_memory", "transformer.max_seq_length"),
-    *("trainer.export", "trainer.checkpoint", "trainer.log"),
+    *("device", "quiet", "weights", "project", "transformer.max_seq_length"),
+    *("trainer.export", "trainer.checkpoint", "trainer.log", "trainer.visualize_every"),
+    *("dataloader.pin_memory", "dataloader.prefetch_factor", "dataloader.persistent_workers"),
 )
 
 
@@ -87,9 +89,12 @@ def translate(file: str, content: Mapping[str, Any], overrides: Mapping[str, Any
     base = get_config("ocr_vietocr_seq2seq")
     ours = {"model.head": "transformer", "optimizer.learning_rate": 3e-4} | _read_choices(file, theirs)
     ours |= _read_plain_keys(file, theirs, base) | _read_paths(file, theirs, overrides)
+    _refuse_unknown(file, theirs)
     if ours.get("model.backbone") != "resnet":
         ours |= _read_pools(file, theirs, base.model.pools)
-    _warn_of_unused(file, theirs, overrides, ours)
+    # This is checked when a run starts, since importing, previewing and resuming need no such weights.
+    if "init_from" not in ours and (theirs.get("pretrain") or theirs.get("cnn.pretrained")):
+        ours["model.needs_pretrained"] = True
     try:
         config = get_config(base, ours)
         return _with_noam(config, theirs) if "optimizer.init_lr" in theirs else config
@@ -145,11 +150,12 @@ def _with_noam(config: ConfigDict, theirs: Mapping[str, Any]) -> ConfigDict:
 
 def _read_paths(file: str, theirs: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Find the data. As in VietOCR, paths and its LMDB copies are relative to the working directory."""
-    ours, root = {}, str(overrides.get("data.root") or theirs.get("dataset.data_root") or ".").replace("\\", "/")
+    ours = {}
+    root = str(overrides.get("data.root") or resolve_path(str(theirs.get("dataset.data_root") or "."), ""))
     for split in ("train", "valid"):
         if not (name := theirs.get(f"dataset.{split}_annotation")) or f"data.{split}" in overrides:
             continue
-        annotation, copy = os.path.join(root, str(name)), f"{split}_{theirs.get('dataset.name', 'data')}"
+        annotation, copy = resolve_path(str(name), root), f"{split}_{theirs.get('dataset.name', 'data')}"
         if not os.path.exists(annotation) and os.path.isfile(os.path.join(copy, LMDB_FILE)):
             logger.info("%s: %s is not there, so the LMDB copy %s is read.", file, annotation, copy)
             annotation = copy
@@ -163,16 +169,9 @@ def _read_paths(file: str, theirs: Mapping[str, Any], overrides: Mapping[str, An
     return ours
 
 
-def _warn_of_unused(file: str, theirs: Mapping[str, Any], overrides: Mapping[str, Any], ours: Collection[str]) -> None:
+def _refuse_unknown(file: str, theirs: Mapping[str, Any]) -> None:
     known = (*_RENAMED_KEYS, *_CHOICES, *_SPECIAL_KEYS, *_IGNORED_KEYS)
-    for key, value in theirs.items():
-        if key not in known and value is not None:
-            logger.warning(
-                "%s: %s is not used. The nearest key that jtrain reads is %s.", file, key, nearest(key, known)
-            )
-    if (theirs.get("pretrain") or theirs.get("cnn.pretrained")) and "init_from" not in (*ours, *overrides):
-        logger.warning(
-            "%s asks for pretrained weights, and jtrain downloads none. "
-            "Training starts from random ones unless you pass a file as --config.init_from.",
-            file,
-        )
+    unknown = [key for key, value in theirs.items() if key not in known and value is not None]
+    if unknown:
+        lines = "".join(f"  {key}; the nearest that it reads is {nearest(key, known)}\n" for key in unknown)
+        raise InputError(f"{file} has keys that jtrain does not know:\n{lines}Correct them, or delete them.")
