@@ -41,23 +41,24 @@ class ImageDataset(Dataset):
         """Return the content of several rows. Override it if they can be fetched together."""
         return [self.content(row) for row in rows]
 
-    def read(self, rows: Sequence[int]) -> Iterator[tuple[int, Image.Image]]:
+    def read(self, rows: Sequence[int], rules: images.ImageRules) -> Iterator[tuple[int, Image.Image]]:
         """Yield each row's digest and cropped image. The digest is of what was read, since a file may have changed."""
         for row, content in zip(rows, self.contents(rows), strict=True):
             try:
-                yield cache.digest(content), self.crop.apply(images.decode(content))
+                yield cache.digest(content), self.crop.apply(images.decode(content, rules=rules))
             except BadInputError as error:
                 raise self._no_longer_intact(row, error) from None
 
     def image(self, row: int) -> Image.Image:
-        """Return a row's cropped image, at its own size."""
-        return next(self.read([row]))[1]
+        """Return a row's cropped image, at its own size and depth."""
+        return next(self.read([row], images.DEFAULT_RULES))[1]
 
     def pixels(self, rows: Sequence[int], loader: ImageLoader) -> list[Pixels]:
         """Return the rows' resized images. Only those that are not in the loader's cache are read."""
         found = {row: x for row in rows if (x := loader.cache.get(int(self.scan.digests[row]))) is not None}
         if missing := [row for row in rows if row not in found]:
-            found |= {row: loader.prepare(*read) for row, read in zip(missing, self.read(missing), strict=True)}
+            for row, (digest, image) in zip(missing, self.read(missing, loader.rules), strict=True):
+                found[row] = loader.prepare(digest, image)
         return [found[row] for row in rows]
 
     def bad_row(self, row: int, cause: str) -> BadRow:

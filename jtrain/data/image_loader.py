@@ -1,6 +1,7 @@
 """`ImageLoader`: decoding, cropping and resizing each image once, in the scan that checks it."""
 
 import enum
+import os
 import zlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from PIL import Image
 
 from jtrain.data import cache
 from jtrain.data.formats import images
+from jtrain.data.formats.folders import FileFinder
 from jtrain.data.image_cache import ImageCache, Pixels
 
 
@@ -69,13 +71,19 @@ class ImageLoader:
         resize: What is done to it next, before it is cached.
         cache_gb: The key `data.cache_gb`.
         workers: The key `data.workers`.
+        rules: How images are decoded.
     """
 
     def __init__(
-        self, crop: Transform = UNCHANGED, resize: Transform = UNCHANGED, cache_gb: float = 0, workers: int | None = 0
+        self,
+        crop: Transform = UNCHANGED,
+        resize: Transform = UNCHANGED,
+        cache_gb: float = 0,
+        workers: int | None = 0,
+        rules: images.ImageRules = images.DEFAULT_RULES,
     ) -> None:
-        self.crop, self.resize, self.workers = crop, resize, workers
-        self.cache = ImageCache(f"images {crop.name} {resize.name} {Image.__version__}", cache_gb)
+        self.crop, self.resize, self.workers, self.rules = crop, resize, workers, rules
+        self.cache = ImageCache(f"images {rules} {crop.name} {resize.name} {Image.__version__}", cache_gb)
         self._caches = cache_gb > 0
 
     def prepare(self, digest: int, cropped: Image.Image) -> Pixels:
@@ -93,7 +101,7 @@ class ImageLoader:
 
         def measure(row: int) -> tuple[tuple[int, int], int, int, int]:
             content = read(row)
-            whole = images.decode(content)
+            whole = images.decode(content, rules=self.rules)
             image, digest = self.crop.apply(whole), cache.digest(content)
             if self._caches:
                 self.prepare(digest, image)
@@ -103,9 +111,16 @@ class ImageLoader:
         scan = ImageScan.flawless(
             np.zeros((count, 2), np.int32), np.zeros(count, np.uint64), np.zeros(count, np.uint32)
         )
-        return scan, cache.scan(f"images {self.crop.name} {origin}", origin, scan, measure, stamps, self.workers)
+        name = f"images {self.rules} {self.crop.name} {origin}"
+        return scan, cache.scan(name, origin, scan, measure, stamps, self.workers)
 
     def scan_files(self, paths: Sequence[str], origin: str) -> tuple[ImageScan, dict[int, str]]:
         """Scan image files, opening only those that are new or changed since the last scan of this `origin`."""
         stamps = np.fromiter(map(cache.file_stamp, paths), np.uint64, len(paths))
-        return self.scan(len(paths), lambda row: images.read_file(paths[row]), origin, stamps)
+        scan, errors = self.scan(len(paths), lambda row: images.read_file(paths[row]), origin, stamps)
+        finder = FileFinder(images.SUFFIXES)
+        for row in errors:
+            completions = finder.completions(paths[row])
+            if completions and not os.path.isfile(paths[row]):
+                errors[row] = f"needs its suffix: the folder has {' and '.join(map(os.path.basename, completions))}"
+        return scan, errors

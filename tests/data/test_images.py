@@ -63,6 +63,23 @@ def test_every_form_reads_as_a_person_sees_it(form):
 
 
 @pytest.mark.parametrize(
+    ("white", "dtype", "stray", "count"),
+    [(4095, "u2", 65535, 1), (4095, "u2", 40000, 10), (1023, "u2", 65535, 150), (1, "f4", 1.3, 1), (255, "f4", 900, 1)],
+)
+def test_stray_pixels_and_markers_do_not_darken_the_rest(white, dtype, stray, count):
+    values = (GREY / 255 * white).astype(dtype).ravel()
+    values[:count] = stray
+    decoded = images.decode(saved(Image.fromarray(values.reshape(GREY.shape)), "TIFF"))
+    np.testing.assert_allclose(np.ravel(decoded)[count:], GREY.ravel()[count:], atol=1)
+
+
+def test_a_few_bright_spots_that_rise_from_the_background_are_not_clipped():
+    distances = np.hypot(*np.ogrid[-100:100, -100:100])
+    spot = (200 + 16000 * np.exp(-(distances**2) / 18)).astype(np.uint16)
+    np.testing.assert_allclose(images.decode(saved(Image.fromarray(spot))), spot / 16383 * 255, atol=1)
+
+
+@pytest.mark.parametrize(
     ("content", "cause"),
     [
         (b"", "not an image"),

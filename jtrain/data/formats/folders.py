@@ -1,7 +1,10 @@
-"""Finding the files in a folder tree."""
+"""Finding the files in a folder tree, and those that a table names."""
 
+import collections
 import os
 from collections.abc import Iterator
+
+from jtrain.data.formats import text
 
 
 def find_files(folder: str, suffixes: tuple[str, ...], ancestors: frozenset[str] = frozenset()) -> Iterator[str]:
@@ -22,3 +25,48 @@ def find_files(folder: str, suffixes: tuple[str, ...], ancestors: frozenset[str]
             yield from find_files(path, suffixes, ancestors | {real_path})
         elif path.lower().endswith(suffixes):
             yield path
+
+
+class FileFinder:
+    """Finds files by the paths that a table has for them, which may lack one of `suffixes`.
+
+    It lists each folder only once, so use a new one for each table.
+    """
+
+    def __init__(self, suffixes: tuple[str, ...]) -> None:
+        self._suffixes = suffixes
+        self._names_by_folder: dict[str, dict[str, list[str]]] = {}
+
+    def find(self, written: str, *folders: str) -> str:
+        """Return the file in the first folder that has it. If none or several fit, return the path as it is written."""
+        paths = [path for folder in folders for path in text.spell_path(written, folder)]
+        if len(paths) == 1 and written.lower().endswith(self._suffixes):
+            return paths[0]  # This spares a large table from asking the file system about each row.
+        for path in paths:
+            if os.path.isfile(path):
+                return path
+        for path in paths:
+            completions = self.completions(path)
+            if completions:
+                return completions[0] if len(completions) == 1 else path
+        return paths[0]
+
+    def completions(self, path: str) -> list[str]:
+        """Return the files whose paths are this one and a suffix."""
+        folder, stem = os.path.split(path)
+        if folder not in self._names_by_folder:
+            self._names_by_folder[folder] = self._names_by_stem(folder)
+        names = self._names_by_folder[folder].get(text.normalise_name(stem), [])
+        return [os.path.join(folder, name) for name in names]
+
+    def _names_by_stem(self, folder: str) -> dict[str, list[str]]:
+        try:
+            names = sorted(os.listdir(folder or "."))
+        except OSError:
+            return {}  # Reading the file will report the cause.
+        by_stem = collections.defaultdict(list)
+        for name in names:
+            stem, suffix = os.path.splitext(name)
+            if suffix.lower() in self._suffixes:
+                by_stem[text.normalise_name(stem)].append(name)
+        return by_stem

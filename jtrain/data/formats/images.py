@@ -4,11 +4,14 @@ import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from jtrain.data.formats.folders import find_files
+from jtrain.data.formats import depth
+from jtrain.data.formats.folders import FileFinder, find_files
+from jtrain.data.versions import DataVersions
 from jtrain.errors import BadInputError, name_extra
 
 MAX_PIXELS = 64_000_000
@@ -24,6 +27,22 @@ _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "JPEG2000", "PPM")
 _NOT_A_PAGE = 0b101
 _MIN_CONTRAST_ON_WHITE = 64
 _JPEG_START = b"\xff\xd8\xff"
+
+
+class ImageRules(NamedTuple):
+    """What a run's way of reading images depends on. Its `repr` is part of cache keys."""
+
+    reading: int = DataVersions().reading
+    """The run's `DataVersions.reading`."""
+    bits: int | None = None
+    """The depth of its 16-bit images. With None, each image's own is measured."""
+
+    def finder(self) -> FileFinder:
+        """Return what finds a table's images. In earlier versions, a name without its suffix is a bad row."""
+        return FileFinder(SUFFIXES if self.reading >= 3 else ())
+
+
+DEFAULT_RULES = ImageRules()
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:
@@ -54,18 +73,18 @@ def find_pages(content: bytes) -> list[int]:
     return pages or [0]
 
 
-def decode(content: bytes, frame: int = 0) -> Image.Image:
+def decode(content: bytes, frame: int = 0, rules: ImageRules = DEFAULT_RULES) -> Image.Image:
     """Decode an image file's bytes into an upright 8-bit image, grey or RGB. Raise `BadInputError` if that fails."""
     too_large = BadInputError(f"has more than {MAX_PIXELS:,} pixels, the most that jtrain reads; scale it down")
     try:
-        if content[128:132] == b"DICM":
-            return _decode_dicom(content, too_large)
+        if _is_dicom(content):
+            return _decode_dicom(content, rules, too_large)
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
         image.seek(frame)
         if image.width * image.height > MAX_PIXELS:
             raise too_large
         image.load()
-        return to_display_image(image)
+        return to_display_image(image, rules)
     except UnidentifiedImageError:
         raise BadInputError(f"is not an image in a known format ({', '.join(_FORMATS)}, DICOM)") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -76,7 +95,26 @@ def decode(content: bytes, frame: int = 0) -> Image.Image:
         raise BadInputError(f"is damaged ({error})") from None
 
 
-def _decode_dicom(content: bytes, too_large: BadInputError) -> Image.Image:
+def measure_depth(content: bytes) -> int | None:
+    """Return how many bits an intact image uses, or None if `ImageRules.bits` has no bearing on it."""
+    if _is_dicom(content):
+        return None
+    image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    if not _is_deep(image):
+        return None
+    values = np.asarray(image)
+    return None if depth.evident_white(values) else depth.measure(values)
+
+
+def _is_dicom(content: bytes) -> bool:
+    return content[128:132] == b"DICM"
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or image.mode == "F"
+
+
+def _decode_dicom(content: bytes, rules: ImageRules, too_large: BadInputError) -> Image.Image:
     try:
         from jtrain.data.formats import dicom
     except ImportError:
@@ -86,21 +124,25 @@ def _decode_dicom(content: bytes, too_large: BadInputError) -> Image.Image:
         raise BadInputError("is DICOM, but does not hold exactly one image")
     if dataset.Rows * dataset.Columns > MAX_PIXELS:
         raise too_large
+    to_uint8 = dicom.to_uint8_v2 if rules.reading < 3 else dicom.to_uint8
     try:
-        return Image.fromarray(dicom.to_uint8(dataset))
+        return Image.fromarray(to_uint8(dataset))
     except RuntimeError as error:
         raise BadInputError(f"is DICOM that pydicom cannot decompress ({' '.join(str(error).split())})") from None
 
 
-def to_display_image(image: Image.Image) -> Image.Image:
+def to_display_image(image: Image.Image, rules: ImageRules = DEFAULT_RULES) -> Image.Image:
     """Apply the EXIF rotation, scale 16-bit and float pixels to 8 bits, and flatten any transparency."""
     zero_is_white = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I") or image.mode == "F":
+    if _is_deep(image):
         # Pillow's own conversion clips these at 255, which turns a 16-bit scan white.
         pixels = np.asarray(image)
-        white = _white_level(pixels)
-        grey = np.rint(np.clip(pixels / white, 0, 1) * 255).astype(np.uint8)
+        if rules.reading < 3 and rules.bits is None:
+            white = depth.find_white_v2(pixels)
+        else:
+            white = depth.find_white(pixels, rules.bits)
+        grey = depth.to_uint8(pixels / white)
         grey = 255 - grey if zero_is_white else grey  # Pillow inverts such a TIFF only if it has 8 bits or fewer.
         return Image.fromarray(np.where(pixels == image.info.get("transparency"), np.uint8(255), grey))
     if image.has_transparency_data:
@@ -123,17 +165,6 @@ def _on_white(image: Image.Image) -> Image.Image:
         inverted = Image.composite(ImageOps.invert(colours), white, alpha)
         return max(flat, inverted, key=lambda choice: contrast(choice.convert("L")))
     return flat
-
-
-def _white_level(pixels: np.ndarray) -> int:
-    """Guess which pixel value means white.
-
-    Scanners and X-ray detectors store 10 to 15 bits in a 16-bit file, which would look almost black on the full scale.
-    """
-    if pixels.dtype.kind == "f" and pixels.max() <= 255:
-        return 1 if pixels.max() <= 1 else 255
-    was_widened_from_8_bits = not (pixels % 257).any()
-    return 2 ** (16 if was_widened_from_8_bits else min(max(int(pixels.max()).bit_length(), 8), 16)) - 1
 
 
 def encode_png(image: Image.Image) -> bytes:

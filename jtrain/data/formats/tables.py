@@ -13,6 +13,8 @@ from jtrain.errors import InputError
 
 PATH_NAMES = ("path", "image", "img", "file", "filename", "filepath", "imagepath", "imgpath", "imagename")
 """Common names for a column of image paths."""
+ID_NAMES = ("imageid", "imgid", "imgname", "fname", "fileid", "imageindex", "id", "name")
+"""Names that such a column has in a table with none of `PATH_NAMES`, the likeliest first."""
 
 _DELIMITERS = "\t,;"
 _MAX_HEADER_ROW = 10
@@ -42,6 +44,12 @@ class Header(NamedTuple):
 def column_name(written: str) -> str:
     """Normalise a column's name, so that `File Name`, `file_name` and `filename` are equal."""
     return re.sub(r"[\s_\-\ufeff]", "", text.normalise(written)).casefold()
+
+
+def find_id_column(names: Sequence[str]) -> str | None:
+    """Return the one of these columns that is likeliest to name the images, in a table with no column of paths."""
+    by_key = {column_name(name): name for name in names}
+    return next((by_key[key] for key in ID_NAMES if key in by_key), None)
 
 
 def find_header(lines: Sequence[str], is_header: Callable[[list[str]], bool]) -> Header | None:

@@ -12,6 +12,7 @@ from typing import Any
 from jtrain.errors import InputError
 
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
+_UNDECODED = re.compile("[\udc80-\udcff]+")
 
 
 def read_text(path: str) -> str:
@@ -52,15 +53,38 @@ def normalise(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def normalise_name(name: str) -> str:
+    """Return a file's name as text in NFC. In an ASCII locale, Python has given its UTF-8 as undecoded bytes."""
+    if name.isascii():
+        return name
+    return normalise(_UNDECODED.sub(lambda match: os.fsencode(match[0]).decode(errors="backslashreplace"), name))
+
+
 def resolve_path(written: str, folder: str) -> str:
     """Resolve a path from a table against `folder`. Either slash, and either Unicode form of accents, is accepted."""
-    written = written.replace("\\", "/")
-    if written.isascii():
-        return os.path.join(folder, written)
-    paths = [
-        os.path.join(folder, form) for form in (written, normalise(written), unicodedata.normalize("NFD", written))
-    ]
-    return next(filter(os.path.exists, paths), paths[0])
+    paths = spell_path(written, folder)
+    return next(filter(os.path.exists, paths), paths[0]) if len(paths) > 1 else paths[0]
+
+
+def spell_path(written: str, folder: str) -> list[str]:
+    """Return the paths that one in a table may mean, the likeliest first."""
+    if written.isascii() and "\\" not in written:
+        return [os.path.join(folder, written)]
+    paths = []
+    # A backslash is usually Windows' slash, but it may be part of a name.
+    for spelling in dict.fromkeys([written.replace("\\", "/"), written]):
+        for form in dict.fromkeys([spelling, normalise(spelling), unicodedata.normalize("NFD", spelling)]):
+            paths.append(os.path.join(folder, _as_file_name(form)))
+    return paths
+
+
+def _as_file_name(written: str) -> str:
+    """A name that the locale cannot encode is stored as UTF-8."""
+    try:
+        os.fsencode(written)
+    except UnicodeEncodeError:
+        return os.fsdecode(written.encode(errors="surrogatepass"))
+    return written
 
 
 def uses_spreadsheet_quotes(path: str, lines: Iterable[str]) -> bool:

@@ -19,6 +19,8 @@ class ClassifyDataConfig(ImageSplitConfig):
 
     tasks: Annotated[_Names, FIXED] = ()
     """The label columns or the classes to learn. By default, all that the training data has."""
+    blank: Annotated[Literal["negative", "missing"] | None, ON_RESUME] = None
+    """What a blank cell in a column of findings means. By default it is a bad row."""
     separator: Literal["|", ";", ",", "space", "none"] | None = None
     """What parts several findings in a cell of the column `Label`. By default this is detected."""
     votes: Annotated[str | None, FIXED] = None
@@ -35,6 +37,8 @@ class ClassifyDataConfig(ImageSplitConfig):
     """Keep only some rows of the test CSV, as in `Split=test`."""
     demo_examples: Count = 4000
     """The number of demo training images. Validation has a quarter as many, at most 500."""
+    bit_depth: Annotated[int, Rule(lambda bits: bits == 0 or 8 <= bits <= 16, "0, or from 8 to 16")] | None = None
+    """How many bits the 16-bit images use. By default this is measured on the training data. With 0, on each image."""
     size: Annotated[int, between(32, 4096)] = 64
     """The length in pixels that each image's short side is scaled to."""
     crop: Annotated[int | None, at_least(32)] = None

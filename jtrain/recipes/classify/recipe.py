@@ -1,5 +1,6 @@
 """The recipe `classify`: an image in, and a probability and a decision for each task out."""
 
+import dataclasses
 import functools
 import logging
 import os
@@ -23,8 +24,9 @@ from jtrain.nn.layers.backbones import build_backbone
 from jtrain.recipes.classify import evaluate, figures
 from jtrain.recipes.classify.compat import torch_import
 from jtrain.recipes.classify.config import DENSE_METRICS, ClassifyConfig
+from jtrain.recipes.classify.data.bit_depth import fit_bit_depth
 from jtrain.recipes.classify.data.classes import ClassFolders, TfdsClasses
-from jtrain.recipes.classify.data.dataset import LabelledImages, Tasks, task_key
+from jtrain.recipes.classify.data.dataset import LabelledImages, Tasks, refuse_respellings, task_key
 from jtrain.recipes.classify.data.demo import DemoImages
 from jtrain.recipes.classify.data.packed import PackedTable, as_records
 from jtrain.recipes.classify.data.preprocess import choose_loader
@@ -44,7 +46,10 @@ _HIGHER_IS_BETTER = ("auroc", "auprc", "f1", "precision", "recall", "accuracy", 
 
 
 class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource]):
-    """A ResNet or DenseNet that is trained on findings, classes or raters' votes. See docs/classify.md."""
+    """A ResNet or DenseNet that is trained on findings, classes or raters' votes. See docs/classify.md.
+
+    Its assets are `tasks` and, if it is trained on 16-bit images, their `bit_depth`.
+    """
 
     schema = ClassifyConfig
     metrics: ClassVar[Directions] = {**dict.fromkeys(_HIGHER_IS_BETTER, "max"), "log_loss": "min"}
@@ -58,11 +63,24 @@ class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource])
             return Tasks(**self._assets["tasks"])
         if data.tasks and not data.train:  # `jtrain import` has no data, and may list more tasks than the demo has.
             return Tasks(list(data.tasks), exclusive=False)
-        return self.splits.dataset("train").tasks
+        dataset = self.splits.dataset("train")
+        if not data.tasks:
+            refuse_respellings(dataset.tasks.names, dataset.origin)
+        return dataset.tasks
+
+    @property
+    def image_rules(self) -> images.ImageRules:
+        bits = self.settings.data.bit_depth
+        if bits is None:
+            bits = self.assets.get("bit_depth")
+        return images.ImageRules(self.versions.reading, bits or None)
 
     def read_dataset(self, name: str, path: str) -> LabelledImages:
         data, tasks = self.settings.data, None if name == "train" and not self._assets else self.tasks
-        loader = choose_loader(self.settings, training=name == "train")
+        if self.versions.reading < 3 and not data.blank:
+            data = dataclasses.replace(data, blank="negative")
+        # The depth is measured on the images that the scan finds intact, so the scan cannot depend on it.
+        loader = choose_loader(self.settings, images.ImageRules(self.versions.reading), training=name == "train")
         split = records.TfdsSplit(path, data.root) if path.startswith(records.PREFIX) else None
         if split is None and not os.path.isdir(path):
             return ImageTable(path, data, self._where(name), tasks, loader)
@@ -84,7 +102,7 @@ class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource])
     def make_source(self, split: Split[LabelledImages]) -> ImageSource:
         if split.dataset.tasks.exclusive != self.tasks.exclusive:
             raise InputError(f"One of {split.dataset.origin} and the model has classes, and the other has findings.")
-        return ImageSource(split, self.settings)
+        return ImageSource(split, self.settings, self.image_rules)
 
     def validation_data(self) -> dict[str, ImageSource]:
         sources = super().validation_data()
@@ -125,14 +143,21 @@ class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource])
 
     def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[Row]:
         maps = OutputFolder(self.settings.predict.output, self.folder) if self.settings.predict.maps else None
-        return predict_images(inputs, infer, self.settings, self.tasks, maps)
+        return predict_images(inputs, infer, self.settings, self.tasks, self.image_rules, maps)
 
     def prediction_examples(self) -> Iterable[Example]:
         side = self.settings.data.crop or self.settings.data.size
         return [{"image": np.zeros((side, side, 3), np.uint8)}]
 
     def fit_assets(self, inherited: Assets) -> Assets:
-        return {"tasks": self.tasks._asdict()}
+        data = self.settings.data
+        assets: Assets = {"tasks": self.tasks._asdict()}
+        if data.bit_depth is None:
+            measured = fit_bit_depth(self.splits.usable("train")) if data.train else None
+            bits = measured or inherited.get("bit_depth")
+            if bits:
+                assets["bit_depth"] = bits
+        return assets
 
     def score(self, source: ImageSource, outputs: Outputs) -> dict[str, float]:
         return evaluate.score(source, outputs)

@@ -13,11 +13,12 @@ from ml_collections import ConfigDict
 from jtrain.contract.dataset_recipe import DatasetRecipe
 from jtrain.contract.recipe import Assets, Batch, Directions, Infer, Outputs, Row, Step
 from jtrain.contract.terms import Terms
-from jtrain.data.formats.images import encode_png
+from jtrain.data.formats.images import ImageRules, encode_png
 from jtrain.data.formats.records import Record
 from jtrain.data.source import Example
 from jtrain.data.splits import Split
 from jtrain.data.vocabulary import Vocabulary
+from jtrain.errors import InputError
 from jtrain.recipes.ocr import evaluate, figures, losses, predict
 from jtrain.recipes.ocr.compat import jax_export, torch_import, vietocr_yaml
 from jtrain.recipes.ocr.config import OcrConfig
@@ -53,9 +54,11 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
 
     def read_dataset(self, name: str, path: str) -> LineDataset:
         paths = [path for path, _ in self.settings.data.sources] if name == "train" else [path]
-        parts = [loading.open_dataset(path, self._line_settings) for path in paths]
+        parts = [loading.open_dataset(path, self._line_settings, ImageRules(self.versions.reading)) for path in paths]
         lines = mixing.ConcatenatedLines(parts) if len(parts) > 1 else parts[0]
-        return loading.check_rows(lines, name, self.settings, self._given_vocabulary)
+        lines = loading.check_rows(lines, name, self.settings, self._given_vocabulary)
+        loading.check_labels(lines, self.settings, self.versions.reading)
+        return lines
 
     def demo_dataset(self, name: str) -> LineDataset:
         data = self._line_settings.data
@@ -73,6 +76,13 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
     def default_steps(self, source: LineSource) -> int:
         real = self.splits.train
         return fit_steps(real.dataset.labels(real.rows), source.texts, self.settings)
+
+    def check_start(self) -> None:
+        if self.settings.model.needs_pretrained and not self.settings.init_from:
+            raise InputError(
+                "The config asks for pretrained weights, and jtrain does not download VietOCR's. Pass their file as "
+                "--config.init_from=FILE, or start from random weights with --config.model.needs_pretrained=False."
+            )
 
     def build_model(self) -> Recogniser:
         return build_model(self.settings, len(self.vocabulary))
@@ -176,7 +186,8 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
 
     @functools.cached_property
     def preprocessor(self) -> Preprocessor:
-        return Preprocessor(self._line_settings, self.assets["stretch"] * self.assets.get("normalise", 1))
+        stretch = self.assets["stretch"] * self.assets.get("normalise", 1)
+        return Preprocessor(self._line_settings, stretch, ImageRules(self.versions.reading))
 
     @property
     def _line_settings(self) -> OcrConfig:
@@ -200,7 +211,7 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
         if self.settings.data.train:
             # A resumed run's vocabulary has the held-out lines' characters, and it must render the same texts.
             known.update(*self.splits.dataset("train").labels(self.splits.usable("train").rows))
-        return rendered.Renderer(self._line_settings.data, self._given_vocabulary, known)
+        return rendered.Renderer(self._line_settings.data, self._given_vocabulary, known, self.versions.reading)
 
     @functools.cached_property
     def _training_split(self) -> Split[LineDataset]:

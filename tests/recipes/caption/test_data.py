@@ -80,8 +80,11 @@ def test_chinese_keeps_its_stored_words_and_is_otherwise_split_into_characters(t
         ("a.csv", "a.wav,a dog\n", "needs a header"),
         ("a.csv", "file_name,caption\n", "has no captions"),
         ("a.json", '{"audios":\n[}', "a.json:2: this is not valid JSON"),
-        ("a.json", '{"audios": [{"captions": [{"caption": "a"}]}]}', "lacks 'audio_id'"),
-        ("a.json", '[{"caption": "a"}]', "another shape"),
+        ("a.json", '{"audios": [{"captions": [{"caption": "a"}]}]}', "No record in it names its clip"),
+        ("a.json", '{"data": [{"id": "a", "text": "a dog"}]}', "No record in it has a caption"),
+        ("a.json", '{"audios": [{"audio_id": "a", "captions": [{"text": "a"}]}]}', "lacks 'caption'"),
+        ("a.json", '{"clips": [{"id": "a", "caption": "a"}]}', "another shape"),
+        ("a.json", '["a dog"]', "another shape"),
     ],
 )
 def test_a_file_that_is_not_captions_is_refused(tmp_path, name, content, cause):

@@ -5,6 +5,7 @@ import jtrain
 from jtrain.recipes.classify.recipe import ClassifyRecipe
 
 TINY = {"model.backbone": "resnet10", "model.width": 4, "data.size": 32, "batch_size": 8, "metrics.resamples": 50}
+TINY["data.blank"] = "negative"  # As in CheXpert's tables, which `write_chexpert` imitates.
 HEADER = "Path,Sex,Age,Frontal/Lateral,AP/PA,Edema,Lung Opacity,Fracture\n"
 LABELS = [(1, 0, 0), (-1, 1, 0), (0, -1, 0), (0, 1, 0), (1, 1, 0), (0, 0, 0), (1, 0, 0), (0, 1, 0)]
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from jtrain.data.formats.images import DEFAULT_RULES
 from jtrain.recipes.classify.data.augment import augment
 from jtrain.recipes.classify.data.preprocess import choose_loader
 from tests.recipes.classify.support import recipe_for
@@ -13,7 +14,7 @@ def augmented(pixels, count=200, **keys):
     keys = {f"augment__{key}": value for key, value in (NOTHING | keys).items()}
     config = recipe_for(None, data__size=40, data__crop=32, **keys).settings
     image = Image.fromarray(pixels)
-    shrunk = np.asarray(choose_loader(config, training=True).resize.apply(image))
+    shrunk = np.asarray(choose_loader(config, DEFAULT_RULES, training=True).resize.apply(image))
     return [augment(shrunk, np.array(image.size), config, np.random.default_rng(seed)) for seed in range(count)]
 
 

@@ -6,6 +6,7 @@ from PIL import Image, ImageOps
 from scipy import ndimage
 
 import jtrain
+from jtrain.data.versions import DataVersions
 from jtrain.recipes.ocr.config import AugmentConfig
 from jtrain.recipes.ocr.data import augment, ink
 from tests.support import LABELS, draw_line, recipe_for, write_lines
@@ -125,11 +126,42 @@ def test_a_page_is_read_with_a_warning(ocr_run, messages):
     assert messages.text.count("Pass --pages") == 1
 
 
-def test_a_page_among_the_training_lines_is_named(tmp_path, messages):
+def test_a_page_among_the_training_lines_is_a_bad_row_unless_the_run_has_trained_on_it(tmp_path, messages):
     file = write_lines(tmp_path, ["ab", " ".join(LABELS * 2)])
     page().save(tmp_path / "img/lines1.png")
-    recipe_for(file).training_data()
-    assert f"1 images have too much text for one line, the first at {file}:2" in messages.text
+    with pytest.raises(jtrain.InputError, match=r"1 bad row:\n.*lines.txt:2: .* too much text for one line"):
+        recipe_for(file).training_data()
+    stored = recipe_for(file)
+    stored.versions = DataVersions(2, 2)
+    assert len(stored.training_data()) == 2 and "A new run would refuse" in messages.text
+
+
+def test_an_empty_label_is_a_bad_row_only_if_its_image_has_ink(tmp_path):
+    file = write_lines(tmp_path, ["ab", "", "", "", "", ""])
+    grain = np.random.default_rng(0).normal(0, 12, (32, 600))
+    paper = (np.linspace(140, 220, 600) + grain).clip(0, 255).astype(np.uint8)
+    paper[10:12, 50:52] = 0
+    Image.fromarray(paper).save(tmp_path / "img/lines2.png")
+    draw_line("7").save(tmp_path / "img/lines3.png")
+    ImageOps.invert(draw_line("cab")).resize((400, 300)).save(tmp_path / "img/lines4.png")
+    draw_line("pale text").point(lambda shade: 170 + shade // 3).save(tmp_path / "img/lines5.png")
+    assert recipe_for(file, skip_bad_rows=True).training_data().rows.tolist() == [0, 1, 2]
+    with pytest.raises(jtrain.InputError, match=r"3 bad rows:\n.*:4: .* label is empty.*keep_empty_labels"):
+        recipe_for(file).training_data()
+    assert len(recipe_for(file, keep_empty_labels=True).training_data()) == 6
+
+
+def test_a_hot_pixel_darkens_a_12_bit_line_only_for_a_stored_run(tmp_path):
+    file = write_lines(tmp_path, ["cab"])
+    line = np.rint(np.asarray(draw_line("cab")) / 255 * 4095).astype(np.uint16)
+    line[0, 0] = 65535
+    Image.fromarray(line).save(tmp_path / "img/lines0.png")
+    output = {"tokens": np.array([2]), "probabilities": np.ones(1), "lengths": 1, "truncated": False}
+    for reading, paper in ((2, 16), (3, 255)):
+        recipe, given = recipe_for(file, normalise=False), []
+        recipe.versions = DataVersions(reading=reading)
+        list(recipe.predict([tmp_path / "img/lines0.png"], lambda batch, given=given: given.extend(batch) or [output]))
+        assert given[0]["image"][-1, 0] == recipe.training_data().example(0, None)["image"][-1, 0] == paper
 
 
 def test_a_column_of_text_that_is_trimmed_out_of_a_wide_image_gets_a_warning(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 from fontTools.ttLib import TTFont
 
 import jtrain
+from jtrain.data.versions import DataVersions
 from jtrain.recipes.ocr.data.ink import find_ink
 from jtrain.recipes.ocr.data.synthetic import fonts
 from jtrain.recipes.ocr.data.synthetic.rendered import cut_into_lines
@@ -118,3 +119,16 @@ def test_what_cannot_be_drawn_is_refused(corpus, font, text, message):
     corpus.write_text(text, "utf-8")
     with pytest.raises(jtrain.InputError, match=message):
         recipe_for(None, fonts=corpus.parent / font, corpus=corpus).training_data()
+
+
+def test_text_that_needs_shaping_is_not_rendered_without_fribidi(tmp_path, monkeypatch, messages):
+    monkeypatch.setattr("PIL.features.check", lambda name: name != "raqm")
+    (tmp_path / "corpus.txt").write_text("قال نعم\nسنة عن\n", "utf-8")
+    keys = {"corpus": tmp_path / "corpus.txt", "rendered_lines": 4}
+    with pytest.raises(jtrain.InputError, match="draws wrongly without FriBiDi"):
+        recipe_for(None, **keys).training_data()
+    stored = recipe_for(None, **keys)
+    stored.versions = DataVersions(2, 2)
+    assert len(stored.training_data()) == 4
+    real = write_lines(tmp_path, ["قال", "عن"])
+    assert len(recipe_for(real, degrade=True).training_data()) == 2 and "Only the real lines" in messages.text

@@ -84,7 +84,7 @@ class KaldiMatrix(Audio):
         if not os.path.isfile(self.path):
             raise BadInputError("cannot be read (there is no such file)")
         # Kaldi runs a name that starts or ends with "|" as a command. An absolute path with an offset does neither.
-        address = f"{os.path.abspath(self.path)}:{self.offset}"
+        address = os.fsencode(f"{os.path.abspath(self.path)}:{self.offset}")
         try:
             shape = kaldi_native_io.MatrixShape.read(address)
             _check_shape((shape.num_rows, shape.num_cols), front_end)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from jtrain.data.bad_rows import BadRow, report_bad_rows
 from jtrain.data.formats import tables, text
-from jtrain.data.formats.folders import find_files
+from jtrain.data.formats.folders import FileFinder, find_files
 from jtrain.data.formats.handles import open_hdf5
 from jtrain.errors import BadInputError, InputError
 from jtrain.recipes.caption.data.audio import Audio, AudioFile, Hdf5Matrix, KaldiMatrix
@@ -52,7 +52,7 @@ class AudioIndex:
 
 def _keys(name: str) -> Iterator[tuple[int, str]]:
     """Yield the keys under which a name is indexed, from the strictest to the loosest."""
-    name = text.normalise(name).replace("\\", "/").strip()
+    name = text.normalise_name(name).replace("\\", "/").strip()
     stem, suffix = posixpath.splitext(name)
     stem = stem if suffix.lower() in SUFFIXES else name
     return enumerate((name, stem, posixpath.basename(stem).strip()))
@@ -91,14 +91,16 @@ def _list_table(file: str, folder: str) -> Listing:
         raise InputError(f"{file} needs a header with audio_id, and either hdf5_path or file_name.")
     column = next(name for name in _PATH_COLUMNS if name in header.names)
     bad_rows: list[BadRow] = []
+    finder = FileFinder(_HDF5 if column == "hdf5path" else SUFFIXES)
     for row in tables.read_body(file, lines, header, True, bad_rows):
         name, listed = (row.cells[header.names.index(key)] for key in ("audioid", column))
-        path = _resolve(listed, folder)
+        path = _resolve(listed, folder, finder)
         yield name, Hdf5Matrix(path, name) if column == "hdf5path" else AudioFile(path)
     report_bad_rows(bad_rows, skip=None)
 
 
 def _list_script(file: str, folder: str) -> Listing:
+    finder = FileFinder(SUFFIXES)
     for number, line in enumerate(text.read_lines(file), 1):
         if not (parts := line.removeprefix("\ufeff").split(maxsplit=1)):
             continue
@@ -108,17 +110,16 @@ def _list_script(file: str, folder: str) -> Listing:
             raise InputError(
                 f"{file}:{number}: this is a shell command, which jtrain never runs. Save its output as an archive."
             )
-        if place.lower().endswith(SUFFIXES):
-            yield parts[0], AudioFile(_resolve(place, folder))
-        elif archive and offset.isdecimal():
-            yield parts[0], KaldiMatrix(_resolve(archive, folder), int(offset))
+        if archive and offset.isdecimal():
+            yield parts[0], KaldiMatrix(_resolve(archive, folder, finder), int(offset))
+        elif (path := _resolve(place, folder, finder)).lower().endswith(SUFFIXES):
+            yield parts[0], AudioFile(path)
         else:
             raise InputError(
                 f"{file}:{number}: expected KEY FILE.ark:OFFSET, or KEY FILE.wav, but found {line.strip()[:80]!r}."
             )
 
 
-def _resolve(listed: str, folder: str) -> str:
+def _resolve(listed: str, folder: str, finder: FileFinder) -> str:
     """Fall back on the working directory, since Kaldi and the original write paths relative to where they ran."""
-    beside = text.resolve_path(listed, folder)
-    return os.path.abspath(listed if not os.path.exists(beside) and os.path.exists(listed) else beside)
+    return os.path.abspath(finder.find(listed, folder, ""))

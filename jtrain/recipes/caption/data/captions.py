@@ -1,10 +1,11 @@
 """The text side of the data: caption files, tokenizing and vocabulary files.
 
-A caption file is a table like Clotho's or AudioCaps', or one of AudioCaption's two JSON layouts.
+A caption file is a table like Clotho's or AudioCaps', or JSON as AudioCaption, WavCaps or pandas write it.
 """
 
 import collections
 import dataclasses
+import functools
 import os
 import re
 import unicodedata
@@ -24,6 +25,11 @@ _PUNCTUATION = re.compile("[,.():;?!\"'\u2018\u2019\u201c\u201d\u2026]")
 _INVISIBLE = re.compile("[\u00ad\u200b\u2060\ufeff]")
 MAX_WORDS = 200
 NAME_COLUMNS = ("filename", "file", "path", "filepath", "audio", "audioid", "key", "youtubeid")
+_JSON_NAMES = (*NAME_COLUMNS, "wav", "id")
+_JSON_LAYOUTS = (
+    'a list of {"id": ..., "caption": ...}, alone or under "data" as in WavCaps; or {"audios": [{"audio_id": ..., '
+    '"captions": [{"caption": ...}]}]}; or the columns key and caption as pandas writes them'
+)
 _CAPTION_COLUMN = re.compile(r"caption\d*")
 _CHINESE = re.compile("[\u4e00-\u9fff]{5}")
 
@@ -57,7 +63,9 @@ def read_captions(file: str, language: str, quoted: bool | None) -> Captions:
     """Return the clips in the order of their first captions, and the bad rows, which are left out."""
     bad_rows: list[BadRow] = []
     clips: dict[str, Clip] = {}
-    entries = _json_entries(file) if file.lower().endswith(".json") else _table_entries(file, quoted, bad_rows)
+    entries = (
+        _json_entries(file, bad_rows) if file.lower().endswith(".json") else _table_entries(file, quoted, bad_rows)
+    )
     for entry, caption, tokens in entries:
         if language == "en" and _CHINESE.search(caption):
             raise InputError(f"{file} has Chinese captions. Pass --config.data.language=zh.")
@@ -133,26 +141,57 @@ def _audiocaps_names(row: dict[str, str]) -> list[str]:
     return [*stems, *(f"Y{stem}" for stem in stems), row.get("audiocapid", "")]
 
 
-def _json_entries(file: str) -> Iterator[_Entry]:
+def _json_entries(file: str, bad_rows: list[BadRow]) -> Iterator[_Entry]:
     content = text.read_json(file)
     try:
-        if "audios" in content:
-            records = [
-                audio | caption for audio in content["audios"] for caption in audio["captions"] or [{"caption": ""}]
-            ]
-            keys = "audio_id", "raw_name"
-        else:
-            records = [{name: column[row] for name, column in content.items()} for row in content["caption"]]
-            keys = "key", "filename"
-        for record in records:
-            names = [str(record[keys[0]]), str(record.get(keys[1]) or "")]
-            yield Clip(names, f"{file}, clip {names[0]}", 0, []), (record["caption"] or "").strip(), _tokens(record)
+        records, name_keys = _json_records(content)
+        if records and not any(map(_json_captions, records)):
+            raise InputError(f"{file} must hold {_JSON_LAYOUTS}. No record in it has a caption.")
+        if records and not any(name_keys[0] in record for record in records):
+            raise InputError(f"{file} must hold {_JSON_LAYOUTS}. No record in it names its clip.")
+        for number, record in enumerate(records, 1):
+            names = ["" if record.get(key) is None else str(record[key]) for key in name_keys]
+            if not names[0]:
+                bad_rows.append(BadRow(f"{file}, record {number}", 0, "this caption names no clip"))
+                continue
+            for caption in _json_captions(record) or [{"caption": ""}]:
+                clip = Clip(names, f"{file}, clip {names[0]}", 0, [])
+                yield clip, (caption["caption"] or "").strip(), _tokens(record | caption)
     except (KeyError, TypeError, AttributeError) as error:
-        found = f"It lacks {error}" if isinstance(error, KeyError) else "It has another shape"
-        raise InputError(
-            f'{file} must hold {{"audios": [{{"audio_id": ..., "captions": [{{"caption": ...}}]}}]}}, or the columns '
-            f"key and caption as pandas writes them. {found}."
-        ) from None
+        found = f"A record lacks {error}" if isinstance(error, KeyError) else "It has another shape"
+        raise InputError(f"{file} must hold {_JSON_LAYOUTS}. {found}.") from None
+
+
+def _json_records(content: Any) -> tuple[list[dict[str, Any]], Sequence[str]]:
+    """Return a record for each clip or caption, and the keys of its names: the clip's own, and then others to try."""
+    if "audios" in content:
+        return _with_plain_keys(content["audios"]), ("audioid", "rawname")
+    if "caption" in content:
+        rows = [{name: column[row] for name, column in content.items()} for row in content["caption"]]
+        return _with_plain_keys(rows), ("key", "filename")
+    is_wrapped = "data" in content
+    records = _with_plain_keys(content["data"] if is_wrapped else content)
+    keys = {key for record in records for key in record}
+    # WavCaps names its files by `id`. Its `file_name` is an uploader's title, and its `audio` may be a placeholder.
+    if is_wrapped and {"id", "audio"} <= keys:
+        return records, ("id", "audio")
+    return records, [next((key for key in _JSON_NAMES if key in keys), "id")]
+
+
+def _with_plain_keys(records: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    plain = functools.cache(tables.column_name)
+    return [{plain(key): value for key, value in record.items()} for record in records]
+
+
+def _json_captions(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """A record has `caption`, or `caption_1` and so on, or a list of texts or objects in `caption` or `captions`."""
+    keys = [key for key in record if key == "captions" or _CAPTION_COLUMN.fullmatch(key)]
+    captions = []
+    # Words are numbered in order of appearance, which the order of the keys must not change.
+    for key in sorted(keys, key=lambda key: (len(key), key)):
+        listed = record[key] if isinstance(record[key], list) else [record[key]]
+        captions += [x if isinstance(x, dict) else {"caption": x} for x in listed]
+    return captions
 
 
 def _tokens(record: dict[str, Any]) -> Words:

@@ -20,7 +20,7 @@ class ClassFolders(LabelledImages):
     def __init__(self, folder: str, known: Sequence[str], loader: ImageLoader) -> None:
         self.origin, self.names = folder, list(images.find_images(folder))
         parts = [os.path.relpath(path, folder).split(os.sep) for path in self.names]
-        classes = [text.normalise(part[0]) if len(part) > 1 else "" for part in parts]
+        classes = [text.normalise_name(part[0]) if len(part) > 1 else "" for part in parts]
         if not any(classes):
             raise InputError(f"{folder} needs a folder of images for each class. For other labels, name a CSV file.")
         if all(names.intersection(map(str.lower, classes)) for names in _SPLIT_NAMES):

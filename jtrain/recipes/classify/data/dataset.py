@@ -1,5 +1,7 @@
 """`LabelledImages`, the base class of the classifier's data sets, and the tasks that their labels are for."""
 
+import re
+import unicodedata
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -15,6 +17,9 @@ from jtrain.errors import InputError, nearest
 
 POSITIVE, NEGATIVE, UNCERTAIN, MISSING = 1, 0, -1, -2
 
+# A hyphen anywhere else may be a sign, as in the grade `B-` and the class `-1`.
+_GAP_AFTER_WORD = re.compile(r"(?<=[^\W\d_])[\s_-]+(?=[^\W_])")
+
 
 class Tasks(NamedTuple):
     """What the model predicts. A run stores this as its asset `tasks`."""
@@ -27,6 +32,20 @@ class Tasks(NamedTuple):
 def task_key(name: str) -> str:
     """Normalise a task's name for matching. MoCo-CXR calls CheXpert's Lung Opacity "Airspace Opacity"."""
     return column_name(name).replace("airspaceopacity", "lungopacity")
+
+
+def refuse_respellings(names: Sequence[str], origin: str) -> None:
+    """Raise `InputError` if two tasks' names differ only in case, spacing or a full stop, and so are probably one."""
+    first_spellings: dict[str, str] = {}
+    for name in names:
+        plain = unicodedata.normalize("NFKC", name).strip().removesuffix(".")
+        key = _GAP_AFTER_WORD.sub("", plain).casefold()
+        first = first_spellings.setdefault(key, name)
+        if first != name:
+            raise InputError(
+                f"{origin} has both {first!r} and {name!r}, which look like one name. Spell them alike "
+                "or, if they are two things, list them with all the others in data.tasks."
+            )
 
 
 def find_name(name: str, names: Sequence[str], origin: str, kind: str) -> int:
@@ -54,6 +73,8 @@ class LabelledImages(ImageDataset):
     studies: Sequence[str] = ()
     patients: Sequence[str] = ()
     """These two are empty if the data does not name them."""
+    blank: str | None = None
+    """The value of `data.blank` that the labels were read with."""
 
     def counts(self, rows: Rows) -> Int[np.ndarray, "rows tasks 2"]:
         """Count the negative and the positive labels of each image and task. An uncertain label is neither."""
@@ -79,7 +100,7 @@ class LabelledImages(ImageDataset):
     def _group_keys(self, rows: Rows, image_keys: GroupKeys) -> GroupKeys:
         """Keep each patient together, or else each study, or else an image and its copies."""
         groups = self.patients or self.studies or [""] * len(self)
-        return np.array([zlib.crc32(groups[row].encode()) or image_keys[row] for row in rows])
+        return np.array([zlib.crc32(groups[row].encode()) if groups[row] else image_keys[row] for row in rows])
 
     def subjects(self, rows: Rows) -> list[str]:
         return [self.patients[row] and f"patient {self.patients[row]}" for row in rows] if self.patients else []

@@ -3,13 +3,14 @@
 A CSV file is packed with all its cells, so that tasks, votes and filters can still be chosen when training.
 """
 
+import dataclasses
 import json
 import os
 from typing import Any
 
 import numpy as np
 
-from jtrain.data.formats import tables
+from jtrain.data.formats import tables, text
 from jtrain.data.formats.images import encode_png
 from jtrain.data.formats.records import Record, TfdsSplit
 from jtrain.data.image_loader import ImageLoader
@@ -40,6 +41,8 @@ class PackedTable(StoredImages, LabelTable):
         # Tasks that were guessed from the whole file might not be guessed again without its bad rows, or from a slice.
         if "tasks" in notes and not (tasks or config.tasks) and where in (None, notes["where"]):
             tasks = Tasks(**notes["tasks"])
+        # The packs of earlier releases have no such note, and in them a blank is negative.
+        config = dataclasses.replace(config, blank=config.blank or notes.get("blank", "negative"))
         self._read_labels(config, tasks)
         self._set_scan(*contents.scan(loader, self.store_rows))
 
@@ -53,7 +56,7 @@ def as_records(split: Split[LabelledImages], config: ClassifyDataConfig, where: 
     if dataset.tasks.exclusive and not isinstance(dataset, LabelTable):
         return _class_records(split)
     columns, cells = _table(dataset)
-    notes: dict[str, Any] = {"columns": columns}
+    notes: dict[str, Any] = {"columns": columns, "blank": dataset.blank}
     if dataset.votes is not None:
         # With an apostrophe the votes count as text, so zeros are never restored in them a second time.
         column = find_name(dataset.tasks.names[0], columns, dataset.origin, "columns")
@@ -71,7 +74,7 @@ def _class_records(split: Split[LabelledImages]) -> ImageRecords:
 
     def describe(row: int) -> Record:
         name = dataset.names[row].removeprefix(os.path.join(dataset.origin, ""))
-        return _features(name=name, label=classes[dataset.labels[row].argmax()])
+        return _features(name=text.normalise_name(name), label=classes[dataset.labels[row].argmax()])
 
     return ImageRecords(split, describe, notes={"classes": classes})
 

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Int, UInt8
 from PIL import Image
 
+from jtrain.data.formats.images import ImageRules
 from jtrain.data.image_loader import ImageLoader, Transform
 from jtrain.recipes.classify.config import ClassifyConfig
 
@@ -22,14 +23,14 @@ def preprocess(image: Image.Image, config: ClassifyConfig) -> UInt8[np.ndarray, 
     return np.asarray(_crop_centre(image, config.data.size, config.data.crop or config.data.size).convert("RGB"))
 
 
-def choose_loader(config: ClassifyConfig, training: bool) -> ImageLoader:
+def choose_loader(config: ClassifyConfig, rules: ImageRules, training: bool) -> ImageLoader:
     """Return a loader of central squares or, for training, of whole images as large as augmentation can need."""
     data, side = config.data, math.floor(config.data.size * (1 + config.augment.zoom))
     resize = Transform(f"short side {side}", functools.partial(_shrink, short_side=side))
     if not training:
         crop = data.crop or data.size
         resize = Transform(f"centre {crop} of {data.size}", functools.partial(_crop_centre, size=data.size, crop=crop))
-    return ImageLoader(resize=resize, cache_gb=data.cache_gb, workers=data.workers)
+    return ImageLoader(resize=resize, cache_gb=data.cache_gb, workers=data.workers, rules=rules)
 
 
 def _shrink(image: Image.Image, short_side: int) -> Image.Image:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jtrain.data.formats.images import ImageRules
 from jtrain.data.image_cache import Pixels
 from jtrain.data.source import Example
 from jtrain.data.splits import Split, SplitSource
@@ -26,10 +27,11 @@ class ImageSource(SplitSource[LabelledImages]):
     `averaged_tasks`, the positions of the tasks that the mean metrics average over.
     """
 
-    def __init__(self, split: Split[LabelledImages], config: ClassifyConfig) -> None:
+    def __init__(self, split: Split[LabelledImages], config: ClassifyConfig, rules: ImageRules) -> None:
         super().__init__(split)
         self.config, names, totals = config, self.dataset.tasks.names, self.dataset.counts(self.rows).sum(0)
-        self._whole, self._centre = choose_loader(config, training=True), choose_loader(config, training=False)
+        self._whole = choose_loader(config, rules, training=True)
+        self._centre = choose_loader(config, rules, training=False)
         if lacking := ", ".join(np.compress(~totals.all(1), names)):
             logger.warning("These lack positives or negatives in %s (-1 is uncertain): %s.", split.name, lacking)
         if len(long := self.rows[is_mostly_cropped(self.dataset.scan.sizes[self.rows])]):
@@ -37,8 +39,6 @@ class ImageSource(SplitSource[LabelledImages]):
             logger.warning("%d images are long and narrow, the first at %s. %s", len(long), place, CROP_ADVICE)
         if split.name == "train":
             logger.info("Positives in training: %s.", ", ".join(map("{} {:,}".format, names, totals[:, 1])))
-            if len(set(map(task_key, names))) < len(names):
-                logger.warning("Some of these classes differ only in case or spacing. They are kept apart.")
         elif split.name != "dense":
             self.averaged_tasks = _averaged_tasks(config, names)
 

@@ -13,10 +13,11 @@ import numpy as np
 
 from jtrain.data import cache
 from jtrain.data.formats import tables, text
+from jtrain.data.formats.folders import FileFinder
 from jtrain.data.image_loader import ImageLoader, ImageScan
 from jtrain.errors import InputError, list_some
 from jtrain.recipes.classify.config import ClassifyDataConfig
-from jtrain.recipes.classify.data.dataset import NEGATIVE, POSITIVE, LabelledImages, Tasks, find_name, task_key
+from jtrain.recipes.classify.data.dataset import MISSING, NEGATIVE, POSITIVE, LabelledImages, Tasks, find_name, task_key
 from jtrain.recipes.classify.data.label_lists import find_separator, split_labels
 from jtrain.recipes.classify.data.votes import count_votes
 
@@ -31,8 +32,10 @@ _NOT_TASKS = (*_METADATA, "id", "index", "unnamed:0", *_PATIENT, *_STUDY, *table
 _STUDY_PATH = re.compile(r"(?P<patient>patient\d+)[/\\](?P<study>study\d+)[/\\][^/\\]+$")
 _PATIENT_PREFIX = re.compile(r"^(?:patient)?0*(?=\d+$)")
 _LABEL = re.compile(r"(\+?1|-?0|-1|-2)([.,]0*)?([eE][-+]?0+)?")
-_LABEL_WORDS = {"": NEGATIVE, "true": POSITIVE, "false": NEGATIVE}
-_MISSING_VALUES = ("na", "n/a", "#n/a", "nan", "null", "?", "-")
+_LABEL_WORDS = {"true": POSITIVE, "false": NEGATIVE}
+_BLANK_LABELS: dict[str | None, int] = {"negative": NEGATIVE, "missing": MISSING}
+_BLANK_CAUSE = "is blank; if that means absent, pass --config.data.blank=negative, or =missing if it means unknown"
+_MISSING_VALUES = ("", "na", "n/a", "#n/a", "nan", "null", "?", "-")
 _MAX_CLASSES, _MAX_VIEWS = 1000, 5
 
 
@@ -56,8 +59,12 @@ class LabelTable(LabelledImages):
             raise InputError(f"{self.origin} has no row in which {where}." if where else f"{self.origin} has no rows.")
         self.line_numbers = [row.number for row in self._rows]
         self.names = self._optional_column(tables.PATH_NAMES)
+        id_column = tables.find_id_column(header.written)
+        if id_column and not self.names:
+            self.names = self._column(id_column)
 
     def _read_labels(self, config: ClassifyDataConfig, tasks: Tasks | None) -> None:
+        self.blank = config.blank
         known = tasks.names if tasks else config.tasks
         if config.votes:
             cells = self._column(config.votes)
@@ -73,9 +80,9 @@ class LabelTable(LabelledImages):
             self._read_lists(self._find_separator(config, known), known)
         else:
             self._read_findings(known or self._find_tasks())
-        columns = [self._optional_column(names) for names in (tables.PATH_NAMES, _PATIENT, _STUDY)]
+        patients, studies = self._optional_column(_PATIENT), self._optional_column(_STUDY)
         del self._rows  # The cells are most of the memory, and the data set is pickled for each worker.
-        self._read_groups(*columns)
+        self._read_groups(self.names, patients, studies)
 
     def _set_scan(self, scan: ImageScan, errors: Mapping[int, str]) -> None:
         self.scan = scan
@@ -145,11 +152,13 @@ class LabelTable(LabelledImages):
         self.tasks, self.labels = Tasks(list(names), exclusive=False), np.zeros((len(self), len(names)), np.int8)
         for task, name in enumerate(names):
             cells = self._column(name)
-            values = {cell: _parse_label(cell) for cell in set(cells)}
+            values = {cell: _parse_label(cell) for cell in set(cells) - {""}}
+            values[""] = _BLANK_LABELS.get(self.blank)
             self.labels[:, task] = [values[cell] or 0 for cell in cells]
             if None in values.values():
-                bad = {row: f"is {x!r}, not 1, 0, -1 or blank" for row, x in enumerate(cells) if values[x] is None}
-                self.add_bad_rows(bad, name)
+                bad = {row: cell for row, cell in enumerate(cells) if values[cell] is None}
+                causes = {row: f"is {cell!r}, not 1, 0 or -1" if cell else _BLANK_CAUSE for row, cell in bad.items()}
+                self.add_bad_rows(causes, name)
 
     @functools.cached_property
     def _label_columns(self) -> list[str]:
@@ -198,14 +207,14 @@ class ImageTable(LabelTable):
         self, file: str, config: ClassifyDataConfig, where: str | None, tasks: Tasks | None, loader: ImageLoader
     ) -> None:
         self.origin, self.bad_rows, lines = file, [], text.read_lines(file)
-        header = tables.find_header(lines, lambda names: len(names) > 1 and any(x in tables.PATH_NAMES for x in names))
+        header = _find_header(lines, tables.PATH_NAMES) or _find_header(lines, tables.ID_NAMES)
         if header is None:
             raise InputError(f"{file} has no header with a column Path and a column of labels. Add one, and use CSV.")
         self._stamp = cache.file_stamp(file)
         self._keep_rows(header, list(tables.read_body(file, lines, header, True, self.bad_rows)), where)
         del lines
         self._read_labels(config, tasks)
-        self.names = _resolve_paths(self.names, file, config.root)
+        self.names = _resolve_paths(self.names, file, config.root, loader.rules.finder())
         self._set_scan(*loader.scan_files(self.names, f"{file} where {where}" if where else file))
 
     def read_again(self) -> list[tables.Row]:
@@ -213,6 +222,10 @@ class ImageTable(LabelTable):
         if cache.file_stamp(self.origin) != self._stamp:
             raise InputError(f"{self.origin} changed while it was packed. Pack again.")
         return list(tables.read_body(self.origin, lines, self.header, True, []))
+
+
+def _find_header(lines: Sequence[str], path_names: Sequence[str]) -> tables.Header | None:
+    return tables.find_header(lines, lambda names: len(names) > 1 and any(name in path_names for name in names))
 
 
 def _from_paths(paths: Sequence[str], part: str) -> list[str]:
@@ -230,11 +243,11 @@ def _parse_label(cell: str) -> int | None:
     return int(match[1]) if match else _LABEL_WORDS.get(cell.lower())
 
 
-def _resolve_paths(paths: Sequence[str], file: str, root: str | None) -> list[str]:
+def _resolve_paths(paths: Sequence[str], file: str, root: str | None, finder: FileFinder) -> list[str]:
     """Locate the images. CheXpert's paths begin with the name of the CSV's own folder, which may have been renamed."""
     folder = os.path.dirname(file)
     top, _, rest = (paths[0] if paths else "").replace("\\", "/").partition("/")
-    is_own_folder = top == os.path.basename(folder) or top.startswith("CheXpert-v")
-    if root is None and rest and is_own_folder and not os.path.isdir(os.path.join(folder, top)):
+    is_own_folder = text.normalise(top) == text.normalise_name(os.path.basename(folder)) or top.startswith("CheXpert-v")
+    if root is None and rest and is_own_folder and not os.path.isdir(text.resolve_path(top, folder)):
         paths = [path.replace("\\", "/").removeprefix(f"{top}/") for path in paths]
-    return [text.resolve_path(path, root or folder) for path in paths]
+    return [finder.find(path, root or folder) for path in paths]

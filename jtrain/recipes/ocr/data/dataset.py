@@ -101,7 +101,7 @@ class SyntheticLines(LineDataset):
     def draw(self, row: int) -> Image.Image:
         """Return the line before it is cropped."""
 
-    def read(self, rows: Sequence[int]) -> Iterator[tuple[int, Image.Image]]:
+    def read(self, rows: Sequence[int], rules: images.ImageRules) -> Iterator[tuple[int, Image.Image]]:
         for row in rows:
             line, (width, height) = self.crop.apply(self.draw(row)), self.scan.sizes[row].tolist()
             if self._is_estimated and line.width * height > width * line.height:

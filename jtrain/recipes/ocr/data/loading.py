@@ -5,28 +5,27 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jtrain.data.formats.images import ImageRules
 from jtrain.data.splits import Split
 from jtrain.data.vocabulary import Vocabulary, describe_characters
-from jtrain.errors import InputError
+from jtrain.errors import InputError, list_some
 from jtrain.recipes.ocr.config import OcrConfig
 from jtrain.recipes.ocr.data.dataset import LineDataset
 from jtrain.recipes.ocr.data.formats.opening import open_lines
+from jtrain.recipes.ocr.data.mislabelled import find_mislabelled
 from jtrain.recipes.ocr.data.preprocess import FADED_ADVICE, Preprocessor, has_faded
 
 logger = logging.getLogger(__name__)
 
 _MAX_LABEL_LENGTH = 1000
 _FADING_SAMPLE = 8
-# Even between wide margins, one line of narrow type has fewer characters than this in a square of its height.
-_MAX_CHARACTERS_PER_SQUARE = 25
-_PAGE_ADVICE = "Pages need their lines marked: train on PAGE or ALTO files, or on `jtrain predict --pages` corrected."
 
 
-def open_dataset(path: str, config: OcrConfig) -> LineDataset:
+def open_dataset(path: str, config: OcrConfig, rules: ImageRules) -> LineDataset:
     """Read the lines at a path, in any of the formats of docs/ocr-data.md."""
     data = config.data
     # The scan caches lines at the usual stretch. If the labels turn out to need another, they are resized again.
-    loader = Preprocessor(config, data.stretch or 1.0).loader()
+    loader = Preprocessor(config, data.stretch or 1.0, rules).loader()
     return open_lines(path, data, loader)
 
 
@@ -50,8 +49,17 @@ def check_rows(lines: LineDataset, split: str, config: OcrConfig, given: Vocabul
     return lines
 
 
+def check_labels(lines: LineDataset, config: OcrConfig, reading: int) -> None:
+    """Add mislabelled rows to the data set's bad rows. A run of an earlier `reading` version has trained on them."""
+    mislabelled = find_mislabelled(lines, config.data.keep_empty_labels)
+    if reading >= 3:
+        lines.bad_rows = [*lines.bad_rows, *mislabelled]
+    elif mislabelled:
+        logger.warning("A new run would refuse these rows:\n  %s", list_some(map(str, mislabelled), separator="\n  "))
+
+
 def warn_of_problems(split: Split[LineDataset], preprocessor: Preprocessor, vocabulary: Vocabulary) -> None:
-    """Warn of squeezed or faded lines, whole pages, empty labels and unknown characters."""
+    """Warn of squeezed or faded lines, empty labels and unknown characters."""
     lines, data = split.dataset, preprocessor.config.data
     labels, sizes = lines.labels(split.rows), lines.scan.sizes[split.rows]
 
@@ -61,14 +69,11 @@ def warn_of_problems(split: Split[LineDataset], preprocessor: Preprocessor, voca
 
     is_squeezed = preprocessor.natural_widths(sizes) > data.max_width
     warn(is_squeezed, f"lines are squeezed to {data.max_width} px", "Raise data.max_width to avoid that.")
-    lengths = np.array([len(label) for label in labels])
-    is_page = lengths > _MAX_CHARACTERS_PER_SQUARE * np.maximum(sizes[:, 0] / sizes[:, 1], 1)
-    warn(is_page, "images have too much text for one line", _PAGE_ADVICE)
     # Only a great reduction makes strokes fade, and looking at an image means decoding it again.
     tallest = [row for row in sizes[:, 1].argsort()[-_FADING_SAMPLE:] if sizes[row, 1] > 4 * data.height]
     faded = [row for row in tallest if has_faded(image := lines.image(split.rows[row]), preprocessor.resize(image))]
     warn(np.isin(np.arange(len(sizes)), faded), f"of the {len(tallest)} tallest images fade when scaled", FADED_ADVICE)
-    warn(lengths == 0, "labels are empty", "They count as blank images: remove any that are not.")
+    warn([not label for label in labels], "labels are empty", "They count as blank images: remove any that are not.")
     if missing := vocabulary.missing_from("".join(labels)):
         advice = f"The vocabulary lacks {describe_characters(missing)}, which will count as errors."
         warn([bool(vocabulary.missing_from(label)) for label in labels], "labels have unknown characters", advice)

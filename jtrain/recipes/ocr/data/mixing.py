@@ -12,6 +12,7 @@ from PIL import Image
 
 from jtrain.data.bad_rows import BadRow
 from jtrain.data.dataset import Digests, Rows
+from jtrain.data.formats.images import ImageRules
 from jtrain.data.image_cache import Pixels
 from jtrain.data.image_loader import ImageLoader, ImageScan
 from jtrain.data.splits import Split
@@ -44,8 +45,8 @@ class ConcatenatedLines(LineDataset):
         part, own = self._locate(row)
         return self.parts[part].content(own)
 
-    def read(self, rows: Sequence[int]) -> Iterator[tuple[int, Image.Image]]:
-        return (next(self.parts[part].read([own])) for part, own in map(self._locate, rows))
+    def read(self, rows: Sequence[int], rules: ImageRules) -> Iterator[tuple[int, Image.Image]]:
+        return (next(self.parts[part].read([own], rules)) for part, own in map(self._locate, rows))
 
     def pixels(self, rows: Sequence[int], loader: ImageLoader) -> list[Pixels]:
         places = [*map(self._locate, rows)]

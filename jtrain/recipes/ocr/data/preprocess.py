@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int
 from PIL import Image, ImageOps
 
-from jtrain.data.formats.images import contrast
+from jtrain.data.formats.images import DEFAULT_RULES, ImageRules, contrast
 from jtrain.data.image_cache import Pixels
 from jtrain.data.image_loader import UNCHANGED, ImageLoader, Transform
 from jtrain.data.source import Example
@@ -27,6 +27,8 @@ class Preprocessor:
 
     config: OcrConfig
     stretch: float = 1.0
+    rules: ImageRules = DEFAULT_RULES
+    """How files are decoded. Each line is read at its own depth, since its paper or its ink shows what white is."""
 
     def __call__(self, image: Image.Image) -> Image.Image:
         line = self.resize(image)
@@ -37,7 +39,7 @@ class Preprocessor:
         data = self.config.data
         sizes = data.height, data.width_step, data.min_width, data.max_width, float(self.stretch)
         resize = Transform(f"line {sizes} {self.config.model.is_compact} {data.right_to_left}", self)
-        return ImageLoader(choose_crop(data), resize, data.cache_gb, data.workers)
+        return ImageLoader(choose_crop(data), resize, data.cache_gb, data.workers, self.rules)
 
     def resize(self, image: Image.Image) -> Image.Image:
         size = int(self.widths(np.array(image.size))), self.config.data.height

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard
 
 from jtrain.data.bad_rows import BadRow
-from jtrain.data.formats import tables, text
+from jtrain.data.formats import text
 from jtrain.data.image_loader import ImageLoader
 from jtrain.errors import BadInputError
 from jtrain.recipes.ocr.config import OcrDataConfig
 from jtrain.recipes.ocr.data.dataset import LineDataset
 from jtrain.recipes.ocr.data.formats.cut_lines import CutLines, MarkedPage
-from jtrain.recipes.ocr.data.formats.listed import Entry, ListedLines, choose_column, first_existing, wanted_columns
+from jtrain.recipes.ocr.data.formats.listed import Entry, ListedLines, choose_column, is_header, wanted_columns
 from jtrain.recipes.ocr.data.formats.unknown import unknown_format
 from jtrain.recipes.ocr.pages import document
 from jtrain.recipes.ocr.pages.document import Line
@@ -33,15 +33,16 @@ def read_json_labels(file: str, lines: Sequence[str], data: OcrDataConfig, loade
         return _read_rows(file, [(number, _parse(row)) for number, row in rows], data, loader)
     labels = text.read_json(file)
     listed = labels if isinstance(labels, list) else [labels]
-    names = {tables.column_name(name) for row in listed[:1] if isinstance(row, dict) for name in row}
-    path_names, text_names = ({*map(tables.column_name, x)} for x in wanted_columns(data).values())
-    if names & {"input", *path_names} and names & text_names:
+    names = [name for row in listed[:1] if isinstance(row, dict) for name in row]
+    # The rows of `jtrain predict` have their paths in `input`.
+    if is_header([*names, "path"] if "input" in names else names, data):
         return _read_rows(file, [(0, row) for row in listed], data, loader)
-    if not (isinstance(labels, dict) and any(os.path.splitext(x)[1] and _is_text(labels[x]) for x in labels)):
-        raise unknown_format(file, f"{file} is not an object that maps each image's name to its text.")
-    folder = data.root or os.path.dirname(file)
+    folder, finder = data.root or os.path.dirname(file), loader.rules.finder()
     folders = [os.path.join(folder, "images"), folder]
-    entries = [Entry(0, first_existing(name, folders), x) for name, x in labels.items() if _is_text(x)]
+    pairs = labels.items() if isinstance(labels, dict) else ()
+    entries = [Entry(0, finder.find(name, *folders), x) for name, x in pairs if _is_text(x)]
+    if not any(os.path.splitext(entry.path)[1] for entry in entries):
+        raise unknown_format(file, f"{file} is not an object that maps each image's name to its text.")
     bad_rows = [BadRow(file, 0, f"{name} {_not_text(x)}") for name, x in labels.items() if not _is_text(x)]
     return ListedLines(file, entries, bad_rows, data.root, loader)
 
@@ -49,6 +50,7 @@ def read_json_labels(file: str, lines: Sequence[str], data: OcrDataConfig, loade
 def read_paddle_boxes(file: str, lines: Sequence[str], data: OcrDataConfig, loader: ImageLoader) -> CutLines:
     """Read rows of an image's path, a tab, and a JSON list of its boxes. Those marked illegible are left out."""
     folder, pages, bad_rows = data.root or os.path.dirname(file), [], []
+    finder = loader.rules.finder()
     for number, row in _numbered(lines):
         path, _, written = row.partition("\t")
         boxes = _parse(text.unquote(written.strip()))
@@ -63,9 +65,8 @@ def read_paddle_boxes(file: str, lines: Sequence[str], data: OcrDataConfig, load
             if box["transcription"] != _ILLEGIBLE and not box.get("difficult")
         ]
         # PPOCRLabel keeps this file among the images, and begins each path with their folder's name.
-        pages.append(
-            MarkedPage(file, first_existing(text.unquote(path.strip()), [folder, os.path.join(folder, "..")]), marked)
-        )
+        image = finder.find(text.unquote(path.strip()), folder, os.path.join(folder, ".."))
+        pages.append(MarkedPage(file, image, marked))
     return CutLines(file, pages, bad_rows, loader)
 
 
@@ -84,6 +85,7 @@ def _read_rows(file: str, parsed: Sequence[tuple[int, Any]], data: OcrDataConfig
         return ListedLines(file, [], bad_rows, data.root, loader)
     path_field = "input" if is_predicted else choose_column(file, fields, "path_column", wanted["path_column"])
     text_field = choose_column(file, fields, "text_column", wanted["text_column"])
+    finder = loader.rules.finder()
     entries, pages = [], collections.defaultdict[tuple[str, int | None], list[Line]](list)
     for number, row in rows:
         written, label, page = row.get(path_field), row.get(text_field), row.get("page") if is_predicted else None
@@ -95,7 +97,7 @@ def _read_rows(file: str, parsed: Sequence[tuple[int, Any]], data: OcrDataConfig
         elif not isinstance(page, int | None):
             bad_rows.append(BadRow(file, number, "its page is not a whole number"))
         else:
-            entries.append(entry := Entry(number, first_existing(written, folders), label))
+            entries.append(entry := Entry(number, finder.find(written, *folders), label))
             shapes = [row.get("polygon"), row.get("baseline")] if is_predicted else [None]
             pages[entry.path, page].append(_line(str(row.get("line", number)), number, label, *shapes))
     if all(page is None and line.polygon is None for (_, page), marked in pages.items() for line in marked):

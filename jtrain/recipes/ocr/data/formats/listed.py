@@ -1,13 +1,12 @@
 """Lines that each have an image file of their own, whatever the format that lists them."""
 
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jtrain.data.bad_rows import BadRow
-from jtrain.data.formats import tables, text
+from jtrain.data.formats import tables
 from jtrain.data.image_loader import ImageLoader
 from jtrain.errors import InputError
 from jtrain.recipes.ocr.config import OcrDataConfig
@@ -47,9 +46,14 @@ def wanted_columns(data: OcrDataConfig) -> dict[str, Sequence[str]]:
     }
 
 
+def is_header(names: Sequence[str], data: OcrDataConfig) -> bool:
+    """Tell whether these columns include one of images and one of labels."""
+    return all(_matching_columns(names, wanted) for wanted in wanted_columns(data).values())
+
+
 def choose_column(place: str, names: Sequence[str], key: str, wanted: Sequence[str]) -> str:
     """Return the one of `names` that is wanted, or raise an `InputError` that says how to choose with `data.KEY`."""
-    found = [name for name in names if tables.column_name(name) in map(tables.column_name, wanted)]
+    found = _matching_columns(names, wanted)
     if len(found) > 1:
         raise InputError(f"{place}: it has the columns {' and '.join(found)}. Choose with --config.data.{key}.")
     if not found:
@@ -58,7 +62,10 @@ def choose_column(place: str, names: Sequence[str], key: str, wanted: Sequence[s
     return found[0]
 
 
-def first_existing(written: str, folders: Sequence[str]) -> str:
-    """Resolve a path in the first of the folders that has it, or else in the first of all."""
-    paths = [text.resolve_path(written, folder) for folder in folders]
-    return next(filter(os.path.exists, paths), paths[0])
+def _matching_columns(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
+    keys = {tables.column_name(name) for name in wanted}
+    found = [name for name in names if tables.column_name(name) in keys]
+    if found or wanted != tables.PATH_NAMES:
+        return found
+    id_column = tables.find_id_column(names)
+    return [id_column] if id_column else []

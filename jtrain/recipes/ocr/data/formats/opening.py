@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from pathlib import Path
 
 from jtrain.data.formats import records, text
 from jtrain.data.formats.folders import find_files
@@ -23,7 +24,7 @@ _PADDLE_ROW = re.compile(r'[^\t]+\t\s*"?\[\s*\{.*\b(?:transcription|points)["\']
 def open_lines(path: str, data: OcrDataConfig, loader: ImageLoader) -> LineDataset:
     if path.startswith(records.PREFIX):
         return RecordLines(records.TfdsSplit(path, data.root), path, loader)
-    if not os.path.exists(path) and path.endswith(".parquet") and (shards := sorted(glob.glob(path))):
+    if not os.path.exists(path) and path.endswith(".parquet") and (shards := _match_pattern(path)):
         return _open_parquet(path, shards, data, loader)
     if "," in path and "://" not in path and not os.path.exists(path):
         raise InputError(f"""{path} does not exist. data.train takes several sources as a list: "['a.txt', 'b/']".""")
@@ -31,6 +32,13 @@ def open_lines(path: str, data: OcrDataConfig, loader: ImageLoader) -> LineDatas
     if os.path.isfile(os.path.join(folder, LMDB_FILE)):
         return RecordLines(LmdbRecords(folder), folder, loader)
     return _open_folder(path, data, loader) if os.path.isdir(path) else _open_file(path, data, loader)
+
+
+def _match_pattern(pattern: str) -> list[str]:
+    """Return the files that fit a pattern. Its folders that exist are taken as written, like `[2024] scans`."""
+    folder = next(parent for parent in Path(pattern).parents if os.path.isdir(parent))
+    matches = glob.glob(os.fspath(Path(pattern).relative_to(folder)), root_dir=folder)
+    return sorted(os.path.join(folder, match) for match in matches)
 
 
 def _open_folder(folder: str, data: OcrDataConfig, loader: ImageLoader) -> LineDataset:

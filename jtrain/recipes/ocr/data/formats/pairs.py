@@ -51,7 +51,7 @@ def _list_files(folder: str) -> tuple[dict[str, str], dict[str, list[str]]]:
     for path in find_files(folder, (*images.SUFFIXES, SUFFIX)):
         if os.path.isdir(path):
             raise InputError(f"{path}: this folder cannot be listed. Fix its permissions.")
-        name = text.normalise(path)
+        name = text.normalise_name(path)
         if name.lower().endswith(SUFFIX):
             labels[name[: -len(SUFFIX)]] = path
         else:

@@ -13,7 +13,6 @@ from jaxtyping import UInt64
 
 from jtrain.data import cache
 from jtrain.data.bad_rows import BadRow
-from jtrain.data.formats import text
 from jtrain.data.formats.handles import ReopensInWorkers
 from jtrain.data.image_loader import ImageLoader
 from jtrain.errors import InputError
@@ -90,9 +89,10 @@ def read_parquet(origin: str, files: Sequence[str], data: OcrDataConfig, loader:
     if image in holds_images and any(record["image"] for record in store.read(range(min(len(store), 32)))):
         return RecordLines(store, origin, loader)
     entries, bad_rows, folder = [], [], data.root or os.path.dirname(files[0])
+    finder = loader.rules.finder()
     for number, record in enumerate(store.read(range(len(store))), 1):
         if isinstance(path := record["name"] or record["image"], bytes) and path and record["text"] is not None:
-            entries.append(Entry(number, text.resolve_path(path.decode(), folder), record["text"].decode()))
+            entries.append(Entry(number, finder.find(path.decode(), folder), record["text"].decode()))
         else:
             bad_rows.append(BadRow(origin, number, "it has no image, or no label"))
     return ListedLines(origin, entries, bad_rows, data.root, loader)

@@ -14,6 +14,7 @@ from jaxtyping import UInt64
 from jtrain.data import cache
 from jtrain.data.formats.handles import ReopensInWorkers
 from jtrain.data.formats.records import Record
+from jtrain.data.formats.text import normalise_name
 from jtrain.data.image_loader import ImageLoader
 from jtrain.data.record_images import ImageRecords, RecordStore, StoreContents, StoredImages
 from jtrain.data.splits import Split
@@ -85,9 +86,10 @@ class LmdbRecords(ReopensInWorkers):
 
         if (environment := _open_environments.get(self._file)) is not None:
             return environment
+        path = os.fsencode(self._file)  # Given text, lmdb fails on a name that the locale cannot decode.
         try:
             # VietOCR asks for a map of 1 TiB. A smaller request is raised to what the data needs.
-            environment = lmdb.open(self._file, map_size=1, subdir=False, readonly=True, lock=False, readahead=False)
+            environment = lmdb.open(path, map_size=1, subdir=False, readonly=True, lock=False, readahead=False)
         except lmdb.Error as error:
             raise self._damaged(error) from None
         # Reading a mapped page past the file's end would kill the process.
@@ -129,7 +131,7 @@ def as_records(split: Split[LineDataset], data: OcrDataConfig) -> ImageRecords:
 
     def describe(row: int) -> Record:
         page = {} if lines.pages is None else {"page_digest": str(lines.pages[row])}
-        return {"text": lines.texts[row], "name": os.path.basename(lines.names[row]), **page}
+        return {"text": lines.texts[row], "name": normalise_name(os.path.basename(lines.names[row])), **page}
 
     plain = OcrDataConfig(rotate_tall=data.rotate_tall)
     modes = itertools.product((False, True), repeat=3)

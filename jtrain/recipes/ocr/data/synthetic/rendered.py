@@ -44,10 +44,11 @@ class Renderer:
     """Renders the lines that a config asks for: in place of `data.train`, or in addition to it.
 
     `vocabulary` is that of `data.vocabulary`. `known` are characters that the model has learnt, or is to learn.
+    `reading` is the run's `DataVersions.reading`.
     """
 
-    def __init__(self, data: OcrDataConfig, vocabulary: Vocabulary | None, known: Iterable[str]) -> None:
-        self._data, self._vocabulary, self._known = data, vocabulary, tuple(known)
+    def __init__(self, data: OcrDataConfig, vocabulary: Vocabulary | None, known: Iterable[str], reading: int) -> None:
+        self._data, self._vocabulary, self._known, self._reading = data, vocabulary, tuple(known), reading
 
     def render_split(self, name: str) -> LineDataset:
         """Return the `train` or `valid` lines of a config that has no `data.train`."""
@@ -101,7 +102,24 @@ class Renderer:
         fonts = open_fonts(data.fonts or built_in_paths(data.degrade))
         if data.random_text and texts:
             texts = self._add_random_text(texts, count, fonts)
-        return _find_drawable(texts, fonts, self._vocabulary, origin)
+        drawable = _find_drawable(texts, fonts, self._vocabulary, origin)
+        self._check_shaping(drawable, origin)
+        return drawable
+
+    def _check_shaping(self, drawable: Drawable, origin: str) -> None:
+        if features.check("raqm"):
+            return
+        characters = set("".join(text for text, _ in drawable))
+        shaped = sorted(filter(needs_shaping, characters))
+        if not shaped:
+            return
+        message = (
+            f"The text of {origin} has {describe_characters(shaped)}, which Pillow draws wrongly without FriBiDi. "
+            "Install that, as with `apt install libfribidi0` or `brew install fribidi`."
+        )
+        if self._reading >= 3:
+            raise InputError(message)
+        logger.warning("%s", message)  # The run has trained on these lines, and needs them to go on.
 
     def _add_random_text(self, texts: list[str], count: int, fonts: Sequence[Font]) -> list[str]:
         """Return `count` texts or so, of which the share `data.random_text` is made up."""
@@ -186,8 +204,4 @@ def _find_drawable(texts: Sequence[str], fonts: Sequence[Font], vocabulary: Voca
         raise InputError(f"No line of {origin} can be drawn: {cause if texts else 'it has no text'}.")
     if left_out := len(texts) - len(drawable):
         logger.warning("%d of %d texts from %s are not drawn, since %s.", left_out, len(texts), origin, cause)
-    if not features.check("raqm") and any(map(needs_shaping, characters)):
-        logger.warning(
-            "This text needs shaping, and will be drawn wrongly. Install FriBiDi, which Pillow needs for it."
-        )
     return drawable
