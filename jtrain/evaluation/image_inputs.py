@@ -43,14 +43,14 @@ def page_field(item: Any) -> Row:
     return {"page": item.number} if isinstance(item, _Page) and item.number else {}
 
 
-def open_image(item: Any) -> Image.Image:
+def open_image(item: Any, rules: images.ImageRules = images.DEFAULT_RULES) -> Image.Image:
     """Return one picture as an upright 8-bit image, or raise `BadInputError`."""
     if isinstance(item, str | os.PathLike) or is_file_content(item):
         item = _split_pages(item)[0]
     if isinstance(item, BadInputError):
         raise item
     if isinstance(item, _Page):
-        return images.decode(item.content, item.frame)
+        return images.decode(item.content, item.frame, rules)
     if isinstance(item, np.ndarray):
         if item.dtype != np.uint8 or not (item.ndim == 2 or (item.ndim == 3 and item.shape[2] in (3, 4))):
             raise InputError(f"An array must be uint8 [h, w], [h, w, 3] or [h, w, 4], not {item.dtype} {item.shape}.")
@@ -60,7 +60,7 @@ def open_image(item: Any) -> Image.Image:
         raise InputError(f"An input must be a path, bytes, an open file, a Pillow image or a NumPy array, not {kind}.")
     if not item.width * item.height:
         raise BadInputError("has no pixels")
-    return images.to_display_image(item)
+    return images.to_display_image(item, rules)
 
 
 def _split_pages(file: Any) -> list[_Page | BadInputError]:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from jtrain.contract.recipe import Infer, Row
-from jtrain.data.formats.images import encode_png
+from jtrain.data.formats.images import ImageRules, encode_png
 from jtrain.data.source import Example
 from jtrain.evaluation import image_inputs
 from jtrain.evaluation.prediction import Request, predict_in_order
@@ -29,13 +29,18 @@ def describe(output: Example, tasks: Tasks) -> Row:
 
 
 def predict_images(
-    inputs: Iterable[Any], infer: Infer, config: ClassifyConfig, tasks: Tasks, maps: OutputFolder | None
+    inputs: Iterable[Any],
+    infer: Infer,
+    config: ClassifyConfig,
+    tasks: Tasks,
+    rules: ImageRules,
+    maps: OutputFolder | None,
 ) -> Iterator[Row]:
     """Yield a row for each image. If `maps` is given, class activation maps are written there."""
 
     def prepare(row: Row, item: Any) -> Request:
         row |= image_inputs.page_field(item)
-        image = image_inputs.open_image(item)
+        image = image_inputs.open_image(item, rules)
         name, pixels = str(row["input"]), preprocess(image, config)
         if is_mostly_cropped(np.array(image.size)):
             row["warning"] = f"is long and narrow. {CROP_ADVICE}"

@@ -76,7 +76,7 @@ def _read_lines(
     def prepare(row: Row, item: Any) -> Request:
         row |= image_inputs.page_field(item)
         try:
-            image = crop.apply(whole := image_inputs.open_image(item))
+            image = crop.apply(whole := image_inputs.open_image(item, preprocessor.rules))
         except BadInputError as error:
             is_document = not are_cut and str(row["input"]).lower().endswith((".pdf", ".xml"))
             raise BadInputError(f"{error}; --pages reads PDF, PAGE and ALTO files" if is_document else error) from None
