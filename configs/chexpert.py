@@ -27,6 +27,7 @@ def get_config() -> ConfigDict:
     config.checkpoint.keep = 10
 
     config.data.tasks = FINDINGS
+    config.data.blank = "negative"  # CheXpert leaves a finding blank if the report does not mention it.
     config.data.size = 320
     config.metrics.tasks = COMPETITION
     config.model.backbone = "densenet121"

@@ -16,6 +16,7 @@ def get_config() -> ConfigDict:
     config.eval_every = 110
 
     config.data.tasks = ["Atelectasis", "Cardiomegaly", "Consolidation", "Edema", "Pleural Effusion"]
+    config.data.blank = "negative"  # CheXpert leaves a finding blank if the report does not mention it.
     config.data.size = 128
     config.augment.zoom = 0.1
     config.augment.rotation = 5.0
