@@ -268,8 +268,9 @@ def _find_files(used: list[int], names: Mapping[int, str], folder: str) -> list[
     if set(used) - names.keys():
         numbered = images_by_index(folder)
         return [numbered.get(image, f"{folder}/*_{image:06}.png") for image in used]
-    below = {text.normalise(os.path.basename(path)): path for path in images.find_images(folder)}
-    direct = [(text.resolve_path(names[image], folder), text.normalise(names[image])) for image in used]
+    below = {text.normalise_name(os.path.basename(path)): path for path in images.find_images(folder)}
+    finder = images.DEFAULT_RULES.finder()
+    direct = [(finder.find(names[image], folder), text.normalise(names[image])) for image in used]
     return [path if os.path.isfile(path) else below.get(name, path) for path, name in direct]
 
 
