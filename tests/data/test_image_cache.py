@@ -37,7 +37,7 @@ def test_each_image_is_decoded_once_and_gives_the_bits_of_an_uncached_one(name, 
     write_lines(tmp_path)
     classify.write_chexpert(tmp_path)
     decoded, decode = [], images.decode
-    monkeypatch.setattr(images, "decode", lambda content: decoded.append(content) or decode(content))
+    monkeypatch.setattr(images, "decode", lambda content, **keys: decoded.append(content) or decode(content, **keys))
     first, again = (examples(SOURCES[name](tmp_path, 1)) for _ in range(2))
     assert len(decoded) == len(set(decoded)) == 8 and stored_bytes(empty_cache)
 

@@ -208,7 +208,7 @@ def test_images_are_decoded_once_unless_the_cache_is_off(release, tmp_path, monk
         images.decode,
         [],
     )
-    monkeypatch.setattr(images, "decode", lambda content: decoded.append(content) or decode(content))
+    monkeypatch.setattr(images, "decode", lambda content, **keys: decoded.append(content) or decode(content, **keys))
     check(pickle.loads(pickle.dumps(source)))
     assert len(decoded) == decodes
     ImageOps.mirror(Image.open(file := tmp_path / "images/train/CLEVR_train_000001.png")).save(file)
