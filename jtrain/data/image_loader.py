@@ -72,6 +72,7 @@ class ImageLoader:
         cache_gb: The key `data.cache_gb`.
         workers: The key `data.workers`.
         rules: How images are decoded.
+        keeps_pixels: With False, only the scan is cached.
     """
 
     def __init__(
@@ -81,10 +82,12 @@ class ImageLoader:
         cache_gb: float = 0,
         workers: int | None = 0,
         rules: images.ImageRules = images.DEFAULT_RULES,
+        keeps_pixels: bool = True,
     ) -> None:
         self.crop, self.resize, self.workers, self.rules = crop, resize, workers, rules
-        self.cache = ImageCache(f"images {rules} {crop.name} {resize.name} {Image.__version__}", cache_gb)
-        self._caches = cache_gb > 0
+        self.cache_gb, self._caches = cache_gb, keeps_pixels and cache_gb > 0
+        name = f"images {rules} {crop.name} {resize.name} {Image.__version__}"
+        self.cache = ImageCache(name, cache_gb if keeps_pixels else 0)
 
     def prepare(self, digest: int, cropped: Image.Image) -> Pixels:
         """Resize an image and cache it."""
@@ -112,7 +115,7 @@ class ImageLoader:
             np.zeros((count, 2), np.int32), np.zeros(count, np.uint64), np.zeros(count, np.uint32)
         )
         name = f"images {self.rules} {self.crop.name} {origin}"
-        return scan, cache.scan(name, origin, scan, measure, stamps, self.workers)
+        return scan, cache.scan(name, origin, scan, measure, stamps, self.workers, self.cache_gb)
 
     def scan_files(self, paths: Sequence[str], origin: str) -> tuple[ImageScan, dict[int, str]]:
         """Scan image files, opening only those that are new or changed since the last scan of this `origin`."""

@@ -97,15 +97,17 @@ def test_a_second_scan_opens_only_what_has_changed(tmp_path, monkeypatch):
     paths = [str(tmp_path / f"{index}.png") for index in range(4)]
     for index, path in enumerate(paths):
         Image.new("L", (10 + index, 5)).save(path)
-    first, _ = ImageLoader().scan_files(paths, str(tmp_path))
+    first, _ = ImageLoader(cache_gb=1).scan_files(paths, str(tmp_path))
     opened, read_file = [], images.read_file
     monkeypatch.setattr(images, "read_file", lambda path: opened.append(path) or read_file(path))
-    assert np.array_equal(ImageLoader().scan_files(paths[::-1], str(tmp_path))[0].digests, first.digests[::-1])
+    assert np.array_equal(
+        ImageLoader(cache_gb=1).scan_files(paths[::-1], str(tmp_path))[0].digests, first.digests[::-1]
+    )
     assert opened == []
 
     Image.new("L", (77, 5)).save(paths[1])
     os.remove(paths[2])
-    second, errors = ImageLoader().scan_files(paths, str(tmp_path))
+    second, errors = ImageLoader(cache_gb=1).scan_files(paths, str(tmp_path))
     assert opened == paths[1:3]
     assert second.sizes[:, 0].tolist() == [10, 77, 0, 13]
     assert list(errors) == [2]

@@ -65,7 +65,7 @@ class ClipDataset(Dataset):
         # Workers get this function, and need neither the captions nor the scan.
         measure = functools.partial(_measure, loader, self.audio)
         key = f"audio {name} {origin} {loader.front_end}"
-        errors = cache.scan(key, origin, self.scan, measure, stamps, loader.workers)
+        errors = cache.scan(key, origin, self.scan, measure, stamps, loader.workers, loader.cache_gb)
         unreadable = [self.clips[row].bad_row(f"{self.audio[row]} {cause}", row) for row, cause in errors.items()]
         self.bad_rows = bad_rows + missing + unreadable
 

@@ -15,7 +15,7 @@ class FeatureLoader:
     """
 
     def __init__(self, front_end: FrontEnd, cache_gb: float, workers: int | None) -> None:
-        self.front_end, self.workers = front_end, workers
+        self.front_end, self.cache_gb, self.workers = front_end, cache_gb, workers
         self._cache = ImageCache(f"audio {front_end}", cache_gb)
 
     def frames(self, audio: Audio) -> Frames:

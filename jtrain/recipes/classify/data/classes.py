@@ -44,7 +44,7 @@ class TfdsClasses(StoredImages, LabelledImages):
         found = split.notes().get("classes") or split.class_names("label")
         if not found:
             raise InputError(f"{address} needs the features image and label, the second a ClassLabel.")
-        contents = StoreContents(split, address)
+        contents = StoreContents(split, address, loader.cache_gb)
         labels, names = contents.features("label", "name")
         self.names = [name if isinstance(name, str) else self.place(row) for row, name in enumerate(names)]
         by_number = dict(enumerate(found))

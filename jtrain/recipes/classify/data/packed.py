@@ -34,7 +34,7 @@ class PackedTable(StoredImages, LabelTable):
         loader: ImageLoader,
     ) -> None:
         self.origin, self.store, notes = address, split, split.notes()
-        contents = StoreContents(split, address)
+        contents = StoreContents(split, address, loader.cache_gb)
         header = tables.Header(0, ",", [*map(tables.column_name, notes["columns"])], notes["columns"])
         self._keep_rows(header, _read_rows(contents), where)
         self.store_rows = np.array(self.line_numbers, int) - 1

@@ -94,7 +94,9 @@ class SyntheticLines(LineDataset):
         elif self.crop.name:
             name = f"synthetic lines {self.crop.name} {Image.__version__} {cache.digest(self.scan.digests)}"
             loader = ImageLoader(self.crop, workers=data.workers)
-            entry = cache.cached(name, lambda: {"sizes": loader.scan(len(texts), self.content, origin)[0].sizes})
+            entry = cache.cached(
+                name, lambda: {"sizes": loader.scan(len(texts), self.content, origin)[0].sizes}, limit_gb=data.cache_gb
+            )
             self.scan = self.scan._replace(sizes=entry["sizes"])
 
     @abc.abstractmethod

@@ -110,7 +110,7 @@ class RecordLines(StoredImages, LineDataset):
 
     def __init__(self, store: RecordStore, origin: str, loader: ImageLoader) -> None:
         self.store, self.origin, self.crop = store, origin, loader.crop
-        contents = StoreContents(store, origin)
+        contents = StoreContents(store, origin, loader.cache_gb)
         labels, names, pages = contents.features("text", "name", "page_digest")
         if not all(isinstance(label, str | None) for label in labels):
             raise InputError(f"{origin} needs the features image and text, and its text is a number.")

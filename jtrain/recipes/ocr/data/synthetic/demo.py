@@ -79,7 +79,8 @@ class DemoLines(SyntheticLines):
     def __init__(self, split: str, data: OcrDataConfig) -> None:
         count = data.demo_examples if split == "train" else validation_size(data.demo_examples)
         libraries = [importlib.metadata.version(name) for name in ("matplotlib", "pillow")]
-        lines = cache.cached(f"ocr demo lines {split} {count}", lambda: _choose_lines(split, count), libraries)
+        name = f"ocr demo lines {split} {count}"
+        lines = cache.cached(name, lambda: _choose_lines(split, count), libraries, data.cache_gb)
         sizes = [(width, _HEIGHT) for width in lines["widths"]]
         styles = [*map(_Style._make, lines["styles"])]
         ink_sizes = lines["ink_sizes"] if data.normalise and split == "train" else None
