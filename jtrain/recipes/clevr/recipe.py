@@ -62,12 +62,14 @@ class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
     def preprocessor(self) -> Preprocessor:
         settings, from_pixels = self.settings, bool(self.assets.get("from_pixels"))
         data, shape = settings.data, tuple(self.assets.get("image_shape", ()))
-        loader = images.Resizer(settings.model.pixels.size, data.cache_gb if from_pixels else 0, data.workers)
-        return Preprocessor(from_pixels, shape, FeatureExtractor(settings.features, data.workers), loader)
+        loader = images.Resizer(settings.model.pixels.size, data.cache_gb, data.workers, keeps_pixels=from_pixels)
+        return Preprocessor(
+            from_pixels, shape, FeatureExtractor(settings.features, data.workers, data.cache_gb), loader
+        )
 
     def read_dataset(self, name: str, path: str) -> QuestionDataset:
         data = self.settings.data
-        dataset = questions.read_questions(path, data.vocabulary, self._assets or self._inherited)
+        dataset = questions.read_questions(path, data, self._assets or self._inherited)
         image_path = paths.find_companion(data, name, "images") if self.settings.uses_images else None
         known = (self._assets or self._inherited).get("functions", ())
         return dataclasses.replace(
@@ -75,7 +77,8 @@ class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
         )
 
     def demo_dataset(self, name: str) -> QuestionDataset:
-        return demo.DemoData(name, self.settings.data.demo_examples).questions(self.settings.model.task)
+        data = self.settings.data
+        return demo.DemoData(name, data.demo_examples, data.cache_gb).questions(self.settings.model.task)
 
     @property
     def has_demo_test(self) -> bool:
