@@ -74,4 +74,5 @@ def _features(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     if config.recipe != "clevr":
         raise jtrain.InputError(f"{options.config} is not a CLEVR config. Leave --config out.")
     settings = ClevrRecipe(config).settings
-    FeatureExtractor(settings.features, settings.data.workers).write(images_by_index(options.images), options.output)
+    extractor = FeatureExtractor(settings.features, settings.data.workers, settings.data.cache_gb)
+    extractor.write(images_by_index(options.images), options.output)

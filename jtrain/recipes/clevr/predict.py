@@ -90,7 +90,7 @@ class Predictor:
 
     def _read_file(self, file: str) -> Iterator[_Prepare]:
         settings, flags = self._settings, self._flags
-        dataset = questions.read_questions(file, settings.data.vocabulary, self._recipe.assets)
+        dataset = questions.read_questions(file, settings.data, self._recipe.assets)
         if settings.uses_images:
             dataset.image_path = flags.images or paths.usual_images(file)
             if not dataset.image_path:
