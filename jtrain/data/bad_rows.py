@@ -1,10 +1,10 @@
 """Rows of a data set that cannot be used. They are gathered, so that one message lists all of them."""
 
 import logging
+import tempfile
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jtrain.data import cache
 from jtrain.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,16 @@ def report_bad_rows(bad_rows: Sequence[BadRow], skip: bool | None) -> None:
 def _listing(bad_rows: Sequence[BadRow], most: int) -> str:
     lines = [f"  {bad}" for bad in bad_rows[:most]]
     if len(bad_rows) > most:
-        file = cache.cache_folder() / "bad-rows.txt"
-        is_written = cache.write_file(file, "".join(f"{bad}\n" for bad in bad_rows).encode(errors="backslashreplace"))
-        lines.append(f"  and {len(bad_rows) - most:,} more" + (f", all listed in {file}" if is_written else ""))
+        file = _write_all(bad_rows)
+        lines.append(f"  and {len(bad_rows) - most:,} more" + (f", all listed in {file}" if file else ""))
     return "\n".join(lines)
+
+
+def _write_all(bad_rows: Sequence[BadRow]) -> str | None:
+    """List the rows in a temporary file that only this user can read, and return its path if that worked."""
+    try:
+        with tempfile.NamedTemporaryFile(prefix="jtrain-bad-rows-", suffix=".txt", delete=False) as file:
+            file.write("".join(f"{bad}\n" for bad in bad_rows).encode(errors="backslashreplace"))
+    except OSError:
+        return None
+    return file.name

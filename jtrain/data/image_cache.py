@@ -7,8 +7,6 @@ is ever rewritten, so workers, runs and hosts share the cache without locks, on 
 import contextlib
 import functools
 import mmap
-import os
-import shutil
 import threading
 import time
 import uuid
@@ -19,7 +17,7 @@ import numpy as np
 import xxhash
 from jaxtyping import UInt8
 
-from jtrain.data import cache
+from jtrain.data import cache, cache_space
 from jtrain.errors import warn_once
 
 Pixels = UInt8[np.ndarray, "height width *channels"]
@@ -29,22 +27,24 @@ _ENTRY = np.dtype([("digest", "<u8"), ("offset", "<u8"), ("shape", "<u4", 3), ("
 _SEGMENT_BYTES = 1 << 30
 _MAX_OPEN_SEGMENTS = 256
 _MIN_REFRESH_SECONDS = 1.0
+_SHARE_OF_LIMIT = 0.99
+"""The rest is left for scans, which would otherwise push out a whole segment each time that they are saved."""
 
 
 class ImageCache:
-    """The images that were prepared in the way that `name` describes. The caches of all names share `limit_gb`.
+    """The images that were prepared in the way that `name` describes. All that is cached shares `limit_gb`.
 
-    To make room, it deletes the least recently used segments, but none that was used since this object was made. An
+    To make room, it deletes the least recently used files, but none that was used since this object was made. An
     epoch reads every image once, so replacing the images of this run with each other would gain nothing.
     """
 
     def __init__(self, name: str, limit_gb: float) -> None:
-        self._root, self._limit = cache.cache_folder() / "images", int(limit_gb * 1e9)
-        self._folder, self._began = self._root / cache.cache_file(name, "").name, time.time()
+        self._place, self._key = cache_space.named_folder(), cache.cache_key(name)
+        self._limit_gb, self._began = limit_gb, time.time()
         self._reset()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("_root", "_limit", "_folder", "_began")}
+        return {name: vars(self)[name] for name in ("_place", "_key", "_limit_gb", "_began")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -60,24 +60,36 @@ class ImageCache:
 
     def get(self, digest: int) -> Pixels | None:
         """Return an image, read-only, or None if it is missing or damaged."""
-        if not self._limit:
+        if not self._limit_gb:
             return None
         with self._lock:
             pixels = self._find(digest)
             return self._find(digest) if pixels is None and self._refresh() else pixels
 
-    def add(self, digest: int, pixels: Pixels) -> None:
-        """Store an image, if there is room. A failure only costs time."""
-        if not self._limit or self.get(digest) is not None:
-            return
+    def add(self, digest: int, pixels: Pixels) -> bool:
+        """Store an image if it is missing and there is room, and return whether that was so."""
+        if not self._limit_gb or self.get(digest) is not None:
+            return False
         with self._lock:
             try:
                 if self._make_room(pixels.nbytes + _ENTRY.itemsize):
                     self._append(digest, pixels)
+                    return True
             except OSError as error:
                 self._own_bytes = _SEGMENT_BYTES  # The segment may end in part of an image, so begin another.
                 self._room = -1
                 cache.warn_unwritable(error)
+        return False
+
+    def _folder(self) -> Path:
+        # The root is opened each time, because a user may delete the cache during a run.
+        return cache_space.open_root(self._place) / "images" / self._key
+
+    def _list_indices(self) -> list[Path]:
+        try:
+            return list(self._folder().glob("*.index"))
+        except OSError:
+            return []
 
     def _find(self, digest: int) -> Pixels | None:
         key = np.uint64(digest)
@@ -100,7 +112,7 @@ class ImageCache:
         if (began := time.monotonic()) < self._next_refresh:
             return False
         indices = {}
-        for index in self._folder.glob("*.index"):
+        for index in self._list_indices():
             with contextlib.suppress(OSError):
                 indices[index.with_suffix(".pixels")] = np.fromfile(index, _ENTRY)
         entries = np.concatenate([np.zeros(0, _ENTRY), *indices.values()])
@@ -114,21 +126,13 @@ class ImageCache:
     def _make_room(self, needed: int) -> bool:
         """Take `needed` bytes of the room that is left. `_room` is negative while the cache is known to be full."""
         if 0 <= self._room < needed:
-            self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            segments = sorted(_list_segments(self._root))
-            used = sum(size for _, size, _ in segments)
-            # Checkpoints may need the same disk, so the cache takes at most half of what it could.
-            limit = min(self._limit, (shutil.disk_usage(self._root).free + used) // 2)
-            for last_used, size, segment in segments:
-                if used + needed > limit and last_used < self._began:
-                    segment.with_suffix(".index").unlink(missing_ok=True)
-                    segment.unlink(missing_ok=True)
-                    used -= size
+            root = cache_space.open_root(self._place)
+            room = cache_space.make_room(root, needed, self._limit_gb, _SHARE_OF_LIMIT, spare_since=self._began)
             # Other processes are writing too, so each takes only a small part before it counts again.
-            self._room = max((limit - used) // 256, needed) if used + needed <= limit else -1
+            self._room = max(room // 256, needed) if needed <= room else -1
             if self._room < 0:
                 warn_once(
-                    f"The image cache in {self._root} is full, so some images are decoded in every epoch. "
+                    f"The image cache in {root} is full, so some images are decoded in every epoch. "
                     "Raise data.cache_gb, or set JTRAIN_CACHE to a larger disk."
                 )
         if self._room < needed:
@@ -138,7 +142,9 @@ class ImageCache:
 
     def _append(self, digest: int, pixels: Pixels) -> None:
         if self._own_bytes >= _SEGMENT_BYTES or not self._own_segment.exists():
-            self._own_segment = self._folder / f"{uuid.uuid4().hex}.pixels"
+            folder = self._folder()
+            folder.mkdir(parents=True, exist_ok=True)
+            self._own_segment = folder / f"{uuid.uuid4().hex}.pixels"
         pixels = np.ascontiguousarray(pixels)
         with self._own_segment.open("ab") as file:
             entry = np.array([(digest, file.tell(), np.atleast_3d(pixels).shape, _checksum(digest, pixels))], _ENTRY)
@@ -156,17 +162,6 @@ def _checksum(digest: int, pixels: Pixels) -> int:
 
 
 def _map_segment(segment: Path) -> mmap.mmap:
-    with contextlib.suppress(OSError):
-        os.utime(segment)  # This marks it as used.
+    cache_space.mark_used(segment)
     with segment.open("rb") as file:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-
-def _list_segments(root: Path) -> list[tuple[float, int, Path]]:
-    """Return each segment's time of last use, its bytes with its index, and its path."""
-    segments = []
-    for segment in root.glob("*/*.pixels"):
-        with contextlib.suppress(FileNotFoundError):
-            status, index = segment.stat(), segment.with_suffix(".index")
-            segments.append((status.st_mtime, status.st_size + (index.exists() and index.stat().st_size), segment))
-    return segments

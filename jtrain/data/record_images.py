@@ -52,17 +52,21 @@ class StoredImages(ImageDataset):
 
 
 class StoreContents:
-    """What a run needs to know of a store before it starts: from the index, or else by reading every record."""
+    """What a run needs to know of a store before it starts: from the index, or else by reading every record.
 
-    def __init__(self, store: RecordStore, origin: str) -> None:
-        self._store, self._origin, self._index = store, origin, store.load_index()
+    `cache_gb` is the key `data.cache_gb`, within which the labels of a store without an index are cached.
+    """
+
+    def __init__(self, store: RecordStore, origin: str, cache_gb: float = 0) -> None:
+        self._store, self._origin, self._cache_gb = store, origin, cache_gb
+        self._index = store.load_index()
 
     def features(self, required: str, *optional: str) -> list[list[Any]]:
         """Return each feature's values: integers, texts with undecodable bytes as surrogates, or None if absent."""
         names = required, *optional
         if not self._index:
             key, stamp = f"record features {names} {self._origin}", cache.digest(self._store.stamps())
-            return cache.cached(key, lambda: {"values": self._read_features(names)}, stamp)["values"]
+            return cache.cached(key, lambda: {"values": self._read_features(names)}, stamp, self._cache_gb)["values"]
         if required not in self._index:
             raise self._lacks(required, ["image", *(name for name, x in self._index.items() if x.dtype == object)])
         return [self._index[name].tolist() if name in self._index else [None] * len(self._store) for name in names]
@@ -80,7 +84,7 @@ class StoreContents:
         return loader.scan(len(rows), read, self._origin, self._store.stamps()[rows])
 
     def _read_features(self, names: Sequence[str]) -> list[list[Any]]:
-        logger.info("Reading the labels of %s, which has no index; the result is cached.", self._origin)
+        logger.info("Reading the labels of %s, which has no index.", self._origin)
         columns: list[list[Any]] = [[] for _ in names]
         for start in range(0, len(self._store), _CHUNK):
             for record in self._store.read(range(len(self._store))[start : start + _CHUNK]):
@@ -143,8 +147,8 @@ class ImageRecords(IndexedRecords):
             return [crop.apply(image).size for crop in crops]
 
         sizes = [np.zeros((len(self._rows), 2), np.int32) for _ in crops]
-        name = f"sizes {[crop.name for crop in crops]} {origin}"
-        if errors := cache.scan(name, f"{origin} under other crops", sizes, measure, self._digests, self._workers):
+        errors = cache.scan("sizes", f"{origin} under other crops", sizes, measure, workers=self._workers)
+        if errors:
             raise InputError(f"{self._dataset.place(self._rows[min(errors)])} changed while it was packed. Pack again.")
         return sizes
 

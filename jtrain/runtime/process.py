@@ -9,12 +9,14 @@ import functools
 import os
 import platform
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from jtrain.data.cache import cache_folder
+from jtrain.data import cache
+from jtrain.errors import warn_once
 from jtrain.logging_guard import keep_root_logger
 from jtrain.runtime.compilation import compiled_cache
 from jtrain.runtime.messages import show_messages
@@ -55,16 +57,35 @@ def release_freed_memory() -> None:
 @contextlib.contextmanager
 def _cache_compilations() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if jax.config.values["jax_compilation_cache_dir"] is None:
-            folder = cache_folder() / "compiled"
-            compiled_cache.trim(folder)
-            stack.enter_context(compiled_cache.replacing_damaged(folder))
-            # JAX opens its cache once, so it must be reset whenever the folder changes.
-            compilation_cache.reset_cache()
-            stack.callback(compilation_cache.reset_cache)
-            _set_option(stack, "jax_compilation_cache_dir", os.fspath(folder))
-            _set_option(stack, "jax_persistent_cache_min_compile_time_secs", 0.2)
+        users_folder = jax.config.values["jax_compilation_cache_dir"]
+        if users_folder is None:
+            _cache_in_own_folder(stack)
+        elif users_folder and compiled_cache.others_can_write(Path(users_folder)):
+            warn_once(
+                f"JAX's cache in {users_folder} is not used, because other users can write there and it holds machine "
+                "code. Name a folder of your own in JAX_COMPILATION_CACHE_DIR, or unset that."
+            )
+            _set_cache_folder(stack, None)
         yield
+
+
+def _cache_in_own_folder(stack: contextlib.ExitStack) -> None:
+    try:
+        folder = compiled_cache.open_folder()
+    except OSError as error:
+        cache.warn_unwritable(error)
+        return
+    compiled_cache.trim(folder)
+    stack.enter_context(compiled_cache.replacing_damaged(folder))
+    _set_cache_folder(stack, os.fspath(folder))
+    _set_option(stack, "jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def _set_cache_folder(stack: contextlib.ExitStack, folder: str | None) -> None:
+    # JAX opens its cache once, so it must be reset whenever the folder changes.
+    compilation_cache.reset_cache()
+    stack.callback(compilation_cache.reset_cache)
+    _set_option(stack, "jax_compilation_cache_dir", folder)
 
 
 @contextlib.contextmanager

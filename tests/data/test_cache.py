@@ -21,7 +21,7 @@ def test_an_entry_is_computed_again_only_if_its_stamp_changes_or_it_is_damaged(c
         entry = cache.cached("name", compute, stamp)
         assert compute.calls == calls and entry.keys() == {"array", "texts"}
         assert entry["array"].tolist() == [0, 1, 2] and entry["texts"] == ["Việt", "\udc80", None]
-    (file,) = tmp_path.rglob("*.npz")
+    (file,) = tmp_path.rglob("*.entry")
     file.write_bytes(file.read_bytes()[:100])
     assert cache.cached("name", compute, 2)["array"].tolist() == [0, 1, 2] and compute.calls == 3
 
@@ -43,7 +43,7 @@ def test_an_interrupted_scan_goes_on_where_it_stopped():
             return [row**2]
 
         measured.clear()
-        cache.scan("name", "origin", [squares := np.zeros(300, int)], measure, stamps)
+        cache.scan("name", "origin", [squares := np.zeros(300, int)], measure, stamps, limit_gb=1)
         return squares.tolist()
 
     with pytest.raises(MemoryError):

@@ -1,7 +1,12 @@
 import os
 import subprocess
 import sys
+import tempfile
 
+import jax
+import pytest
+
+from jtrain.runtime import process
 from jtrain.runtime.compilation import compiled_cache
 
 COMPILE = """
@@ -24,6 +29,51 @@ def test_a_truncated_program_is_written_again_without_a_warning(empty_cache, mon
     ((file, whole),) = compile_and_list().items()
     file.write_bytes(whole[:100])
     assert len(compile_and_list()[file]) > 0.9 * len(whole)
+
+
+@pytest.fixture
+def set_jax_folder():
+    before = jax.config.jax_compilation_cache_dir
+    yield lambda folder: jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_compilation_cache_dir", before)
+
+
+def folder_in_use():
+    with process.tuned():
+        return jax.config.jax_compilation_cache_dir
+
+
+def test_programs_that_others_could_have_written_are_dropped(empty_cache, set_jax_folder):
+    set_jax_folder(None)
+    program = empty_cache / "compiled/step-cache"
+    program.parent.mkdir(parents=True)
+    program.parent.chmod(0o777)
+    program.touch()
+    assert folder_in_use() == str(program.parent) and not program.exists()
+    assert program.parent.stat().st_mode & 0o777 == empty_cache.stat().st_mode & 0o777 == 0o700
+    program.touch()
+    assert folder_in_use() == str(program.parent) and program.exists()
+
+
+def test_a_link_to_a_folder_that_others_can_write_is_not_used(tmp_path, empty_cache, set_jax_folder, messages):
+    set_jax_folder(None)
+    empty_cache.mkdir()
+    (tmp_path / "shared").mkdir()
+    (tmp_path / "shared").chmod(0o777)
+    (tmp_path / "shared/step-cache").touch()
+    (empty_cache / "compiled").symlink_to(tmp_path / "shared")
+    assert folder_in_use() is None and "open to other users" in messages.text
+    assert (tmp_path / "shared/step-cache").exists()
+
+
+@pytest.mark.parametrize(("permissions", "is_used"), [(0o755, True), (0o775, False), (0o1777, False)])
+def test_a_folder_set_in_jax_is_used_unless_others_can_write(permissions, is_used, set_jax_folder):
+    # Nobody else can reach pytest's own folders, whatever their permissions.
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.chmod(folder, permissions)
+        set_jax_folder(folder)
+        assert folder_in_use() == (folder if is_used else None)
+        assert jax.config.jax_compilation_cache_dir == folder
 
 
 def test_the_least_recently_used_programs_make_room(tmp_path, monkeypatch):

@@ -1,19 +1,47 @@
-"""Keeping the folder of JAX's compiled programs sound and small.
+"""Keeping the folder of JAX's compiled programs private, sound and small.
 
 JAX does not write its entries atomically, and never replaces one. Its own size limit needs a companion file for each
 entry, and fails on a folder that was filled without the limit.
 """
 
 import contextlib
+import errno
+import os
 import re
+import stat
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jtrain.data import cache, cache_space
+
 MAX_BYTES = 2_000_000_000
 
 _UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '([^']+)'")
+
+
+def open_folder() -> Path:
+    """Return the cache's folder for programs, which nobody else can have written to, or raise `OSError`."""
+    folder = cache.cache_folder() / "compiled"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if cache_space.is_private(folder):
+        return folder
+    if folder.is_symlink() or folder.stat().st_uid != os.geteuid():
+        raise PermissionError(errno.EACCES, f"{folder.name} there is open to other users")
+    # Programs are machine code. Earlier releases left the folder open, so those in it may be anybody's.
+    for file in folder.glob("*-cache"):
+        file.unlink(missing_ok=True)
+    folder.chmod(0o700)
+    return folder
+
+
+def others_can_write(folder: Path) -> bool:
+    """Return whether a user other than this one and root could put programs in a folder."""
+    if not folder.exists() or any(map(cache_space.is_private, folder.resolve().parents)):
+        return False
+    status = folder.stat()
+    return status.st_uid not in (0, os.geteuid()) or bool(status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
 
 
 def trim(folder: Path) -> None:

@@ -258,7 +258,7 @@ def test_a_row_of_features_is_sampled_once_and_in_part(tmp_path, monkeypatch):
         opened["features"] = np.random.default_rng(0).random((3, 1024, 2, 2), np.float32)
     store, sizes, read = FeatureFile(str(tmp_path / "features.h5")), [], h5py.Dataset.__getitem__
     monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *given: sizes.append((x := read(*given)).size) or x)
-    first, again = store.digests([0, 2]), store.digests([0, 2])
+    first, again = store.digests([0, 2], cache_gb=1), store.digests([0, 2], cache_gb=1)
     assert first.tolist() == again.tolist() and first[0] != first[1] and sizes == [32, 32]
 
 
@@ -365,6 +365,23 @@ def test_extraction_resumes_and_its_file_knows_its_images(release, resnet, tmp_p
     save(file, [record | {"image_filename": record["image_filename"].replace("train", "val")} for record in records])
     with pytest.raises(InputError, match=r"image 0 is CLEVR_val_000000\.png there, but CLEVR_train_000000\.png here"):
         recipe_for("engine", file, data__images=output).training_data()
+
+
+def test_features_count_towards_the_limit_and_are_refused_if_they_do_not_fit(release, resnet, empty_cache):
+    def features(size, limit):
+        keys = resnet[1] | {"features.size": size, "data.cache_gb": limit / 1e9}
+        recipe_for("engine", release[0], **keys).training_data()
+        gc.collect()  # A file that is still open is spared.
+        assert sum(x.stat().st_size for x in empty_cache.rglob("*") if x.is_file()) <= limit
+        return list(empty_cache.rglob("*.h5"))
+
+    # Four images have 4 x 64 x 8 x 8 floats, or 65,536 bytes.
+    for limit in (0, 60_000):
+        with pytest.raises(InputError, match=r"jtrain features \S+/images/train FILE.h5.* or raise data.cache_gb"):
+            features(32, limit)
+    (first,) = features(32, 120_000)
+    (second,) = features(33, 120_000)
+    assert first != second
 
 
 def test_an_extracted_file_is_fingerprinted_by_its_images_and_not_by_its_numbers(release, resnet, tmp_path):

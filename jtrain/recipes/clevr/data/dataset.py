@@ -45,6 +45,8 @@ class QuestionDataset(Dataset):
     """The folder of images or the file of features. It is None for demo data, and for a model without images."""
     workers: int | None = 0
     """The key `data.workers`."""
+    cache_gb: float = 0
+    """The key `data.cache_gb`."""
     image_digests: dict[int, int] = dataclasses.field(default_factory=dict)
     """The digest of each image that has been checked."""
     known_functions: Sequence[str] = ()
@@ -95,7 +97,7 @@ class QuestionDataset(Dataset):
             return self.tokens["words"].digests(rows) + rows.astype(np.uint64)
         images = self.images[rows].tolist()
         if set(images) - self.image_digests.keys():
-            self.check_images(rows, ImageLoader(workers=self.workers))
+            self.check_images(rows, ImageLoader(cache_gb=self.cache_gb, workers=self.workers, keeps_pixels=False))
         return np.array([self.image_digests[image] for image in images], np.uint64)
 
     def label_digest(self, rows: Rows) -> int:

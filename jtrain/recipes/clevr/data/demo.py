@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -29,9 +30,13 @@ _VISIBILITY_SIZE = 64, 80
 
 
 class DemoData:
-    """The `train`, `valid` or `test` set of `count` scenes, seeded by its name. The last two have at most 400."""
+    """The `train`, `valid` or `test` set of `count` scenes, seeded by its name. The last two have at most 400.
 
-    def __init__(self, name: str, count: int) -> None:
+    `cache_gb` is the key `data.cache_gb`.
+    """
+
+    def __init__(self, name: str, count: int, cache_gb: float = math.inf) -> None:
+        self._cache_gb = cache_gb
         self._name, self._count = name, count if name == "train" else min(count, _VALIDATION_SCENES)
 
     @functools.cached_property
@@ -53,7 +58,7 @@ class DemoData:
                         record = record._replace(answers=(), target=target)
                     yield record
 
-        result = questions.cached_questions(f"demo {task} {self._name} {self._count}", DEMO, generate)
+        result = questions.cached_questions(f"demo {task} {self._name} {self._count}", DEMO, generate, self._cache_gb)
         result.name = self._name
         return result
 
@@ -94,4 +99,4 @@ class DemoData:
             chunks = np.resize(np.arange(count), (-(-count // _RENDER_BATCH), _RENDER_BATCH))
             return {kind: np.concatenate([render_all(self.scenes.select(rows)) for rows in chunks])[:count]}
 
-        return cache.cached(f"clevr {kind} {self._name} {count} {list(size)}", compute)[kind]
+        return cache.cached(f"clevr {kind} {self._name} {count} {list(size)}", compute, limit_gb=self._cache_gb)[kind]

@@ -3,7 +3,9 @@
 import functools
 import hashlib
 import logging
+import math
 import os
+import shlex
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ import tqdm
 from jaxtyping import Float, UInt8
 
 from jtrain.contract.recipe import Variables
-from jtrain.data import cache
+from jtrain.data import cache, cache_space
 from jtrain.data.formats import hub
 from jtrain.data.formats.handles import open_hdf5
 from jtrain.data.pipeline.prefetch import prefetch
@@ -33,6 +35,8 @@ logger = logging.getLogger(__name__)
 _MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.224]], np.float32)
 _BATCH_SIZE = 16
 _SOURCE = "made_from"
+# Upper bounds on what a file holds besides the features.
+_BYTES_FOR_A_NAME, _BYTES_FOR_THE_LAYOUT = 320, 16384
 
 Pixels = UInt8[np.ndarray | jax.Array, "b height width 3"]
 
@@ -40,12 +44,13 @@ Pixels = UInt8[np.ndarray | jax.Array, "b height width 3"]
 class FeatureExtractor:
     """The first stages of a pretrained ResNet. Its weights are read when they are first needed.
 
-    `workers` is the key `data.workers`: they decode the images that are written to a file.
+    `workers` is the key `data.workers`: they decode the images that are written to a file. `cache_gb` is the key
+    `data.cache_gb`.
     """
 
-    def __init__(self, settings: FeaturesConfig, workers: int | None = 0) -> None:
+    def __init__(self, settings: FeaturesConfig, workers: int | None = 0, cache_gb: float = 0) -> None:
         self._settings, self.size = settings, (settings.size, settings.size)
-        self._loader = Resizer(self.size, workers=workers)
+        self._loader = Resizer(self.size, cache_gb, workers, keeps_pixels=False)
         self._net = Resnet(kind=settings.backbone or "resnet101", stages=settings.stages)
         self._compiled = jax.jit(self._apply)
 
@@ -87,9 +92,26 @@ class FeatureExtractor:
     def cached(self, files: Mapping[int, str]) -> str:
         """Return the path of a file in the cache that has these images' features, writing it if needed."""
         stamps = map(cache.file_stamp, [self._settings.weights, *files.values()])
-        file = str(cache.cache_file(ascii([self.identity(files), *stamps]), ".h5"))
-        self.write(files, file)
-        return file
+        try:
+            file = cache.cache_file(ascii([self.identity(files), *stamps]), ".h5")
+            if not file.exists():
+                self._make_room(files)
+        except OSError as error:
+            cause = f"{cache_space.named_folder()} cannot be written ({error.strerror})"
+            raise _cannot_cache(files, cause, "set JTRAIN_CACHE to a writable folder") from None
+        cache_space.mark_used(file)
+        self.write(files, str(file))
+        return str(file)
+
+    def _make_room(self, files: Mapping[int, str]) -> None:
+        row_bytes = 4 * math.prod(self.shape) + _BYTES_FOR_A_NAME
+        needed, limit_gb = (max(files) + 1) * row_bytes + _BYTES_FOR_THE_LAYOUT, self._loader.cache_gb
+        if cache_space.make_room(cache.cache_folder(), needed, limit_gb) < needed:
+            cause = (
+                f"they need {needed / 1e9:.3g} GB, and all splits together may take neither more than data.cache_gb, "
+                f"which is {limit_gb:g}, nor more than half of the disk's free space"
+            )
+            raise _cannot_cache(files, cause, "raise data.cache_gb")
 
     def write(self, files: Mapping[int, str], output: str) -> None:
         """Write each image's features in the row of its index, resuming where an earlier attempt stopped."""
@@ -150,6 +172,14 @@ class FeatureExtractor:
                 opened.attrs.modify(DONE, done := done + len(chunk))
                 progress.update(len(chunk))
             del opened.attrs[DONE]
+
+
+def _cannot_cache(files: Mapping[int, str], cause: str, remedy: str) -> InputError:
+    folder = os.path.commonpath(list(map(os.path.dirname, files.values())))
+    return InputError(
+        f"The features of the images in {folder} cannot be cached: {cause}. Write them to a file with "
+        f"`jtrain features {shlex.quote(folder)} FILE.h5` and name that in place of the folder, or {remedy}."
+    )
 
 
 class Preprocessor(NamedTuple):

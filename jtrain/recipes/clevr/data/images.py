@@ -80,10 +80,12 @@ class FeatureArray:
 class Resizer(ImageLoader):
     """Loads images as RGB, at the height and width in `size`."""
 
-    def __init__(self, size: Sequence[int], cache_gb: float = 0, workers: int | None = 0) -> None:
+    def __init__(
+        self, size: Sequence[int], cache_gb: float = 0, workers: int | None = 0, keeps_pixels: bool = True
+    ) -> None:
         self.size = tuple(size)
         resizing = Transform(f"clevr {self.size}", functools.partial(_resized, size=self.size))
-        super().__init__(resize=resizing, cache_gb=cache_gb, workers=workers)
+        super().__init__(resize=resizing, cache_gb=cache_gb, workers=workers, keeps_pixels=keeps_pixels)
 
 
 class ImageFiles:
@@ -123,7 +125,7 @@ class Hdf5Array(ReopensInWorkers):
     def array(self) -> "h5py.Dataset":
         return open_hdf5(self._file).get(self._key)
 
-    def digests(self, rows: list[int], workers: int | None = 0) -> Digests:
+    def digests(self, rows: list[int], workers: int | None = 0, cache_gb: float = 0) -> Digests:
         """Digest about eight evenly spaced slices of each row, because such files reach 100 GB. It is cached."""
         name, step = f"{self._file}, {self._key} rows {rows[0]} to {rows[-1]}", max(self.array.shape[1] // 8, 1)
         digests, stamps = np.zeros(len(rows), np.uint64), np.array(rows, np.uint64) ^ cache.file_stamp(self._file)
@@ -131,7 +133,7 @@ class Hdf5Array(ReopensInWorkers):
         def measure(index: int) -> list[int]:
             return [cache.digest(self.array[rows[index], ::step])]
 
-        cache.scan(name, name, [digests], measure, stamps, workers)
+        cache.scan(name, name, [digests], measure, stamps, workers, cache_gb)
         return digests
 
 
@@ -182,10 +184,10 @@ class FeatureFile(Hdf5Array):
         row = self._mapped.get(image)
         return {"features": np.asarray(self.array[image], np.float32) if row is None else row}
 
-    def digests(self, rows: list[int], workers: int | None = 0) -> Digests:
+    def digests(self, rows: list[int], workers: int | None = 0, cache_gb: float = 0) -> Digests:
         """Use the images' own digests if the file has them. Features differ in their last bits between machines."""
         opened = self.array.file
-        return opened[DIGESTS][()][rows] if DIGESTS in opened else super().digests(rows, workers)
+        return opened[DIGESTS][()][rows] if DIGESTS in opened else super().digests(rows, workers, cache_gb)
 
     def photo(self, image: int) -> Image.Image | None:
         return self._photos.photo(image) if self._photos else None
@@ -227,7 +229,7 @@ def scan_images(
     if is_hdf5(path):
         store = FeatureFile(path)
         errors = store.check(used, names, origin)
-        return {}, store.digests(used, loader.workers), errors
+        return {}, store.digests(used, loader.workers, loader.cache_gb), errors
     if not os.path.isdir(path):
         raise InputError(f"{path} is neither a folder of images nor an .h5 file of features.")
     files = _find_files(used, names, path)

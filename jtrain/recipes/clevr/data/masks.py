@@ -47,7 +47,10 @@ class StoredMasks(images.Hdf5Array):
         super().__init__(split.dataset.origin, "answers", "expressions", "height", "width")
         if len(self.array) <= split.rows[-1]:
             raise InputError(f"{self._file} needs a mask in `answers` for each expression.")
-        self._size, self.digest = size, cache.digest(self.digests(split.rows.tolist(), split.dataset.workers))
+        self._size, self.digest = (
+            size,
+            cache.digest(self.digests(split.rows.tolist(), split.dataset.workers, dataset.cache_gb)),
+        )
 
     def read(self, row: int) -> Mask:
         return resize(self.array[row], self._size) >= 0.5

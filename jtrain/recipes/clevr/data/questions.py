@@ -13,6 +13,7 @@ from jtrain.data.formats.handles import open_hdf5
 from jtrain.data.vocabulary import Vocabulary
 from jtrain.errors import InputError
 from jtrain.recipes.clevr import programs
+from jtrain.recipes.clevr.config import ClevrDataConfig
 from jtrain.recipes.clevr.data import paths, symbolic
 from jtrain.recipes.clevr.data.dataset import ABSENT, QuestionDataset
 from jtrain.recipes.clevr.data.tokens import VOCABULARY_KEYS, Tokens, find_vocabularies, split_question
@@ -41,18 +42,24 @@ def to_bitmask(objects: Sequence[int] | int) -> int:
     return sum(1 << index for index in chosen)
 
 
-def read_questions(file: str, vocabulary_file: str | None, assets: Mapping[str, Any]) -> QuestionDataset:
+def read_questions(file: str, data: ClevrDataConfig, assets: Mapping[str, Any]) -> QuestionDataset:
     """Read a JSON or HDF5 file. The ids in HDF5 are those of a vocab.json or, without one, of the model's `assets`."""
     if not os.path.isfile(file):
         raise InputError(f"{file}: there is no such file.")
     if paths.is_hdf5(file):
-        return _read_hdf5(file, find_vocabularies(vocabulary_file, file) or assets)
-    return cached_questions(file, file, lambda: _read_json(file))
+        dataset = _read_hdf5(file, find_vocabularies(data.vocabulary, file) or assets)
+    else:
+        dataset = cached_questions(file, file, lambda: _read_json(file), data.cache_gb)
+    dataset.cache_gb = data.cache_gb
+    return dataset
 
 
-def cached_questions(name: str, origin: str, make_records: Callable[[], Iterable[Record]]) -> QuestionDataset:
+def cached_questions(
+    name: str, origin: str, make_records: Callable[[], Iterable[Record]], cache_gb: float
+) -> QuestionDataset:
     """Make a data set from records, through the cache, because CLEVR's training file takes a minute to parse."""
-    entry = cache.cached(f"clevr questions {name}", lambda: _to_arrays([*make_records()]), cache.file_stamp(origin))
+    stamp = cache.file_stamp(origin)
+    entry = cache.cached(f"clevr questions {name}", lambda: _to_arrays([*make_records()]), stamp, cache_gb)
     tokens = {column: Tokens(entry[column], Vocabulary(listed)) for column, listed in entry["vocabularies"].items()}
     images, families, targets = entry["indices"]
     return QuestionDataset(origin, tokens, images, families, targets, dict(entry["names"]), dict(entry["faults"]))

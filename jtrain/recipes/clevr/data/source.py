@@ -135,7 +135,7 @@ def build_source(
         source.true_masks = _open_masks(split, data, settings.model.mask.size)
     if settings.uses_letters:
         if dataset.origin == DEMO:
-            letters = demo.DemoData(dataset.name, data.demo_examples).letters()
+            letters = demo.DemoData(dataset.name, data.demo_examples, data.cache_gb).letters()
         else:
             file = paths.find_companion(data, dataset.name, "tokens")
             letters = read_letters(file).covering(source.images.max(), file)
@@ -155,7 +155,7 @@ def _select_short_programs(split: QuestionSplit, limit: int) -> QuestionSplit:
 def _open_masks(split: QuestionSplit, data: ClevrDataConfig, size: Sequence[int]) -> masks.Masks:
     dataset = split.dataset
     if dataset.origin == DEMO:
-        return masks.LabelMasks(dataset, demo.DemoData(dataset.name, data.demo_examples).labels(size))
+        return masks.LabelMasks(dataset, demo.DemoData(dataset.name, data.demo_examples, data.cache_gb).labels(size))
     if paths.is_hdf5(dataset.origin):
         return masks.StoredMasks(split, size)
     return masks.SceneMasks(split, paths.find_companion(data, dataset.name, "scenes"), data.scene_size, size)
@@ -168,7 +168,7 @@ def open_images(
     data, size = settings.data, settings.model.pixels.size
     store: images.ImageStore
     if not (path := dataset.image_path):
-        built_in = demo.DemoData(dataset.name, data.demo_examples)
+        built_in = demo.DemoData(dataset.name, data.demo_examples, data.cache_gb)
         if preprocessor.from_pixels:
             store = images.ImageArray(built_in.images(size))
         elif data.demo_grid:

@@ -1,18 +1,20 @@
 """Lines that are marked on larger images, and are cut out of them once."""
 
+import contextlib
 import dataclasses
 import io
 import logging
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import UInt8
 
 from jtrain.data import cache
 from jtrain.data.bad_rows import BadRow
 from jtrain.data.dataset import Digests, Rows, digests
 from jtrain.data.formats import images
+from jtrain.data.image_cache import ImageCache
 from jtrain.data.image_loader import ImageLoader
 from jtrain.errors import BadInputError
 from jtrain.recipes.ocr.data.dataset import LineDataset, clean_label
@@ -34,10 +36,17 @@ class MarkedPage(NamedTuple):
     """The page's size in the units of the lines' coordinates. By default they are pixels."""
 
 
+class _OpenPage(NamedTuple):
+    """A page's pixels, and its lines in their coordinates. If it cannot be read, each line has that as its fault."""
+
+    pixels: UInt8[np.ndarray, "height width *channels"]
+    lines: Sequence[Line]
+
+
 class CutLines(LineDataset):
     """The transcribed lines of some pages. A page's lines are held out together.
 
-    The cuts are kept in the disk cache, so that reading a line does not decode its page. A line is identified by its
+    The cuts are kept in the image cache, so that reading a line does not decode its page. A line is identified by its
     page's file and its outline, since another version of OpenCV may cut it a little differently.
     """
 
@@ -50,14 +59,17 @@ class CutLines(LineDataset):
         self._places = [(number, at) for number, page in enumerate(self._pages) for at in range(len(page.lines))]
         if blank := sum(len(page.lines) for page in pages) - len(self._places):
             logger.info("%d lines of %s have no text, and are left out.", blank, origin)
-        self._latest: tuple[int, cache.Entry] = -1, {}
+        self._cuts = ImageCache("cut lines", loader.cache_gb)
+        self._latest: tuple[tuple[int, int], _OpenPage] | None = None
         marked = [(page, line) for page in self._pages for line in page.lines]
         self.names = [f"{page.file}#{line.id}" for page, line in marked]
         self.texts = [clean_label(line.text) for _, line in marked]
-        keys = digests(f"{image_digest(page.image)} {page.number or 1}" for page in self._pages)
+        files = image_digests([page.image for page in self._pages], f"the pages of {origin}", loader)
+        keys = digests(f"{files[page.image]} {page.number or 1}" for page in self._pages)
         self.pages = keys[[number for number, _ in self._places]]
         self._identities = digests(f"{key} {_outline(*x)}" for key, x in zip(self.pages.tolist(), marked, strict=True))
         self.scan, errors = loader.scan(len(marked), self._cut, origin, self._identities)
+        self._latest = None  # Each worker would be sent a copy of the page.
         errors |= {row: "has a text of several lines" for row, label in enumerate(self.texts) if "\n" in label}
         self.bad_rows = [*bad_rows, *self.image_errors(errors)]
 
@@ -83,24 +95,45 @@ class CutLines(LineDataset):
         return self._pages[number], self._pages[number].lines[at]
 
     def _cut(self, row: int) -> bytes:
+        """Return a line as a PNG file, which is cached as an image of one row of bytes."""
         number, at = self._places[row]
-        if (latest := self._latest)[0] != number:
-            page = self._pages[number]
-            name = f"cut lines {os.path.abspath(page.file)} {os.path.abspath(page.image)} {page.number}"
-            stamp = cache.file_stamp(page.image), cache.digest(" ".join(_outline(page, line) for line in page.lines))
-            self._latest = latest = number, cache.cached(name, lambda: _cut_page(page), stamp)
-        if error := latest[1]["errors"][at]:
-            raise BadInputError(error)
-        return latest[1]["content"][slice(*latest[1]["offsets"][at : at + 2])].tobytes()
+        stamp = cache.file_stamp(self._pages[number].image)
+        stored = self._cuts.get(self._key(row, stamp))
+        if stored is not None:
+            return stored.tobytes()
+        page = self._open(number, stamp)
+        content = _cut_line(page, at)
+        if self._store(row, stamp, content):
+            # While there is room, the page's other lines are stored too, so that it is decoded only once.
+            for other in set(range(len(page.lines))) - {at}:
+                with contextlib.suppress(BadInputError):
+                    self._store(row - at + other, stamp, _cut_line(page, other))
+        return content
+
+    def _key(self, row: int, stamp: int) -> int:
+        return cache.digest(f"{self._identities[row]} {stamp}")
+
+    def _store(self, row: int, stamp: int, content: bytes) -> bool:
+        return self._cuts.add(self._key(row, stamp), np.frombuffer(content, np.uint8)[None])
+
+    def _open(self, number: int, stamp: int) -> _OpenPage:
+        latest = self._latest  # Another thread may replace it.
+        if latest is None or latest[0] != (number, stamp):
+            latest = self._latest = (number, stamp), _open_page(self._pages[number])
+        return latest[1]
 
 
-def image_digest(path: str) -> int:
-    """Identify an image file by its content, which is read only if the file has changed. A missing one gives 0."""
-    try:
-        name, stamp = f"file digest {os.path.abspath(path)}", cache.file_stamp(path)
-        return cache.cached(name, lambda: {"digest": cache.digest(images.read_file(path))}, stamp)["digest"]
-    except BadInputError:
-        return 0
+def image_digests(paths: Sequence[str], origin: str, loader: ImageLoader) -> dict[str, int]:
+    """Identify image files by their content, reading only those that have changed. A missing one gets 0."""
+    files = list(dict.fromkeys(paths))
+    found = np.zeros(len(files), np.uint64)
+    stamps = np.fromiter(map(cache.file_stamp, files), np.uint64, len(files))
+
+    def measure(row: int) -> list[int]:
+        return [cache.digest(images.read_file(files[row]))]
+
+    cache.scan(f"file digests {origin}", origin, [found], measure, stamps, limit_gb=loader.cache_gb)
+    return dict(zip(files, found.tolist(), strict=True))
 
 
 def _outline(page: MarkedPage, line: Line) -> str:
@@ -108,8 +141,7 @@ def _outline(page: MarkedPage, line: Line) -> str:
     return f"{page.size} {shapes} {line.fault}"
 
 
-def _cut_page(page: MarkedPage) -> cache.Entry:
-    """Return the lines as PNG files, one after another, and the cause for each that cannot be cut."""
+def _open_page(page: MarkedPage) -> _OpenPage:
     pixels, lines = np.zeros((0, 0), np.uint8), page.lines
     try:
         content = images.read_file(page.image)
@@ -121,13 +153,10 @@ def _cut_page(page: MarkedPage) -> cache.Entry:
             pixels, lines = np.asarray(image), cutting.fit_to_image(lines, page.size, image)
         except BadInputError as error:
             lines = [dataclasses.replace(line, fault=f"is in a file that {error}") for line in lines]
-    buffer, offsets, errors = io.BytesIO(), [0], []
-    for line in lines:
-        try:
-            cutting.cut_line(pixels, line).save(file := io.BytesIO(), "PNG", compress_level=1)
-            buffer.write(file.getvalue())
-            errors.append("")
-        except BadInputError as error:
-            errors.append(str(error))
-        offsets.append(buffer.tell())
-    return {"content": np.frombuffer(buffer.getvalue(), np.uint8), "offsets": offsets, "errors": errors}
+    return _OpenPage(pixels, lines)
+
+
+def _cut_line(page: _OpenPage, at: int) -> bytes:
+    file = io.BytesIO()
+    cutting.cut_line(page.pixels, page.lines[at]).save(file, "PNG", compress_level=1)
+    return file.getvalue()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jtrain.data.bad_rows import BadRow
 from jtrain.data.image_loader import ImageLoader
 from jtrain.errors import BadInputError, InputError
-from jtrain.recipes.ocr.data.formats.cut_lines import CutLines, MarkedPage, image_digest
+from jtrain.recipes.ocr.data.formats.cut_lines import CutLines, MarkedPage, image_digests
 from jtrain.recipes.ocr.data.formats.unknown import FORMATS
 from jtrain.recipes.ocr.pages import xml_files
 
@@ -29,10 +29,19 @@ def read_xml_pages(origin: str, files: Sequence[str], root: str | None, loader: 
             bad_rows.append(BadRow(file, 0, f"it {error}"))
     if len(others) == len(files):
         raise InputError(f"{others[0]}.\n{FORMATS}")
-    in_page = {image_digest(page.image) for page in found["page"]}
-    only_in_alto = [page for page in found["alto"] if image_digest(page.image) not in in_page]
+    only_in_alto = _only_in_alto(found["page"], found["alto"], origin, loader)
     if twice := len(found["alto"]) - len(only_in_alto):
         logger.info("%d pages of %s are there as both PAGE and ALTO. The PAGE files are used.", twice, origin)
     if not (pages := found["page"] + only_in_alto) and not bad_rows:
         raise InputError(f"{origin} has no transcribed lines.")
     return CutLines(origin, pages, bad_rows, loader)
+
+
+def _only_in_alto(
+    in_page: list[MarkedPage], in_alto: list[MarkedPage], origin: str, loader: ImageLoader
+) -> list[MarkedPage]:
+    if not (in_page and in_alto):
+        return in_alto
+    digests = image_digests([page.image for page in in_page + in_alto], f"the PAGE and ALTO files of {origin}", loader)
+    taken = {digests[page.image] for page in in_page}
+    return [page for page in in_alto if digests[page.image] not in taken]
