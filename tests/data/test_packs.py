@@ -2,14 +2,13 @@
 
 import json
 import os
-import pickle
 import resource
+import shlex
 import shutil
 import subprocess
 import sys
 import threading
 
-import fsspec
 import numpy as np
 import pytest
 
@@ -21,33 +20,9 @@ from jtrain.data.formats.records import TfdsSplit
 from tests.support import LABELS, recipe_for, write_lines
 
 
-class Indexed(packs.IndexedRecords):
-    def __init__(self, contents):
-        self.contents, self.notes = contents, {}
-
-    def __iter__(self):
-        return ({"image": content} for content in self.contents)
-
-    def columns(self):
-        return {}
-
-
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
     monkeypatch.setattr(packs, "_RECORDS_PER_SHARD", 3)
-
-
-@pytest.fixture
-def bucket(tmp_path):
-    """Copies a folder to fsspec's store in memory, which is read by the same calls as `gs://`."""
-    store, url = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
-
-    def upload(folder):
-        store.pipe({f"{url}/{file.name}": file.read_bytes() for file in folder.iterdir()})
-        return url
-
-    yield upload
-    store.rm(url, recursive=True)
 
 
 def pack_lines(folder, labels=LABELS):
@@ -142,24 +117,65 @@ def test_a_batch_is_one_read_and_its_shards_are_read_at_the_same_time(tmp_path, 
     assert sorted(reads) == [[0, 2], [1], [1, 0]]
 
 
-def test_a_bucket_is_read_by_spans_wherever_block_headers_fall(tmp_path, monkeypatch, bucket):
-    # The first record of each shard ends a byte further on, from before the first block's end to well after it.
-    rng = np.random.default_rng(0)
-    contents = [rng.bytes(size) for first in range(65_300, 65_440) for size in (first, 5, 9)] + [rng.bytes(200_000)]
-    packs.write_splits(tmp_path / "pack", "test", {"train": Indexed(contents)})
-    split = TfdsSplit(f"tfds:{bucket(tmp_path / 'pack')}:train", None)
-    split.load_index()
-    rows = rng.permutation(len(contents)).tolist()
-    assert [record["image"] for record in split.read(rows)] == [contents[row] for row in rows]
+@pytest.mark.parametrize("name", ["[2024] scans", "a\\b @2,c*?{SPLIT}{", "x:1.0.0/y:train[1:2]", "Việt\udcff ::%s~"])
+def test_a_pack_in_any_folder_opens_by_the_address_that_is_printed(name, tmp_path, monkeypatch, messages):
+    monkeypatch.chdir(tmp_path)
+    pack(jtrain.get_config("ocr", {"data.train": write_lines(tmp_path / "loose")}), name)
+    flag = shlex.split(messages.messages[-1].partition("with: ")[2])[0]
+    address = flag.removeprefix("--config.data.train=")
+    lines = lines_of(address)
+    assert lines.texts == LABELS and "is scanned" not in messages.text
+    assert lines.contents([7, 0]) == [(tmp_path / f"loose/img/lines{row}.png").read_bytes() for row in (7, 0)]
+    assert lines_of(f"{address}[1:3] + train[:1]").texts == [*LABELS[1:3], LABELS[0]]
 
 
-def test_a_bucket_that_loses_a_shard_gives_a_message(tmp_path, bucket):
-    url = bucket(pack_lines(tmp_path))
-    lines = pickle.loads(pickle.dumps(lines_of(f"tfds:{url}:train[2:]")))
-    assert lines.contents([1]) == [(tmp_path / "loose/img/lines3.png").read_bytes()]
-    fsspec.filesystem("memory").rm(f"{url}/ocr-train.array_record-00001")
-    with pytest.raises(jtrain.InputError, match=r"cannot be read.*00001"):
-        lines.contents([0, 1])
+def edit_json(file, change):
+    change(content := json.loads(file.read_text()))
+    file.write_text(json.dumps(content))
+
+
+def test_a_converted_data_set_with_a_hyphen_in_its_split_is_read(tmp_path):
+    packs.write_splits(tmp_path / "set/1.0.0", "set", {"test-dev": [{"image": b"1"}, {"image": b"2"}]})
+    formats = {"fileFormat": "tfrecord", "alternativeFileFormats": ["array_record"]}
+    edit_json(tmp_path / "set/1.0.0/dataset_info.json", lambda info: info.update(formats))
+    assert TfdsSplit("tfds:set:1.0.0:test-dev[1:]", str(tmp_path)).read([0]) == [{"image": b"2"}]
+    edit_json(tmp_path / "set/1.0.0/dataset_info.json", lambda info: info.pop("alternativeFileFormats"))
+    with pytest.raises(jtrain.InputError, match="has no random access"):
+        TfdsSplit("tfds:set:test-dev", str(tmp_path))
+
+
+@pytest.mark.parametrize("keys", [{"names": ["cat", "chó"]}, {"num_classes": 3}])
+def test_class_names_are_tfdss_and_nothing_that_the_features_name_is_imported(keys, tmp_path, monkeypatch):
+    import tensorflow_datasets as tfds
+
+    packs.write_splits(folder := tmp_path / "pack", "test", {"train": [{"image": b""}]})
+    label = tfds.features.ClassLabel(**keys)
+    tfds.features.FeaturesDict({"label": label, "text": tfds.features.Text()}).save_config(folder)
+    (tmp_path / "planted.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    edit_json(folder / "features.json", lambda features: features.update(pythonClassName="planted.Features"))
+    split = TfdsSplit(f"tfds:{folder}:train", None)
+    assert split.class_names("label") == label.names and split.class_names("text") == []
+
+    (folder / "label.labels.txt").write_text("one\n")
+    with pytest.raises(jtrain.InputError, match=r"classes, but its label\.labels\.txt names 1"):
+        TfdsSplit(f"tfds:{folder}:train", None).class_names("label")
+
+
+@pytest.mark.parametrize("outside", ["../other/pack", "{absolute}"])
+def test_no_name_in_a_pack_reaches_outside_its_folder(outside, tmp_path, messages):
+    folder, other = pack_lines(tmp_path), pack_lines(tmp_path / "other")
+    file, outside = folder / "dataset_info.json", outside.format(absolute=other)
+    file.write_text(file.read_text().replace("ocr-train.index", f"{outside}/ocr-train.index"))
+    assert not TfdsSplit(f"tfds:{folder}:train", None).load_index() and "is missing" in messages.text
+    file.write_text(file.read_text().replace("{DATASET}", f"{outside}/ocr"))
+    with pytest.raises(jtrain.InputError, match="lacks the shard"):
+        TfdsSplit(f"tfds:{folder}:train", None)
+
+
+def test_a_store_that_arrayrecord_cannot_read_is_refused():
+    with pytest.raises(jtrain.InputError, match="neither on a disk nor in a gs:// bucket"):
+        TfdsSplit("tfds:memory://pack:train", None)
 
 
 def test_a_pack_may_have_more_shards_than_the_process_has_descriptors(tmp_path):

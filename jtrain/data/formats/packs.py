@@ -16,13 +16,14 @@ import numpy as np
 from tqdm import tqdm
 
 from jtrain.data import cache
-from jtrain.data.formats import records, shards
+from jtrain.data.formats import records
 from jtrain.data.formats.records import Record
 from jtrain.errors import InputError
 
 _PACK_VERSION = "1.0.0"
 _TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_INDEX}"
-_RECORDS_PER_SHARD = 10_000
+_RECORDS_PER_SHARD = 100_000
+"""Under the usual limit on open files, only ten shards of a bucket stay open, and opening one again is slow."""
 
 
 class IndexedRecords(Iterable[Record]):
@@ -81,18 +82,17 @@ class _SplitWriter:
         self.lengths: list[int] = []
         self.total_bytes = 0
         self._shards: list[tuple[int, int]] = []
-        self._spans: list[tuple[int, int]] = []
         self._checksums: list[int] = []
         self._texts: dict[str, list[str]] = {}
 
     def write_shards(self, stream: Iterator[Record]) -> None:
         from array_record.python.array_record_module import ArrayRecordWriter
 
-        # Images are compressed already, and an uncompressed record can be fetched by its span alone.
+        # Images are compressed already.
         options = "group_size:1,uncompressed" if self._indexed else "group_size:1"
         for number, first in enumerate(stream):
             file = Path(self._template.sharded_filepath(shard_index=number, num_shards=None))
-            writer, sizes = ArrayRecordWriter(os.fspath(file), options), []
+            writer, sizes = ArrayRecordWriter(os.fsencode(file), options), []
             for record in itertools.chain([first], itertools.islice(stream, _RECORDS_PER_SHARD - 1)):
                 writer.write(content := self._serialise(record))
                 sizes.append(len(content))
@@ -101,7 +101,6 @@ class _SplitWriter:
             self.total_bytes += sum(sizes)
             if self._indexed:
                 self._shards.append((len(sizes), file.stat().st_size))
-                self._spans += shards.find_spans(file, sizes)
 
     def write_index(self, file: Path) -> dict[str, Any]:
         """Write the index, if there is one, and return the split's entry in the data set's description."""
@@ -110,7 +109,6 @@ class _SplitWriter:
         header = json.dumps({"format": records.INDEX_FORMAT, "shards": self._shards, "texts": self._texts})
         arrays: dict[str, Any] = self._indexed.columns() | {
             "json": np.frombuffer(header.encode(), np.uint8),
-            "spans": np.array(self._spans, np.int64),
             "checksums": np.array(self._checksums, np.uint64),
         }
         np.savez_compressed(buffer := io.BytesIO(), **arrays)

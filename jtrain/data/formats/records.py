@@ -1,7 +1,7 @@
 """Reading TensorFlow Datasets (TFDS) in ArrayRecord format, among them packs, without TensorFlow.
 
 A data set is found from its files alone. The TFDS registry is never used, because it may contact cloud storage. TFDS
-itself takes seconds to import, so it is imported only to parse a slice or to read a `ClassLabel`.
+never reads those files either, since it would import the classes that they name. It is imported only to parse a slice.
 """
 
 import hashlib
@@ -10,7 +10,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,17 +26,19 @@ PREFIX = "tfds:"
 
 Record = dict[str, bytes | str]
 
-INDEX_FORMAT = 1
-"""The version of a pack's index, which docs/large-data.md describes."""
+INDEX_FORMAT = 2
+"""The version of a pack's index, which docs/large-data.md describes. Version 1 also has the array `spans`."""
 
 _INFO = "dataset_info.json"
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_VERSION = r"\d+\.\d+\.\d+"
+_SPLIT_PART = r"[\w-]+(?:\[[\w%:.-]*\])?"
 _CHANGES_WITH_A_FILE = ("name", "size", "created", "mtime", "generation", "etag")
 
 
 def parse_address(address: str) -> tuple[str, str]:
     """Return the name and split of `tfds:NAME:SPLIT`. Both may contain colons: `mnist:1.0.0`, `train[:10%]`."""
-    match = re.fullmatch(rf"{PREFIX}([^\[]+):(\w+(?:[\[+].*)?)", address)
+    match = re.fullmatch(rf"{PREFIX}(.+):({_SPLIT_PART}(?:\s*\+\s*{_SPLIT_PART})*)", address, re.DOTALL)
     if match is None:
         raise InputError(f"{address} is not of the form tfds:NAME:SPLIT, such as tfds:packed/lines:train.")
     return match[1], match[2]
@@ -62,7 +64,7 @@ class TfdsSplit:
         try:
             self._folder = _find_folder(name, data_dir)
             info = json.loads(self._read_file(_INFO))
-            if info.get("fileFormat") != "array_record":
+            if "array_record" not in (info.get("fileFormat"), *info.get("alternativeFileFormats", ())):
                 raise InputError(f"{self._folder} has no random access. Prepare it with file_format='array_record'.")
             self._files = _list_files(self._folder)
             self._parts = [_Part(x, rows, self._list_shards(info, x)) for x, rows in _parse_split(split, info)]
@@ -78,7 +80,6 @@ class TfdsSplit:
         self._numbers = np.concatenate(
             [first + np.arange(x.rows.start, x.rows.stop) for first, x in zip(firsts, self._parts, strict=True)]
         )
-        self._spans: np.ndarray | None = None
         self._checksums: np.ndarray | None = None
 
     def __len__(self) -> int:
@@ -89,11 +90,8 @@ class TfdsSplit:
         rows = list(rows)
         owners = np.searchsorted(self._starts, self._numbers[rows], "right") - 1
         own_shards = [self._shards[owner] for owner in owners]
-        if rows and self._spans is not None and "://" in self._folder:
-            contents = shards.read_by_span([shard.file for shard in own_shards], self._spans[rows])
-        else:
-            positions = (self._numbers[rows] - self._starts[owners]).tolist()
-            contents = shards.read_by_position(list(zip(own_shards, positions, strict=True)))
+        positions = (self._numbers[rows] - self._starts[owners]).tolist()
+        contents = shards.read_records(list(zip(own_shards, positions, strict=True)))
         return list(map(self._parse, rows, own_shards, contents))
 
     def notes(self) -> dict[str, Any]:
@@ -116,23 +114,34 @@ class TfdsSplit:
             logger.warning("%s is scanned, because %s. Copy or pack it again.", self._address, error)
             return {}
         columns = {name: np.concatenate([index[name] for index in indices]) for name in indices[0]}
-        self._spans, self._checksums = columns.pop("spans"), columns.pop("checksums")
+        self._checksums = columns.pop("checksums")
         return columns
 
     def class_names(self, feature: str) -> list[str]:
         """Return the class names of a `ClassLabel` feature, or an empty list if there is no such feature."""
-        import tensorflow_datasets as tfds
-
+        file = f"{feature}.labels.txt"
         try:
-            features = tfds.features.FeatureConnector.from_config(self._folder)
-        except (OSError, ValueError, KeyError) as error:
+            count = self._count_classes(feature)
+            if file not in self._files:
+                return [str(number) for number in range(count or 0)]
+            lines = self._read_file(file).decode("utf-8-sig").split("\n")
+        except (OSError, ValueError, TypeError, AttributeError) as error:  # The JSON may have any shape.
             raise InputError(f"{self._address} cannot be opened: {error}") from error
-        return list(getattr(features[feature], "names", ())) if feature in features else []
+        names = [line.strip() for line in lines if line.strip()]
+        if count and len(names) != count:
+            raise InputError(f"{self._folder} has {count} classes, but its {file} names {len(names)}. Copy it again.")
+        return names
 
     def stamps(self) -> UInt64[np.ndarray, " n"]:
         """Return a cache key for each row, which changes when its shard does."""
         keys = np.array([shard.stamp for shard in self._shards], np.uint64) - self._starts[:-1].astype(np.uint64)
         return keys[np.searchsorted(self._starts, self._numbers, "right") - 1] + self._numbers.astype(np.uint64)
+
+    def _count_classes(self, feature: str) -> int | None:
+        """Return the size of a `ClassLabel`, or None if features.json has no such feature in TFDS's present form."""
+        features = json.loads(self._read_file("features.json")).get("featuresDict", {}).get("features", {})
+        label = features.get(feature, {}).get("classLabel")
+        return None if label is None else int(label.get("numClasses", 0))
 
     def _read_file(self, name: str) -> bytes:
         return _file_system(self._folder).cat_file(f"{self._folder}/{name}")
@@ -145,7 +154,7 @@ class TfdsSplit:
         for number, length in enumerate(lengths):
             index = str(number).zfill(len(count))
             template = entry.get("filepathTemplate", _DEFAULT_TEMPLATE)
-            name = template.format(**fields, SHARD_INDEX=index, SHARD_X_OF_Y=f"{index}-of-{count}")
+            name = _fill(template, fields | {"SHARD_INDEX": index, "SHARD_X_OF_Y": f"{index}-of-{count}"})
             if name not in self._files:
                 raise InputError(f"{self._folder} lacks the shard {name}. Copy or pack it again.")
             found.append(shards.Shard(f"{self._folder}/{name}", int(length), self._files[name].stamp))
@@ -158,9 +167,9 @@ class TfdsSplit:
         if hashlib.sha256(content := self._read_file(name)).hexdigest() != entry["sha256"]:
             raise ValueError(f"its index {name} is damaged, or is another pack's")
         with np.load(io.BytesIO(content)) as stored:
-            arrays = dict(stored)
+            arrays = {column: stored[column] for column in stored.files if column != "spans"}
         header = json.loads(arrays.pop("json").tobytes())
-        if header["format"] != INDEX_FORMAT:
+        if header["format"] not in (1, INDEX_FORMAT):
             raise ValueError(f"its index has format {header['format']}, which this version of jtrain cannot read")
         sizes = [self._files[shard.file.removeprefix(f"{self._folder}/")].size for shard in part.shards]
         if header["shards"] != [[shard.length, size] for shard, size in zip(part.shards, sizes, strict=True)]:
@@ -202,6 +211,11 @@ def _list_files(folder: str) -> dict[str, _File]:
     }
 
 
+def _fill(template: str, fields: Mapping[str, str]) -> str:
+    """Fill in a shard's name. `str.format` would also follow the attributes that a template names."""
+    return re.sub(r"\{(\w+)\}", lambda match: fields[match[1]], template)
+
+
 def _parse_description(description: str) -> dict[str, Any]:
     """Return a pack's entry for each split. Other data sets' descriptions are prose."""
     try:
@@ -225,13 +239,15 @@ def _parse_split(split: str, info: dict[str, Any]) -> list[tuple[str, slice]]:
 def _find_folder(name: str, data_dir: str | None) -> str:
     """Return the folder of the named data set. If the name has no version, choose the newest."""
     data_dir = data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
-    under_data_dir = os.path.join(os.path.expanduser(data_dir), name.replace(":", "/"))
+    under_data_dir = os.path.join(os.path.expanduser(data_dir), re.sub(rf":(?={_VERSION}$)", "/", name))
     folder = (name if "://" in name or os.path.isabs(name) else under_data_dir).rstrip("/")
+    if "://" in folder and not folder.startswith("gs://"):
+        raise InputError(f"{folder} is neither on a disk nor in a gs:// bucket. Copy it to one, or mount it.")
     system = _file_system(folder)
     if system.exists(f"{folder}/{_INFO}"):
         return folder
     names = [os.path.basename(x.rstrip("/")) for x in system.ls(folder, detail=False)] if system.isdir(folder) else []
-    versions = [x for x in names if re.fullmatch(r"\d+\.\d+\.\d+", x) and system.exists(f"{folder}/{x}/{_INFO}")]
+    versions = [x for x in names if re.fullmatch(_VERSION, x) and system.exists(f"{folder}/{x}/{_INFO}")]
     if not versions:
         raise InputError(
             f"There is no prepared data set in {folder}. Give its folder, or NAME[/CONFIG][:VERSION] under data.root "

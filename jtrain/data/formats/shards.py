@@ -5,15 +5,12 @@ This imports neither TensorFlow nor TFDS, which would cost every worker process 
 
 import collections
 import functools
+import os
 import resource
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
-from jaxtyping import Int
 
 from jtrain.errors import InputError
 
@@ -24,9 +21,6 @@ _MAX_THREADS = 16
 _MAX_OPEN_SHARDS = 4096
 _DESCRIPTORS_IN_BUCKET = 24
 """What one reader of a `gs://` file may hold, since it keeps a connection for each of its parallel requests."""
-
-# An ArrayRecord file is a series of chunks, each with a header. Every 64 KiB a block header interrupts them.
-_BLOCK, _BLOCK_HEADER, _CHUNK_HEADER = 65536, 24, 40
 
 # The part of TensorFlow's example.proto that is needed here. Lists of floats are skipped as unknown fields.
 _EXAMPLE_PROTO = """
@@ -63,7 +57,7 @@ _readers: collections.OrderedDict[Shard, Any] = collections.OrderedDict()
 _lock = threading.Lock()
 
 
-def read_by_position(records: Sequence[tuple[Shard, int]]) -> list[bytes]:
+def read_records(records: Sequence[tuple[Shard, int]]) -> list[bytes]:
     """Read records with ArrayRecord, which reads those of one shard in parallel. Threads share out the shards."""
     positions: dict[Shard, list[int]] = {}
     for shard, position in records:
@@ -73,40 +67,6 @@ def read_by_position(records: Sequence[tuple[Shard, int]]) -> list[bytes]:
     with ThreadPoolExecutor(min(_MAX_THREADS, _open_limit(records[0][0]))) as pool:
         contents = dict(zip(positions, map(iter, pool.map(_read, positions, positions.values())), strict=True))
     return [next(contents[shard]) for shard, _ in records]
-
-
-def read_by_span(files: Sequence[str], spans: Int[np.ndarray, "n 2"]) -> list[bytes]:
-    """Fetch records from a bucket with parallel range requests, given what `find_spans` returned for them.
-
-    ArrayRecord would make a client for each shard, with its own connections, and fetch 1 MiB to open it.
-    """
-    import fsspec
-
-    starts, stops = spans.T.tolist()
-    try:
-        ranges = fsspec.url_to_fs(files[0])[0].cat_ranges(list(files), starts, stops, on_error="return")
-        for content in ranges:
-            if isinstance(content, Exception):  # Some versions of fsspec return errors, whatever `on_error` says.
-                raise content
-    except Exception as error:  # Each store's client has its own errors.
-        raise InputError(f"{files[0].rpartition('/')[0]} cannot be read ({error!r}).") from error
-    return list(map(_without_block_headers, ranges, starts))
-
-
-def find_spans(file: Path, sizes: Sequence[int]) -> list[tuple[int, int]]:
-    """Return where each record starts and stops, in a file that was written with `group_size:1,uncompressed`."""
-
-    def in_file(offset: int) -> int:
-        return offset + _BLOCK_HEADER * (offset // (_BLOCK - _BLOCK_HEADER) + 1)
-
-    spans, offset = [], _CHUNK_HEADER  # Offsets leave out the block headers. The first chunk is an empty signature.
-    with file.open("rb") as stream:
-        for size in sizes:
-            stream.seek(start := in_file(offset))
-            header = _without_block_headers(stream.read(_BLOCK_HEADER + _CHUNK_HEADER), start)
-            offset += _CHUNK_HEADER + int.from_bytes(header[8:16], "little")
-            spans.append((in_file(offset - size), in_file(offset - 1) + 1))  # The record is the end of its chunk.
-    return spans
 
 
 def parse_example(record: bytes) -> Features:
@@ -119,12 +79,6 @@ def parse_example(record: bytes) -> Features:
         raise ValueError(error) from None
     values = {entry.key: entry.value.bytes_list.value or entry.value.int64_list.value for entry in entries}
     return {name: value[0] for name, value in values.items() if len(value) == 1}
-
-
-def _without_block_headers(content: bytes, start: int) -> bytes:
-    first = -start % _BLOCK
-    rest = (content[block + _BLOCK_HEADER : block + _BLOCK] for block in range(first, len(content), _BLOCK))
-    return b"".join([content[:first], *rest])
 
 
 def _read(shard: Shard, positions: Sequence[int]) -> list[bytes]:
@@ -146,8 +100,8 @@ def _reader(shard: Shard) -> Any:
         if shard in _readers:
             _readers.move_to_end(shard)
             return _readers[shard]
-    # These are ArrayRecord's own settings for random access.
-    reader = ArrayRecordReader(shard.file, "readahead_buffer_size:0", file_reader_buffer_size=32768)
+    # These are ArrayRecord's own settings for random access. Its `ArrayRecordDataSource` would keep every shard open.
+    reader = ArrayRecordReader(os.fsencode(shard.file), "readahead_buffer_size:0", file_reader_buffer_size=32768)
     if not reader.ok():
         reader.close()  # Opening reports no error, and closing raises it.
     if reader.num_records() != shard.length:
