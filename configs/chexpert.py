@@ -31,7 +31,7 @@ def get_config() -> ConfigDict:
     config.data.size = 320
     config.metrics.tasks = COMPETITION
     config.model.backbone = "densenet121"
-    config.model.pretrained = "timm/densenet121.tv_in1k"
+    config.model.pretrained = "timm/densenet121.tv_in1k@f0d0f2698a02cb133b09d48396db6e1e46fe9f3b"
 
     config.optimizer.name = "adam"
     config.optimizer.learning_rate = 1e-4

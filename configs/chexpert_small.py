@@ -23,7 +23,7 @@ def get_config() -> ConfigDict:
     config.augment.brightness = 0.1
     config.augment.contrast = 0.1
     config.model.backbone = "resnet18"
-    config.model.pretrained = "timm/resnet18.a1_in1k"
+    config.model.pretrained = "timm/resnet18.a1_in1k@491b427b45c94c7fb0e78b5474cc919aff584bbf"
     config.model.fine_tune = "layer2,layer3,layer4,head"  # Freezing the first layers saves a quarter of the time.
 
     config.optimizer.name = "adamw"

@@ -16,7 +16,7 @@ def get_config() -> ConfigDict:
     config.eval_examples = 5000
 
     config.data.buckets = 4
-    config.model.bert = "google-bert/bert-base-uncased"
+    config.model.bert = "google-bert/bert-base-uncased@86b5e0934494bd15c9632b12f734a8a67f723594"
 
     config.optimizer.update(name="adam", learning_rate=5e-5, clip_norm=5.0, accumulate=4)
     config.optimizer.update(schedule="step", decay_factor=0.8, decay_every=10_500)

@@ -16,9 +16,8 @@ def get_config() -> ConfigDict:
     config.eval_every = 400
 
     config.data.update(max_tokens=18, buckets=2)
-    config.model.update(
-        bert="sentence-transformers/all-MiniLM-L6-v2", canvas=28, channels=[16, 32], decoder_hidden=64, grid=7
-    )
+    config.model.bert = "sentence-transformers/all-MiniLM-L6-v2@1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
+    config.model.update(canvas=28, channels=[16, 32], decoder_hidden=64, grid=7)
     config.model.additions = True
 
     config.optimizer.update(name="adam", learning_rate=2e-3, clip_norm=5.0)

@@ -16,6 +16,7 @@ def get_config() -> ConfigDict:
     config.eval_every = config.checkpoint.every = 300
     config.checkpoint.update(keep=10, metric="auprc_dense")
     config.data.update(votes="labels", mean=[0.0] * 3, deviation=[1.0] * 3)
-    config.model.update(backbone="densenet121", pretrained="timm/densenet121.tv_in1k")
+    config.model.backbone = "densenet121"
+    config.model.pretrained = "timm/densenet121.tv_in1k@f0d0f2698a02cb133b09d48396db6e1e46fe9f3b"
     config.optimizer.update(name="adam", learning_rate=1e-4)
     return config
