@@ -132,7 +132,7 @@ class LayoutRecipe(DatasetRecipe[LayoutConfig, SceneDataset, SceneSource]):
         return self.training_data().items[0][0].captions[0] if self.settings.data.train else demo.SAMPLE
 
     def pretrained(self) -> str | None:
-        return self.settings.model.bert and hub.model_file(self.settings.model.bert, "model.safetensors")
+        return self.settings.model.bert and hub.model_weights(self.settings.model.bert)
 
     def initial_weights(self) -> Weights:
         return {WORD_VECTORS: self._word_vectors} if self.settings.model.word_vectors else {}
