@@ -3,111 +3,37 @@
 Each client runs on a thread of its own, so that a server that is slow or down neither delays nor ends the training.
 """
 
-import abc
 import contextlib
 import importlib.util
 import json
 import logging
-import os
 import queue
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from jtrain.errors import InputError, name_extra
 from jtrain.reporting.logs import Row
+from jtrain.reporting.tracker_clients import CLIENTS, RefusedRowError, Status
+from jtrain.runtime import hosts
 from jtrain.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_FINISH = 60
-
-Status = Literal["FINISHED", "FAILED", "KILLED"]
-
-
-class _Client(abc.ABC):
-    """One run's entry in a tracker. `id` finds it again."""
-
-    id: str
-
-    @abc.abstractmethod
-    def __init__(self, entry: str | None, name: str, config: Mapping[str, Any]) -> None: ...
-
-    @abc.abstractmethod
-    def log(self, step: int, values: Mapping[str, float]) -> None: ...
-
-    @abc.abstractmethod
-    def finish(self, status: Status) -> None: ...
-
-
-class _Wandb(_Client):
-    def __init__(self, entry: str | None, name: str, config: Mapping[str, Any]) -> None:
-        import wandb
-
-        self._run = wandb.init(
-            id=entry,
-            resume="allow",
-            name=os.environ.get("WANDB_NAME", name),
-            project=os.environ.get("WANDB_PROJECT", "jtrain"),
-            reinit="create_new",  # The user's program may have a run of its own.
-            settings=wandb.Settings(console="off"),
-        )
-        self.id = self._run.id
-        self._run.config.update(dict(config), allow_val_change=True)
-        # Its own step may only rise, and a resumed run goes back to its last checkpoint.
-        self._run.define_metric("*", step_metric="step")
-
-    def log(self, step: int, values: Mapping[str, float]) -> None:
-        self._run.log({"step": step, **values})
-
-    def finish(self, status: Status) -> None:
-        self._run.finish(exit_code=int(status != "FINISHED"))
-
-
-class _Mlflow(_Client):
-    def __init__(self, entry: str | None, name: str, config: Mapping[str, Any]) -> None:
-        import mlflow.entities
-
-        self._client = client = mlflow.MlflowClient()
-        if entry is None:
-            title = os.environ.get("MLFLOW_EXPERIMENT_NAME", "jtrain")
-            found = client.get_experiment_by_name(title)
-            experiment = found.experiment_id if found else client.create_experiment(title)
-            entry = client.create_run(experiment, run_name=name).info.run_id
-        self.id = entry
-        client.update_run(entry, "RUNNING")
-        # A parameter cannot be changed, so a key that differs on resume becomes a tag.
-        logged, texts = client.get_run(entry).data.params, {_mlflow_name(key): str(x) for key, x in config.items()}
-        new = [mlflow.entities.Param(key, text) for key, text in texts.items() if key not in logged]
-        changed = [mlflow.entities.RunTag(key, text) for key, text in texts.items() if logged.get(key, text) != text]
-        client.log_batch(entry, params=new, tags=changed)
-
-    def log(self, step: int, values: Mapping[str, float]) -> None:
-        from mlflow.entities import Metric
-
-        now = int(time.time() * 1000)
-        self._client.log_batch(self.id, [Metric(_mlflow_name(name), x, now, step) for name, x in values.items()])
-
-    def finish(self, status: Status) -> None:
-        self._client.set_terminated(self.id, status)
-
-
-def _mlflow_name(name: str) -> str:
-    """A metric may be named after a user's class, and MLflow allows few characters."""
-    return re.sub(r"[^\w ./-]", "_", name)
-
-
-_CLIENTS: dict[str, type[_Client]] = {"wandb": _Wandb, "mlflow": _Mlflow}
+_SECONDS_TO_RETRY = 60
 
 
 def installed_trackers(log_to: str | Sequence[str] | None) -> list[str]:
-    """Return the trackers that the key `log_to` names, or raise `InputError` if one's client is missing."""
+    """Return the trackers that the key `log_to` names, or raise `InputError` if one's client or login is missing."""
     names = [log_to] if isinstance(log_to, str) else [*dict.fromkeys(log_to or ())]
     for name in names:
         if not importlib.util.find_spec(name):
             raise InputError(f"log_to={name} needs {name_extra(name)}")
+        # A login may prompt, which the tracker's thread would do under the progress bar.
+        if hosts.is_first():
+            CLIENTS[name].log_in()
     return names
 
 
@@ -115,40 +41,12 @@ def installed_trackers(log_to: str | Sequence[str] | None) -> list[str]:
 def open_tracker(
     name: str, folder: RunFolder, config: Mapping[str, Any], earlier_rows: Sequence[Row], is_resumed: bool
 ) -> Iterator[Callable[[Row], None]]:
-    """Provide a function that sends a row. A resumed run continues its entry, and a new entry gets the earlier rows."""
+    """Provide a function that sends a row. A resumed run continues its entry, and sends the rows that it lacks."""
     # The queue holds rows, and last of all how the run has ended.
-    waiting, file, earlier_rows = queue.SimpleQueue[Row | Status](), f"{name}-run.json", [*earlier_rows]
-    faults: list[Exception] = []
-
-    @contextlib.contextmanager
-    def warning_once() -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not faults:
-                logger.warning("Logging to %s has failed: %s. Training goes on, with metrics.jsonl.", name, error)
-            faults.append(error)
-
-    def send(client: _Client, row: Row) -> None:
-        values = {
-            f"{row['split']}/{key}": x for key, x in row.items() if key not in ("step", "split") and x is not None
-        }
-        with warning_once():
-            client.log(row["step"], values)
-
-    @warning_once()
-    def work() -> None:
-        is_known = is_resumed and (folder.path / file).exists()
-        entry = json.loads((folder.path / file).read_bytes())["id"] if is_known else None
-        client = _CLIENTS[name](entry, folder.path.name, config)
-        folder.write(file, json.dumps({"id": client.id}).encode())
-        for row in () if is_known else earlier_rows:
-            send(client, row)
-        while isinstance(item := waiting.get(), dict):
-            send(client, item)
-        client.finish(item)
-
-    (thread := threading.Thread(target=work, name=name, daemon=True)).start()
+    waiting = queue.SimpleQueue[Row | Status]()
+    sender = _Sender(name, folder, config, earlier_rows, is_resumed)
+    thread = threading.Thread(target=sender.run, args=(waiting,), name=name, daemon=True)
+    thread.start()
     status: Status = "KILLED"
     try:
         yield waiting.put
@@ -161,3 +59,94 @@ def open_tracker(
         thread.join(_SECONDS_TO_FINISH)
         if thread.is_alive():
             logger.warning("%s has not answered in %d seconds, and may lack some rows.", name, _SECONDS_TO_FINISH)
+
+
+class _Sender:
+    """Keeps a tracker's entry up to date with a run's rows, through outages, restarts and the entry's deletion.
+
+    The run folder stores the entry's id, and how many rows it has got.
+    """
+
+    def __init__(
+        self, name: str, folder: RunFolder, config: Mapping[str, Any], earlier_rows: Sequence[Row], is_resumed: bool
+    ) -> None:
+        self._name, self._folder, self._file = name, folder, f"{name}-run.json"
+        self._rows = list(earlier_rows)
+        metrics = (metric for row in self._rows for metric in _metrics(row))
+        self._client = CLIENTS[name](folder.path.name, config, metrics)
+        self._entry: str | None = None
+        self._sent = 0
+        self._is_open = self._has_warned = False
+        self._next_try = 0.0
+        if is_resumed:
+            self._read_progress()
+        else:
+            self._write_progress()  # The file may be that of an earlier start, which saved no checkpoint.
+
+    def run(self, waiting: queue.SimpleQueue[Row | Status]) -> None:
+        with self._surviving_failure():
+            self._catch_up()
+        while isinstance(item := waiting.get(), dict):
+            self._rows.append(item)
+            if waiting.empty() and time.monotonic() >= self._next_try:
+                with self._surviving_failure():
+                    self._catch_up()
+        # If the first attempt finds the entry deleted, the second makes a new one.
+        for _ in range(2):
+            with self._surviving_failure():
+                self._catch_up()
+                self._client.finish(item)
+                return
+
+    def _catch_up(self) -> None:
+        try:
+            if not self._is_open:
+                self._open()
+            while self._sent < len(self._rows):
+                self._send_next()
+        finally:
+            self._write_progress()
+
+    def _open(self) -> None:
+        entry = self._client.open(self._entry)
+        if entry != self._entry:
+            self._entry, self._sent = entry, 0
+            self._write_progress()
+        self._client.describe()
+        self._is_open = True
+
+    def _send_next(self) -> None:
+        row = self._rows[self._sent]
+        try:
+            self._client.log(row["step"], _metrics(row))
+        except RefusedRowError as error:
+            self._warn(f"it refuses the row of step {row['step']} ({error})")
+        self._sent += 1
+
+    @contextlib.contextmanager
+    def _surviving_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # The clients pass on the errors of their HTTP and database libraries.
+            self._is_open, self._next_try = False, time.monotonic() + _SECONDS_TO_RETRY
+            self._warn(f"{str(error).rstrip('.')}. It is tried again at later rows")
+
+    def _warn(self, cause: str) -> None:
+        if not self._has_warned:
+            logger.warning("Logging to %s has failed: %s. Training goes on, with metrics.jsonl.", self._name, cause)
+        self._has_warned = True
+
+    def _read_progress(self) -> None:
+        # Without a sound file, the run gets a new entry.
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+            stored = json.loads((self._folder.path / self._file).read_bytes())
+            # A resumed run has dropped the rows after its checkpoint. Earlier releases stored no count.
+            self._sent = min(stored.get("rows", len(self._rows)), len(self._rows))
+            self._entry = stored["id"]
+
+    def _write_progress(self) -> None:
+        self._folder.write(self._file, json.dumps({"id": self._entry, "rows": self._sent}).encode())
+
+
+def _metrics(row: Row) -> dict[str, float | None]:
+    return {f"{row['split']}/{key}": x for key, x in row.items() if key not in ("step", "split")}
