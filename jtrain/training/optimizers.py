@@ -16,6 +16,7 @@ from jaxtyping import Float
 
 from jtrain.errors import InputError, nearest
 from jtrain.schema.core import OptimizerConfig
+from jtrain.training import imported_rules
 from jtrain.training.schedules import STRETCHED_TO_RUN, Scalar, build_schedule
 from jtrain.training.update_rules import build_update_rule, with_savable_state
 
@@ -72,10 +73,12 @@ def build_optimizer(
     steps: int,
     frozen: Collection[str] = (),
     own_rule: Callable[[optax.Schedule], optax.GradientTransformation | None] = lambda _: None,
+    began_earlier: bool = False,
 ) -> Optimizer:
     """Build the optimiser for parameters shaped like `params`, with schedules that last `steps` updates.
 
     The parameters at the paths `frozen` are not trained, whatever their group. `own_rule` is the recipe's hook.
+    A run that `began_earlier`, in format 1 or 2, goes on with the optimiser that it had, even one that is now refused.
     """
     declared = {f"group_{index}": group for index, group in enumerate(config.groups)}
     settings = {_REST: config} | {name: config.for_group(group) for name, group in declared.items()}
@@ -96,7 +99,10 @@ def build_optimizer(
     def rule(given: Hyperparameters, group: str) -> optax.GradientTransformation:
         if (own := own_rule(schedule(given, group))) is not None:
             return with_savable_state(own)
-        return build_update_rule(used[group], schedule(given, group), given.weight_decays[group], given.steps)
+        weight_decay = given.weight_decays[group]
+        return build_update_rule(
+            used[group], schedule(given, group), weight_decay, given.steps, decays_all=not began_earlier
+        )
 
     def transformation(given: Hyperparameters) -> optax.GradientTransformation:
         rules = {group: rule(given, group) for group in used}
@@ -122,8 +128,18 @@ def build_optimizer(
         accumulate=config.accumulate,
         ema_decay=config.ema_decay,
     )
-    if foreign:
-        _try_an_update(optimizer.tx, optimizer.trainable(params), " or ".join(dict.fromkeys(foreign)))
+    if not foreign:
+        return optimizer
+    trainable, title = optimizer.trainable(params), " or ".join(dict.fromkeys(foreign))
+    _try_an_update(optimizer.tx, trainable, title)
+    if began_earlier:
+        return optimizer
+    imported_rules.check_weights_can_be_scored(optimizer.tx, trainable, title)
+    if not has_own_rule:
+        imported_rules.check_keys_are_used(config, [declared.get(name, {}) for name in used])
+        for name, keys in used.items():
+            if keys.is_imported:
+                imported_rules.check_schedule_is_followed(keys, _part_of(name, groups, trainable))
     return optimizer
 
 
@@ -145,6 +161,12 @@ def _try_an_update(tx: optax.GradientTransformation, params: Params, name: str) 
         raise InputError(
             f"{name} cannot make an update from the gradients and the parameters: {type(error).__name__}: {error}"
         ) from error
+
+
+def _part_of(group: str, groups: Mapping[str, str], params: Params) -> Params:
+    """Return the parameters as `optax.partition` gives them to one group's rule."""
+    labels = traverse_util.unflatten_dict(groups, sep="/")
+    return jax.tree.map(lambda label, x: x if label == group else optax.MaskedNode(), labels, params)
 
 
 def _assign(paths: Iterable[str], groups: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,11 +20,14 @@ _ADAM_RMS = 0.2
 
 
 def build_update_rule(
-    settings: OptimizerConfig, schedule: optax.Schedule, weight_decay: Scalar, steps: Scalar
+    settings: OptimizerConfig, schedule: optax.Schedule, weight_decay: Scalar, steps: Scalar, decays_all: bool = True
 ) -> optax.GradientTransformation:
-    """Return the transformation from one group's clipped gradients to its updates."""
+    """Return the transformation from one group's clipped gradients to its updates.
+
+    Without `decays_all`, Optax's Muon decays only matrices, as it did in runs of formats 1 and 2.
+    """
     if settings.is_imported:
-        return with_savable_state(_imported_rule(settings, schedule))
+        return with_savable_state(_imported_rule(settings, schedule, decays_all))
     if settings.arguments:
         raise InputError(f"optimizer.arguments is for an import path such as optax.lion, and not for {settings.name}.")
     return _built_in_rule(settings, schedule, weight_decay, steps)
@@ -50,8 +54,11 @@ def with_savable_state(rule: optax.GradientTransformation) -> optax.GradientTran
     return optax.GradientTransformation(lambda params: to_bits(rule.init(params)), update)
 
 
-def _imported_rule(settings: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
-    name, arguments, weight_decay = settings.name, dict(settings.arguments or {}), settings.weight_decay
+def imported_rule_at(
+    settings: OptimizerConfig, decays_all: bool = True
+) -> Callable[[Array], optax.GradientTransformation]:
+    """Return the function from a learning rate to the imported rule, with its arguments."""
+    name, arguments = settings.name, dict(settings.arguments or {})
     make = import_named("optimiser", name)
     accepted = inspect.signature(make).parameters if callable(make) else {}
     is_open = any(x.kind is x.VAR_KEYWORD for x in accepted.values())
@@ -59,17 +66,30 @@ def _imported_rule(settings: OptimizerConfig, schedule: optax.Schedule) -> optax
         raise InputError(f"optimizer.name is {name}, but must name a function that takes a learning_rate.")
     if "learning_rate" in arguments:
         raise InputError("optimizer.arguments has a learning_rate. Set optimizer.learning_rate instead.")
-    for unknown in () if is_open else arguments.keys() - accepted.keys():
-        raise InputError(f"{name} has no argument {unknown}. The nearest is {nearest(unknown, accepted)}.")
+    unknown = sorted(arguments.keys() - accepted.keys())
+    if unknown and not is_open:
+        raise InputError(f"{name} has no argument {unknown[0]}. The nearest is {nearest(unknown[0], accepted)}.")
     if settings.peak_beta1 is not None:
         raise InputError(f"optimizer.peak_beta1 does not apply to {name}. Set it to None.")
     if "weight_decay" in accepted:
-        arguments, weight_decay = {"weight_decay": weight_decay} | arguments, 0.0
+        arguments.setdefault("weight_decay", settings.weight_decay)
+    # Optax's Muon leaves all but matrices to an Adam, which has a decay of its own.
+    if "adam_weight_decay" in accepted and decays_all:
+        arguments.setdefault("adam_weight_decay", settings.weight_decay)
+    return lambda learning_rate: make(learning_rate=learning_rate, **arguments)
+
+
+def _imported_rule(
+    settings: OptimizerConfig, schedule: optax.Schedule, decays_all: bool
+) -> optax.GradientTransformation:
+    make = imported_rule_at(settings, decays_all)
+    decays_itself = "weight_decay" in inspect.signature(import_named("optimiser", settings.name)).parameters
+    weight_decay = 0.0 if decays_itself else settings.weight_decay
 
     # Not every optimiser takes a schedule, so each is given the step's rate as a number.
     def at_rate(learning_rate: Array) -> optax.GradientTransformation:
         decay = optax.add_decayed_weights(-learning_rate * weight_decay)
-        return optax.named_chain(("rule", make(learning_rate=learning_rate, **arguments)), ("decay", decay))
+        return optax.named_chain(("rule", make(learning_rate)), ("decay", decay))
 
     return optax.inject_hyperparams(at_rate)(learning_rate=schedule)
 

@@ -8,11 +8,17 @@ import optax
 import pytest
 
 import jtrain
+from jtrain.config.loading import resolve_config
+from jtrain.training.optimizers import build_optimizer
 from tests.support import assert_same_bits, latest_weights, toy
 from tests.toy import Toy
 from tests.training.test_optimizers import GRADIENTS, START, STEPS, assert_equal, build, ours
 
 COSINE = optax.cosine_decay_schedule(0.1, STEPS)
+
+
+def injected_adam(learning_rate):
+    return optax.inject_hyperparams(optax.adam)(learning_rate)
 
 
 def by_hand(tx):
@@ -46,6 +52,30 @@ def test_a_group_with_another_rule_does_not_inherit_the_arguments():
     assert_equal(actual, {"body": lion["body"], "head": sgd["head"]})
 
 
+def test_a_key_that_a_built_in_rule_uses_is_not_refused_for_another_group():
+    actual = ours(name="sgd", momentum=0.9, groups=[{"match": "head", "name": "optax.rprop"}])
+    assert_equal(actual, {"body": by_hand(optax.sgd(0.1, 0.9))["body"], "head": by_hand(optax.rprop(0.1))["head"]})
+
+
+def test_optaxs_muon_decays_what_is_not_a_matrix_too():
+    actual = ours(name="optax.contrib.muon", weight_decay=0.3)
+    assert_equal(actual, by_hand(optax.adamw(0.1, weight_decay=0.3, nesterov=True)))
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({"name": "optax.contrib.muon", "weight_decay": 0.3}, optax.contrib.muon(0.1, weight_decay=0.3)),
+        ({"name": "optax.sgd", "momentum": 0.9}, optax.sgd(0.1)),
+        ({"name": "optax.rprop", "schedule": "cosine"}, optax.rprop(0.1)),
+    ],
+)
+def test_a_run_of_an_earlier_release_keeps_its_optimiser(keys, expected):
+    config = toy(**{f"optimizer__{key}": value for key, value in keys.items()}, optimizer__learning_rate=0.1)
+    optimizer = build_optimizer(resolve_config(config).settings.optimizer, START, STEPS, began_earlier=True)
+    assert_equal(by_hand(optimizer.tx), by_hand(expected))
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
@@ -58,6 +88,15 @@ def test_a_group_with_another_rule_does_not_inherit_the_arguments():
         ({"name": "optax.lion", "arguments": {"mask": print}}, "must be a dict of"),
         ({"name": "optax.lbfgs"}, "optax.lbfgs cannot make an update"),
         ({"arguments__b1": 0.9}, "not for adamw"),
+        ({"name": "optax.lion", "beta1": 0.95}, "optimizer.beta1 is 0.95, but optax.lion would ignore it"),
+        ({"name": "optax.sgd", "momentum": 0.9}, "optimizer.momentum is 0.9, but optax.sgd would ignore it"),
+        ({"groups": [{"match": "head", "name": "optax.adam", "epsilon": 0.1}]}, "group 'head' sets epsilon"),
+        ({"beta2": 0.9, "groups": [{"match": ".", "name": "optax.adam"}]}, "optimizer.beta2 is 0.9"),
+        ({"name": "optax.contrib.schedule_free_adamw"}, "is schedule-free"),
+        ({"groups": [{"match": "head", "name": "optax.contrib.schedule_free_sgd"}]}, "is schedule-free"),
+        ({"name": "optax.rprop", "schedule": "cosine"}, "would ignore the schedule"),
+        ({"name": "optax.rprop", "warmup_steps": 3}, "would ignore the schedule"),
+        ({"name": f"{__name__}:injected_adam", "schedule": "cosine"}, "would ignore the schedule"),
     ],
 )
 def test_a_mistake_is_refused_before_training(keys, message):
