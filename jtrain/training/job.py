@@ -60,6 +60,7 @@ class Job:
         else:
             self.recipe = warm_start.create_recipe(config)
         self._built_in = self.recipe if isinstance(self.recipe, DatasetRecipe) else None
+        self._versions = saved.versions if saved else DataVersions()
         if self._built_in and check_start and not saved:
             self._built_in.check_start()
         self.criteria = {section: config.criterion(section, self.recipe) for section in settings.watched_metrics}
@@ -77,7 +78,8 @@ class Job:
         schedule_steps = self.rounds.steps if self.rounds and self.rounds.reset_optimizer else self.steps
         params = self._shapes["params"]
         frozen, own_rule = self.recipe.frozen(by_path(params)), functools.partial(checks.checked_optimizer, self.recipe)
-        self.optimizer = build_optimizer(settings.optimizer, params, schedule_steps, frozen, own_rule)
+        began_earlier = self._versions.reading < 3
+        self.optimizer = build_optimizer(settings.optimizer, params, schedule_steps, frozen, own_rule, began_earlier)
         self.evaluator = Evaluator(self.recipe, self.devices, settings.batch_size)
         self._create_state = functools.partial(create_state, recipe=self.recipe, optimizer=self.optimizer)
         state_shapes = jax.eval_shape(self._create_state, self._shapes, np.uint32(0), self.optimizer.hyperparameters)
@@ -114,7 +116,7 @@ class Job:
 
     def record(self) -> RunRecord:
         """Return what the run folder stores about this job."""
-        versions = self._built_in.versions if self._built_in else DataVersions()
+        versions = self._built_in.versions if self._built_in else self._versions
         return RunRecord(self.config.for_saving(), self.recipe.assets, self._fingerprints, versions)
 
     def summary(self) -> dict[str, str]:
