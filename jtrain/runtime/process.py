@@ -79,6 +79,9 @@ def _cache_in_own_folder(stack: contextlib.ExitStack) -> None:
     stack.enter_context(compiled_cache.replacing_damaged(folder))
     _set_cache_folder(stack, os.fspath(folder))
     _set_option(stack, "jax_persistent_cache_min_compile_time_secs", 0.2)
+    # XLA takes the path of its tuned kernels as text, and writes that in UTF-8. The locale may spell it otherwise.
+    if os.fsencode(folder) != os.fspath(folder).encode(errors="replace"):
+        _set_option(stack, "jax_persistent_cache_enable_xla_caches", "none")
 
 
 def _set_cache_folder(stack: contextlib.ExitStack, folder: str | None) -> None:

@@ -43,6 +43,16 @@ def folder_in_use():
         return jax.config.jax_compilation_cache_dir
 
 
+def test_programs_are_cached_in_a_folder_whose_name_is_not_text(tmp_path, monkeypatch, set_jax_folder):
+    """Under LC_ALL=C, that is every name that is not ASCII."""
+    set_jax_folder(None)
+    monkeypatch.setenv("JTRAIN_CACHE", str(folder := tmp_path / "caf\udce9"))
+    with process.tuned():
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        assert jax.jit(lambda x: x + 1)(1) == 2
+    assert list(folder.glob("compiled/*-cache"))
+
+
 def test_programs_that_others_could_have_written_are_dropped(empty_cache, set_jax_folder):
     set_jax_folder(None)
     program = empty_cache / "compiled/step-cache"
