@@ -16,6 +16,7 @@ import torch
 from PIL import Image, ImageOps
 
 from jtrain.data.formats import images
+from jtrain.data.versions import DataVersions
 from jtrain.errors import InputError
 from jtrain.main import main
 from jtrain.recipes.clevr.data import features as extraction
@@ -301,6 +302,22 @@ def test_features_or_a_vocabulary_of_other_questions_are_refused(release, tmp_pa
     (tmp_path / "vocab.json").write_text(json.dumps(vocabulary))
     with pytest.raises(InputError, match=r"programs has ids from 0 to \d+, but the vocabulary has only"):
         recipe_for("generator", file).training_data()
+
+
+def test_the_features_of_a_larger_split_are_refused_unless_allowed_or_the_run_is_older(release, tmp_path):
+    file = write_hdf5(tmp_path, recipe_for("engine", release[0]))
+    # Using only some of a file's questions is no sign of another split.
+    assert len(recipe_for("engine", file, data__first=4).training_data()) == 4
+    assert len(recipe_for("engine", file, data__valid_share=0.5).training_data()) == 4
+    gc.collect()
+    write_hdf5(tmp_path, recipe_for("engine", release[0]), images=9)
+    with pytest.raises(InputError, match=r"only the first 4 of the 9 images.*allow_extra_features=True"):
+        recipe_for("engine", file).training_data()
+    older = recipe_for("engine", file)
+    older.versions = DataVersions(holdout=2, reading=2)
+    assert len(older.training_data()) == len(
+        recipe_for("engine", file, data__allow_extra_features=True).training_data()
+    )
 
 
 def test_real_questions_have_the_released_vocabularys_tokens(real_data, tmp_path):

@@ -51,6 +51,8 @@ class QuestionDataset(Dataset):
     """The digest of each image that has been checked."""
     known_functions: Sequence[str] = ()
     """Those of the run that is resumed or started from."""
+    began_unchecked: bool = False
+    """Whether these are a stored run's own questions, from before they were checked to be of their features' split."""
 
     def __len__(self) -> int:
         return len(self.images)

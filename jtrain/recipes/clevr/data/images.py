@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from jaxtyping import Float, UInt8
+from jaxtyping import Float, Int, UInt8
 from PIL import Image
 
 from jtrain.data import cache
@@ -193,18 +193,12 @@ class FeatureFile(Hdf5Array):
         return self._photos.photo(image) if self._photos else None
 
     def check(self, used: list[int], names: Mapping[int, str], origin: str) -> dict[int, str]:
-        """Refuse questions that are evidently about other images, and return the errors of images without features.
-
-        The original's files hold no names to compare, so they can only get a warning.
-        """
+        """Refuse questions that are evidently about other images, and return the errors of images without features."""
         opened = self.array.file
         stored_names = opened[NAMES].asstr()[()].tolist() if NAMES in opened else []
         mismatch, count = f"{origin} and {self._file} do not belong together", len(self.array)
         if used[-1] >= count:
             raise InputError(f"{mismatch}: the first asks about image {used[-1]:,}, and the second has {count:,}.")
-        if not stored_names and used[-1] + 1 == len(used) < count:
-            message = "%s asks about the first %d of the %d images in %s. Are they of the same split?"
-            logger.warning(message, origin, len(used), count, self._file)
         errors = {}
         for image in used if stored_names else ():
             stored, asked = stored_names[image], os.path.basename(names.get(image, ""))
@@ -213,6 +207,19 @@ class FeatureFile(Hdf5Array):
             elif asked and text.normalise(asked) != text.normalise(stored):
                 raise InputError(f"{mismatch}: image {image} is {asked} there, but {stored} here.")
         return errors
+
+    def check_split(self, asked: Int[np.ndarray, " n"], origin: str) -> None:
+        """Refuse a file of questions that seems to be about a smaller split. `asked` has the images of all of them.
+
+        The original's files hold no names to compare, and every split numbers its images from 0.
+        """
+        used, count = np.unique(asked[asked >= 0]), len(self.array)
+        if NAMES not in self.array.file and used[-1] + 1 == len(used) < count:
+            raise InputError(
+                f"{origin} asks about only the first {len(used):,} of the {count:,} images in {self._file}, so these "
+                "may be the features of another split. Name its own. If the two do belong together, pass "
+                "--config.data.allow_extra_features=True."
+            )
 
 
 ImageStore = ImageArray | FeatureArray | ImageFiles | FeatureFile

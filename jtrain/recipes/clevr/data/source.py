@@ -178,6 +178,8 @@ def open_images(
     elif paths.is_hdf5(path):
         if preprocessor.from_pixels:
             raise InputError(f"{path} holds features, but this model reads pixels. Name a folder of images.")
+        if not (data.allow_extra_features or dataset.began_unchecked):
+            images.FeatureFile(path).check_split(dataset.images, dataset.origin)
         store = images.FeatureFile(images.local_copy(path, data.local_copy) if data.local_copy else path)
     else:
         store = images.ImageFiles(files, preprocessor.loader, dataset.image_digests)
