@@ -81,7 +81,7 @@ class ImageSplitConfig(SplitConfig):
     """The `data` keys of the recipes that read image files."""
 
     cache_gb: Annotated[NonNegative, ON_RESUME] = 32.0
-    """The most disk space, in GB, for the cache of decoded and resized images. 0 turns it off."""
+    """The most disk space, in GB, for the cache of images, scans, labels and features. 0 turns it off."""
 
 
 def _is_group(group: Mapping[str, Any]) -> bool:

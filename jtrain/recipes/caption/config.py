@@ -54,7 +54,7 @@ class CaptionDataConfig(SplitConfig):
     buckets: Count = 3
     """How many padded lengths are compiled for training. Evaluation uses at most two."""
     cache_gb: Annotated[NonNegative, ON_RESUME] = 32.0
-    """The most disk space, in GB, for the cache of log-mel features, which images share. 0 turns it off."""
+    """The most disk space, in GB, for the cache of log-mel features and scans, which all runs share. 0 turns it off."""
     demo_examples: Count = 3000
     """The number of training clips in the demo data."""
 
