@@ -49,7 +49,7 @@ class StoredMasks(images.Hdf5Array):
             raise InputError(f"{self._file} needs a mask in `answers` for each expression.")
         self._size, self.digest = (
             size,
-            cache.digest(self.digests(split.rows.tolist(), split.dataset.workers, dataset.cache_gb)),
+            cache.digest(self.digests(split.rows.tolist(), split.dataset.workers, split.dataset.cache_gb)),
         )
 
     def read(self, row: int) -> Mask:
