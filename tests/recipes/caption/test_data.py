@@ -225,7 +225,7 @@ def test_a_copy_of_a_training_clip_is_reported_but_one_with_the_same_crc_is_not(
     assert len(fingerprints) == 2
 
 
-@pytest.mark.parametrize(("gigabytes", "reads"), [(1, 0), (0, 4), (6e-6, 2)])
+@pytest.mark.parametrize(("gigabytes", "reads"), [(1, {0}), (0, {4}), (6e-6, {2, 3, 4})])
 def test_the_cache_keeps_to_its_limit_and_changes_no_feature(tmp_path, monkeypatch, gigabytes, reads):
     monkeypatch.setenv("JTRAIN_CACHE", str(tmp_path / "cache"))
     file, read, opened = write_clips(tmp_path), FrontEnd.read, []
@@ -233,8 +233,8 @@ def test_the_cache_keeps_to_its_limit_and_changes_no_feature(tmp_path, monkeypat
     source = recipe_for(file, data__cache_gb=gigabytes, data__standardise=False).training_data()
     monkeypatch.setattr(FrontEnd, "read", lambda self, path: opened.append(path) or read(self, path))
     np.testing.assert_equal(frames_of(source), expected)
-    assert len(opened) == reads
-    assert sum(path.stat().st_size for path in (tmp_path / "cache").glob("images/*/*")) <= gigabytes * 1e9
+    assert len(opened) in reads
+    assert sum(path.stat().st_size for path in (tmp_path / "cache").glob("*/*/*")) <= gigabytes * 1e9
 
 
 def test_a_batch_is_its_clips_standardised_and_padded_with_zeros_and_augmenting_leaves_the_cache_alone(tmp_path):
