@@ -153,7 +153,7 @@ class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource])
         data = self.settings.data
         assets: Assets = {"tasks": self.tasks._asdict()}
         if data.bit_depth is None:
-            measured = fit_bit_depth(self.splits.usable("train")) if data.train else None
+            measured = fit_bit_depth(self.splits.usable("train"), data.cache_gb) if data.train else None
             bits = measured or inherited.get("bit_depth")
             if bits:
                 assets["bit_depth"] = bits

@@ -18,13 +18,13 @@ _SUSPECT_BITS = 4
 """An image that uses so many bits fewer than the others has 16 shades left, or fewer."""
 
 
-def fit_bit_depth(split: Split[LabelledImages]) -> int | None:
+def fit_bit_depth(split: Split[LabelledImages], cache_gb: float) -> int | None:
     """Return the depth that holds nearly all of a sample of the images, or None if none of them has one to measure."""
     dataset = split.dataset
     # Choosing by content makes the sample the same for the files, in any order, and for their pack.
     rows = split.rows[dataset.input_digests(split.rows).argsort()[:_SAMPLE]]
     name = f"bit depths {cache.digest(dataset.input_digests(rows))}"
-    depths = cache.cached(name, lambda: {"depths": _measure(dataset, rows)})["depths"]
+    depths = cache.cached(name, lambda: {"depths": _measure(dataset, rows)}, limit_gb=cache_gb)["depths"]
     measured = np.sort(depths[depths > 0])
     if not len(measured):
         return None
