@@ -41,6 +41,8 @@ class RunRecord:
     versions: DataVersions = dataclasses.field(default_factory=DataVersions)
     format_version: int = FORMAT_VERSION
     """The version that the record was read in, which says how to interpret `data`."""
+    left_out: tuple[str, ...] = ()
+    """The keys whose paths an export has left out of its config."""
 
 
 class RunFolder:
@@ -92,7 +94,7 @@ class RunFolder:
             )
         assets = {name: _read_json(self.path / f"{name}.json") for name in header["assets"]}
         versions = DataVersions(header.get("holdout_version", 1), header.get("reading_version", version))
-        return RunRecord(header["config"], assets, header["data"], versions, version)
+        return RunRecord(header["config"], assets, header["data"], versions, version, tuple(header.get("left_out", ())))
 
     def check_ownership(self, record: RunRecord, others: Iterable[str] = ()) -> None:
         """Raise `InputError` if writing the record, or the `others`, would replace a file that jtrain did not write."""
@@ -117,6 +119,7 @@ class RunFolder:
             "data": record.data,
             "holdout_version": record.versions.holdout,
             "reading_version": record.versions.reading,
+            "left_out": record.left_out,
         }
         # config.json is written last, so a folder that has it has the assets too.
         for name, content in _as_files(record.assets | {"config": header}).items():
