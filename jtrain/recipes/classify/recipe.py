@@ -54,6 +54,7 @@ class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource])
     schema = ClassifyConfig
     metrics: ClassVar[Directions] = {**dict.fromkeys(_HIGHER_IS_BETTER, "max"), "log_loss": "min"}
     starts_from_backbones = True
+    new_modules = ("head",)
 
     @functools.cached_property
     def tasks(self) -> Tasks:

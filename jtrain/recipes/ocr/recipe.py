@@ -50,6 +50,7 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
 
     schema = OcrConfig
     model: Recogniser
+    host_keys = ("predict.",)
     metrics: ClassVar[Directions] = {"cer": "min", "wer": "min", "exact": "max", "per_char": "max"}
 
     def read_dataset(self, name: str, path: str) -> LineDataset:
@@ -68,6 +69,10 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
     @property
     def has_demo_test(self) -> bool:
         return not self._line_settings.data.renders
+
+    @property
+    def generates_data(self) -> bool:
+        return self.settings.data.renders
 
     def make_source(self, split: Split[LineDataset]) -> LineSource:
         loading.warn_of_problems(split, self.preprocessor, self.vocabulary)
