@@ -7,8 +7,6 @@ from jtrain.schema.core import Config, SplitConfig
 from jtrain.schema.keys import FIXED, IN_EVAL, Section
 from jtrain.schema.types import Count, Fraction, Probability, between
 
-_MAX_DEMO_SHAPES = 100_000
-
 MAX_TOKENS = 31
 """The most tokens in any program."""
 LENGTHS = (3, 5, 7)
@@ -102,13 +100,9 @@ class CsgConfig(Config):
         return self.self_training.round_steps is not None
 
     def check(self) -> None:
-        data, max_blocks = self.data, self.data.grid.bit_length() - 1
+        max_blocks = self.data.grid.bit_length() - 1
         if self.model.architecture == "csgnet" and not 1 <= len(self.model.channels) <= max_blocks:
             raise InputError(f"Each of model.channels halves data.grid, so there must be 1 to {max_blocks}.")
-        if not data.train and self.self_trains and data.demo_examples > _MAX_DEMO_SHAPES:
-            raise InputError(f"There are at most {_MAX_DEMO_SHAPES:,} built-in shapes. Lower data.demo_examples.")
-        if not data.train and not self.self_trains and data.max_tokens < LENGTHS[-1]:
-            raise InputError(f"The built-in programs have up to {LENGTHS[-1]} tokens. Raise data.max_tokens.")
 
 
 SCHEMA = CsgConfig

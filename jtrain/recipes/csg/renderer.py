@@ -104,9 +104,8 @@ def count_voxels(solids: Solids) -> Int[Array, "*n"]:
 
 
 def iou(first: Solids, second: Solids) -> Float[Array, "*n"]:
-    """Return the intersection over union. It is 1 for two empty solids."""
-    union = count_voxels(first | second)
-    return jnp.where(union > 0, count_voxels(first & second) / jnp.maximum(union, 1), 1)
+    """Return the intersection over union. It is 0 for two empty solids, since a shape may vanish on a coarse grid."""
+    return count_voxels(first & second) / jnp.maximum(count_voxels(first | second), 1)
 
 
 def program_iou(programs: Programs, solids: Solids) -> Float[Array, " b"]:

@@ -79,9 +79,7 @@ def test_deep_and_overhanging_programs_render_as_numpy_does(grid):
     blocks = expected.reshape(-1, *(8, grid // 8) * 3).mean((2, 4, 6))
     np.testing.assert_array_equal(renderer.occupancy(solids, 8), blocks)
     both, either = ((x(expected, expected[::-1])).sum((1, 2, 3)) for x in (np.logical_and, np.logical_or))
-    np.testing.assert_allclose(
-        renderer.iou(solids, solids[::-1]), np.where(either, both / np.maximum(either, 1), 1), 1e-6
-    )
+    np.testing.assert_allclose(renderer.iou(solids, solids[::-1]), both / np.maximum(either, 1), 1e-6)
 
 
 def test_every_sampled_operation_changes_the_shape_and_the_splits_share_nothing():
@@ -136,3 +134,9 @@ def test_openscad_keeps_the_order_of_operands():
         "  }",
         "}",
     ]
+
+
+def test_a_shape_that_vanishes_on_a_coarse_grid_scores_nothing():
+    program = language.parse("cu(32,32,32,16)cu(32,32,32,16)-")
+    vanished = renderer.render_one(program, 16)[None]
+    assert not vanished.any() and renderer.program_iou(program[None], vanished) == 0

@@ -4,7 +4,8 @@ import numpy as np
 from jaxtyping import Bool
 
 from jtrain.data.dataset import DEMO
-from jtrain.recipes.csg.config import CsgConfig
+from jtrain.errors import InputError
+from jtrain.recipes.csg.config import LENGTHS, CsgConfig
 from jtrain.recipes.csg.data.dataset import CsgDataset, ProgramDataset, collect_shapes
 from jtrain.recipes.csg.data.preprocess import read_shapes
 from jtrain.recipes.csg.data.sampler import SPLITS, sample_programs
@@ -13,11 +14,16 @@ from jtrain.recipes.csg.language import SIDE
 SAMPLE_PROGRAM = "cy(48,48,32,8,12)cu(24,24,40,28)+sp(32,32,48,16)-"
 VALIDATION_PROGRAMS = 999
 VALIDATION_SHAPES = 100
+_MAX_SHAPES = 100_000
 
 
 def demo_dataset(split: str, settings: CsgConfig) -> CsgDataset:
     """Return the demo data for one of `SPLITS`."""
     data, valid_count = settings.data, VALIDATION_SHAPES if settings.self_trains else VALIDATION_PROGRAMS
+    if settings.self_trains and data.demo_examples > _MAX_SHAPES:
+        raise InputError(f"There are at most {_MAX_SHAPES:,} built-in shapes. Lower data.demo_examples.")
+    if not settings.self_trains and data.max_tokens < LENGTHS[-1]:
+        raise InputError(f"The built-in programs have up to {LENGTHS[-1]} tokens. Raise data.max_tokens.")
     count = data.demo_examples if split == "train" else valid_count
     if not settings.self_trains:
         return ProgramDataset(DEMO, sample_programs(split, count))
