@@ -1,7 +1,6 @@
 """The `Source` behind `Source.of`, which reads another library's data set."""
 
 import sys
-import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,9 +9,8 @@ import numpy as np
 from jaxtyping import Int
 
 from jtrain.data.source import Example, Source
-from jtrain.errors import InputError, warn_once
+from jtrain.errors import InputError
 
-_FINGERPRINTED = 16
 _REMEDY = "Give Source.of a transform that returns a dict of numbers and arrays."
 
 
@@ -43,20 +41,6 @@ class DatasetAdapter(Source):
 
     def buckets(self) -> Int[np.ndarray, " n"]:
         return super().buckets() if self._buckets is None else np.asarray(self._buckets)
-
-    def fingerprint(self) -> str:
-        """Cover the length and a few evenly spaced examples, since reading them all could take hours."""
-        if (checksum := self._checksum()) != self._checksum():
-            warn_once("A data set draws random numbers of its own, so resuming is not exact. Use the transform's rng.")
-            return super().fingerprint()
-        return f"{super().fingerprint()}, {checksum:08x}"
-
-    def _checksum(self) -> int:
-        checksum = 0
-        for index in np.linspace(0, len(self) - 1, min(len(self), _FINGERPRINTED), dtype=int).tolist():
-            for _, array in sorted(self.example(index, None).items()):
-                checksum = zlib.crc32(array.tobytes(), checksum)
-        return checksum
 
 
 def _as_array(value: Any, place: str) -> np.ndarray:

@@ -1,11 +1,16 @@
 """What the training loop needs from a recipe's data."""
 
 import abc
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
+
+from jtrain.errors import warn_once
+
+_FINGERPRINTED = 16
 
 Example = dict[str, np.ndarray]
 """One example's arrays by name, without a batch axis."""
@@ -59,5 +64,29 @@ class Source(abc.ABC):
         return np.zeros(len(self), int)
 
     def fingerprint(self) -> str:
-        """Return a short text that changes when the data does. A run refuses to resume if it has changed."""
-        return f"{len(self)} examples"
+        """Return a short text that changes when the data does. A run refuses to resume if it has changed.
+
+        By default it covers the length and 16 evenly spaced examples, since reading them all could take hours. An
+        override gets only the length from `super()`, and adds a checksum of its own.
+        """
+        length = f"{len(self)} examples"
+        # Runs have stored what overrides made of this text, so for those it cannot change.
+        if type(self).fingerprint is not Source.fingerprint:
+            return length
+        checksum = _checksum(self)
+        if checksum != _checksum(self):
+            warn_once("A data set draws random numbers of its own, so resuming is not exact. Use the rng it is given.")
+            return length
+        return f"{length}, {checksum:08x}"
+
+
+def _checksum(source: Source) -> int:
+    checksum = 0
+    for index in np.linspace(0, len(source) - 1, min(len(source), _FINGERPRINTED), dtype=int).tolist():
+        try:
+            example = source.example(index, None)
+        except Exception:  # A source that is only trained on may count on its `rng`. Any other fault comes again.
+            example = source.example(index, np.random.default_rng(index))
+        for name in sorted(example):
+            checksum = zlib.crc32(np.asarray(example[name]).tobytes(), checksum)
+    return checksum
