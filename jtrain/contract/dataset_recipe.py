@@ -1,9 +1,10 @@
 """The base of the built-in recipes, which adds a typed config and the shared data layer to `Recipe`."""
 
 import abc
+import copy
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, Self, TypeVar
 
 from ml_collections import ConfigDict
 
@@ -36,6 +37,9 @@ class DatasetRecipe(Recipe[SourceT], Generic[ConfigT, DatasetT, SourceT]):
     versions = DataVersions()
     """The core sets this from the run's record, so that a run goes on reading its data as it began to."""
 
+    host_keys: ClassVar[tuple[str, ...]] = ()
+    """Prefixes of keys that only `predict` reads, anew at each call. Changing one recompiles nothing."""
+
     @abc.abstractmethod
     def read_dataset(self, name: str, path: str) -> DatasetT:
         """Read `path`, which the key `data.NAME` holds.
@@ -55,6 +59,11 @@ class DatasetRecipe(Recipe[SourceT], Generic[ConfigT, DatasetT, SourceT]):
     @property
     def has_demo_test(self) -> bool:
         """Whether `demo_dataset` can make a test set, for a run that is trained on demo data."""
+        return False
+
+    @property
+    def generates_data(self) -> bool:
+        """Whether the config asks for generated data, such as rendered text, which `demo_dataset` then makes."""
         return False
 
     def training_diagnostics(self) -> Mapping[str, SourceT]:
@@ -88,6 +97,14 @@ class DatasetRecipe(Recipe[SourceT], Generic[ConfigT, DatasetT, SourceT]):
         super().__init__(config, assets, inherited)
         self.settings = build_section(self.schema, flatten(config))
         self.settings.check()
+
+    def with_host_keys(self, config: ConfigDict) -> Self:
+        """Return a copy for a config that differs only in `host_keys`. It shares all that this one has computed."""
+        recipe = copy.copy(self)
+        recipe.config = config
+        recipe.settings = build_section(self.schema, flatten(config))
+        recipe.settings.check()
+        return recipe
 
     @functools.cached_property
     def splits(self) -> Splits[DatasetT]:

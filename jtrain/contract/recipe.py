@@ -56,7 +56,7 @@ class Step:
     training: bool
     """False in evaluation, where dropout and the updates of BatchNorm should be off."""
     key: PRNGKeyArray
-    """The random key, which depends on the seed and the step alone."""
+    """The random key. It depends on the seed and the step alone or, in evaluation, on which batch this is."""
     number: Int[Array, ""] | int = 0
     """How many steps came before this one. It is 0 in evaluation."""
     progress: Float[Array, ""] | float = 1.0
@@ -83,6 +83,8 @@ class Part(NamedTuple):
 
     module: str
     assets: Sequence[str]
+    companions: Sequence[str] = ()
+    """Further top-level modules that are trained as one with it, and so come from the same run."""
 
 
 class Recipe(abc.ABC, Generic[SourceT]):
@@ -92,7 +94,7 @@ class Recipe(abc.ABC, Generic[SourceT]):
     has a whole example.
 
     `init`, `loss`, `infer` and `refresh` are compiled, so they must be pure. The other methods run on the host. The
-    core may call hooks in any order, and may leave any out: `predict` reads no data, and `eval` no training data.
+    core may call hooks in any order, and may leave any out: `predict` reads no data, and `eval` needs no training data.
 
     Attributes:
         config: The whole config, as an `ml_collections.ConfigDict`.
@@ -129,7 +131,10 @@ class Recipe(abc.ABC, Generic[SourceT]):
 
     @abc.abstractmethod
     def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
-        """Return the model's outputs by name, with one row for each example. It must not read the labels."""
+        """Return the model's outputs by name, with one row for each example. It must not read the labels.
+
+        A model that samples may add a parameter named `keys`, and is then given a random key for each row.
+        """
 
     @abc.abstractmethod
     def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[Row]:
@@ -201,6 +206,9 @@ class Recipe(abc.ABC, Generic[SourceT]):
 
     start_keys: ClassVar[Mapping[str, Part]] = {}
     """Keys that name a run for one part to start from. They override `init_from`, and later ones override earlier."""
+
+    new_modules: ClassVar[Sequence[str]] = ()
+    """Modules that a warm start need not fit, by their paths below `params/`, such as "head". All others must."""
 
     def pretrained(self) -> str | None:
         """Return a weight file or a Hugging Face name to start from, when the config names no warm start."""

@@ -230,6 +230,8 @@ class Config(Section):
     """During training, score at most this many examples of each validation set, spread evenly."""
     init_from: str | None = None
     """Warm start from a run, an export or the original's weight file."""
+    partial_start: Annotated[bool, ON_RESUME] = False
+    """Allow a warm start that fits only part of the model. The rest starts from random weights."""
     precision: Annotated[Literal["float32", "bfloat16"], ANY_TIME] = "float32"
     """What the layers compute in. Parameters, statistics, softmaxes and losses stay float32."""
     matmul_precision: Annotated[Literal["default", "high", "highest"] | None, ANY_TIME] = None

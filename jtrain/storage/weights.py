@@ -18,6 +18,11 @@ Variables = dict[str, Any]
 Weights = dict[str, np.ndarray]
 """Variables by their paths, such as `params/output/kernel`."""
 
+PARTIAL_FIT_REMEDY = (
+    "Set the model keys to those that it was trained with. "
+    "To take only what fits, and start the rest from random weights, pass --config.partial_start=True."
+)
+
 # safetensors' own reader for NumPy lacks bfloat16. Eight-bit floats are left out, since they need their scales.
 _DTYPES = {"BOOL": np.dtype(bool), "BF16": np.dtype(jnp.bfloat16), "C64": np.dtype(np.complex64)} | {
     code: np.dtype(f"<{code[0].lower()}{int(code[1:]) // 8}")

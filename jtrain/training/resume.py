@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jtrain.config.loading import resolve_config
 from jtrain.config.resolved import ResolvedConfig
+from jtrain.data.formats import hub
 from jtrain.data.splits import matches_fingerprint
 from jtrain.errors import InputError
 from jtrain.runtime import hosts
@@ -14,8 +15,6 @@ from jtrain.storage.run_folder import RunFolder, RunRecord
 from jtrain.training.job import Job
 
 logger = logging.getLogger(__name__)
-
-_EMA = "optimizer.ema_decay"
 
 
 def find_resumable(folder: RunFolder, config: ResolvedConfig) -> tuple[RunRecord | None, ResolvedConfig]:
@@ -58,17 +57,26 @@ def _read_resumable(
     if record is None or not has_checkpoints:
         return None, config
     saved = resolve_config(record.config)
-    # A shipped config may have gained averaged weights since the run began.
-    if drops_average := saved.values[_EMA] is None and config.values[_EMA] is not None:
-        config = resolve_config(config, {_EMA: None})
+    if record.versions.reading < 3:
+        config = _without_later_pins(saved, config)
     differences = _differences(saved, config)
     if lines := [line for name, line in differences.items() if not config.keys[name].on_resume]:
-        raise InputError(f"The run in {folder} was started with another config:\n{''.join(lines)}{_remedy(folder)}")
-    if drops_average:
-        logger.warning(
-            "This run began without %s, so it goes on without. Only a new run can average its weights.", _EMA
+        raise InputError(
+            f"The run in {folder} was started with another config:\n{''.join(lines)}{_remedy(folder)} "
+            f"--config={folder} resumes with the config that it has stored."
         )
     return record, config
+
+
+def _without_later_pins(saved: ResolvedConfig, config: ResolvedConfig) -> ResolvedConfig:
+    """The shipped configs of releases before format 3 had no `@REVISION`. A run keeps the name that it began with."""
+    unpinned = {}
+    for name, value in config.values.items():
+        was = saved.values.get(name)
+        if isinstance(value, str) and hub.is_repo_id(value) and value.startswith(f"{was}@"):
+            logger.info("This run began with %s=%s, and keeps that in place of %s.", name, was, value)
+            unpinned[name] = was
+    return resolve_config(config, unpinned)
 
 
 def _differences(saved: ResolvedConfig, config: ResolvedConfig) -> dict[str, str]:

@@ -2,11 +2,11 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from jtrain.config.resolved import ResolvedConfig
 from jtrain.contract.checks import variable_shapes
-from jtrain.contract.recipe import Assets, Recipe
+from jtrain.contract.recipe import Assets, Part, Recipe
 from jtrain.data.formats import hub
 from jtrain.data.versions import DataVersions
 from jtrain.errors import InputError, list_some
@@ -14,7 +14,7 @@ from jtrain.evaluation.loading import load
 from jtrain.schema.keys import flatten
 from jtrain.storage.run_folder import RunFolder
 from jtrain.storage.torch_import import read_pytorch
-from jtrain.storage.weights import Weights, by_path, check_fit
+from jtrain.storage.weights import PARTIAL_FIT_REMEDY, Weights, by_path, check_fit
 
 logger = logging.getLogger(__name__)
 
@@ -27,27 +27,35 @@ def create_recipe(config: ResolvedConfig) -> Recipe:
             record = RunFolder.for_reading(source).read_record()
             inherited |= {name: x for name, x in record.assets.items() if key not in parts or name in parts[key].assets}
             # If this run's data includes that run's, holding out other rows would validate on rows already trained on.
-            if flatten(record.config).get("data.train"):
+            if flatten(record.config).get("data.train") or "data.train" in record.left_out:
                 holdout_version = min(holdout_version, record.versions.holdout)
     return config.create_recipe(None, inherited, DataVersions(holdout=holdout_version))
 
 
 def starting_weights(recipe: Recipe, fresh: Weights, starts: Mapping[str, str]) -> Weights:
-    """Replace each of the `fresh` weights that one of the `starts` has, with the same path and shape."""
+    """Replace the `fresh` weights by those of the `starts`, and refuse a start that fits only in part."""
     given: Weights = {}
+    to_fill: set[str] = set()
     for key, source in starts.items():
-        if (part := recipe.start_keys.get(key)) or (key == "init_from" and _is_folder(source)):
-            loaded = {
-                path: x for path, x in load(source).weights().items() if not part or path.split("/")[1] == part.module
-            }
+        part = recipe.start_keys.get(key)
+        if part or (key == "init_from" and _is_folder(source)):
+            loaded = _select(load(source).weights(), part)
             if part and not loaded:
                 raise InputError(f"{key} names {source}, which has no {part.module}.")
-            given |= recipe.adapt_weights(loaded, RunFolder.for_reading(source).read_record().assets, fresh)
+            adapted = recipe.adapt_weights(loaded, RunFolder.for_reading(source).read_record().assets, fresh)
+            given |= adapted
+            to_fill.update(_select(fresh, part), adapted)
         elif recipe.starts_from_backbones:
-            given |= recipe.import_weights(read_pytorch(hub.weights_file(source)).tensors)
+            imported = recipe.import_weights(read_pytorch(hub.weights_file(source)).tensors)
+            given |= imported
+            # A recipe that names no new modules has said only that a backbone lacks some of its model.
+            to_fill.update(fresh if recipe.new_modules else fresh.keys() & imported.keys())
         else:
             given |= convert_whole_model(recipe, read_pytorch(source).tensors, source)
-    return _merge(fresh, given, " and ".join(starts.values()))
+    sources = " and ".join(starts.values())
+    if not recipe.config.partial_start:
+        _check_whole_fit(fresh, given, [path for path in sorted(to_fill) if _must_fit(recipe, path)], sources)
+    return _merge(fresh, given, sources)
 
 
 def convert_whole_model(recipe: Recipe, tensors: Weights, file: str) -> Weights:
@@ -55,6 +63,26 @@ def convert_whole_model(recipe: Recipe, tensors: Weights, file: str) -> Weights:
     imported, expected = recipe.import_weights(tensors), by_path(variable_shapes(recipe))
     check_fit(imported, expected, file, "Set the config's model keys to those that the weights were made with.")
     return {path: imported[path].astype(shape.dtype) for path, shape in expected.items()}
+
+
+def _select(weights: Weights, part: Part | None) -> Weights:
+    if part is None:
+        return weights
+    modules = {part.module, *part.companions}
+    return {path: x for path, x in weights.items() if path.partition("/")[2].partition("/")[0] in modules}
+
+
+def _must_fit(recipe: Recipe, path: str) -> bool:
+    """Other collections, such as a table of pseudo-labels, may be sized by the data. They are no part of a layer."""
+    collection, _, below = path.partition("/")
+    is_new = any(f"{below}/".startswith(f"{module}/") for module in recipe.new_modules)
+    return collection in ("params", "batch_stats") and not is_new
+
+
+def _check_whole_fit(fresh: Weights, given: Weights, paths: Sequence[str], source: str) -> None:
+    found = {path: given[path] for path in paths if path in given}
+    expected = {path: fresh[path] for path in paths if path in fresh}
+    check_fit(found, expected, source, PARTIAL_FIT_REMEDY)
 
 
 def _merge(fresh: Weights, given: Weights, source: str) -> Weights:

@@ -54,11 +54,9 @@ def test_two_devices_give_the_same_average(keys, tmp_path):
     assert_close(two, jtrain.train(toy(**same), tmp_path / "one").weights(), 1e-4)
 
 
-def test_a_run_that_began_without_an_average_resumes_without_one(averaged, tmp_path):
-    jtrain.train(toy(**KEYS), tmp_path / "plain")
-    for steps, decay in ((2, None), (5, DECAY), (7, DECAY)):
-        jtrain.train(toy(**KEYS | {"steps": steps}, optimizer__ema_decay=decay), tmp_path / "resumed")
-    assert_same_bits(latest_weights(tmp_path / "resumed"), latest_weights(tmp_path / "plain"))
-    assert "began without optimizer.ema_decay" in (tmp_path / "resumed/train.log").read_text("utf-8")
+def test_the_average_cannot_be_turned_on_or_off_on_resume(averaged, tmp_path):
+    jtrain.train(toy(**KEYS | {"steps": 1}), tmp_path / "plain")
+    with pytest.raises(jtrain.InputError, match=r"(?s)optimizer\.ema_decay: was None, now 0\.35.*--config=\S+plain"):
+        jtrain.train(toy(**KEYS, optimizer__ema_decay=DECAY), tmp_path / "plain")
     with pytest.raises(jtrain.InputError, match=r"optimizer\.ema_decay: was 0\.35"):
         jtrain.train(toy(**KEYS), shutil.copytree(averaged, tmp_path / "averaged"))

@@ -136,7 +136,7 @@ def test_a_fine_tuning_run_resumes_after_its_start_has_moved(finished, tmp_path)
 
 
 def test_a_warm_start_says_what_it_left(finished, tmp_path, messages):
-    run = jtrain.train(toy(init_from=finished, steps=0, toy__hidden=3), tmp_path)
+    run = jtrain.train(toy(init_from=finished, steps=0, toy__hidden=3, partial_start=True), tmp_path)
     assert "params/body/kernel" in messages.text
     assert np.array_equal(run.weights()["params/head/bias"], jtrain.load(finished).weights()["params/head/bias"])
 

@@ -41,7 +41,7 @@ from jtrain.recipes.caption.predict import predict_clips, silent_clips
 from jtrain.recipes.caption.rewards import Reward
 from jtrain.reporting.pictures import Gallery, Picture
 from jtrain.storage.run_folder import RunFolder
-from jtrain.storage.weights import Variables, Weights, check_fit, move_rows
+from jtrain.storage.weights import Variables, Weights, move_rows
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +57,7 @@ class CaptionRecipe(DatasetRecipe[CaptionConfig, ClipDataset, ClipSource]):
 
     model: Captioner
     schema = CaptionConfig
+    host_keys = ("predict.",)
     metrics: ClassVar[Directions] = {"wer": "min", **dict.fromkeys(_SCORES, "max")}
 
     def read_dataset(self, name: str, path: str) -> ClipDataset:
@@ -153,10 +154,7 @@ class CaptionRecipe(DatasetRecipe[CaptionConfig, ClipDataset, ClipSource]):
         return self._word_vectors
 
     def adapt_weights(self, weights: Weights, assets: Assets, fresh: Weights) -> Weights:
-        weights = move_rows(weights, fresh, TOKEN_AXES, assets.get("vocabulary", []), self.vocabulary.tokens)
-        if self.settings.reinforce.reward:
-            check_fit(weights, fresh, self.settings.init_from, "Set the model keys to those that it was trained with.")
-        return weights
+        return move_rows(weights, fresh, TOKEN_AXES, assets.get("vocabulary", []), self.vocabulary.tokens)
 
     def frozen(self, paths: Collection[str]) -> Collection[str]:
         if self.settings.model.tune_word_vectors:

@@ -45,14 +45,17 @@ class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
 
     model: ClevrModel
     schema = ClevrConfig
+    host_keys = ("predict.",)
     metrics: ClassVar[Directions] = {
         **dict.fromkeys(("accuracy", "program_accuracy", "iou", "mean_iou", "letter_accuracy"), "max"),
         "location_error": "min",
     }
     start_keys: ClassVar = {
-        "start.engine": Part("engine", ("functions", "answers", "from_pixels", "image_shape")),
+        "start.engine": Part("engine", ("functions", "answers", "from_pixels", "image_shape"), companions=("reader",)),
         "start.generator": Part("generator", ("words", "functions")),
     }
+    # A start may lack a whole network. `adapt_weights` checks that each one that it has fits.
+    new_modules = ("generator", "engine", "baseline", "reader")
 
     @functools.cached_property
     def vocabularies(self) -> Vocabularies:
@@ -220,8 +223,9 @@ class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
         return {f"params/{name}/encoder/embed/embedding": vectors for name in networks}
 
     def adapt_weights(self, weights: Weights, assets: Assets, fresh: Weights) -> Weights:
-        old, has_vectors = Vocabularies.from_assets(assets), bool(self.settings.model.word_vectors)
-        return warm_start.adapt_weights(weights, old, self.vocabularies, fresh, has_vectors)
+        return warm_start.adapt_weights(
+            weights, Vocabularies.from_assets(assets), self.vocabularies, fresh, self.settings
+        )
 
     def frozen(self, paths: Collection[str]) -> Collection[str]:
         train = self.settings.train

@@ -11,7 +11,7 @@ from jtrain.recipes.clevr.config import ClevrConfig
 from jtrain.recipes.clevr.data.tokens import Vocabularies
 from jtrain.schema.keys import build_section
 from jtrain.storage.run_folder import RunFolder
-from jtrain.storage.weights import check_fit, move_rows
+from jtrain.storage.weights import PARTIAL_FIT_REMEDY, check_fit, move_rows
 
 _NEW_WORD_SCALE = 0.01
 _PATHS_BY_VOCABULARY = {
@@ -48,27 +48,31 @@ def check_start(settings: ClevrConfig) -> None:
             )
 
 
-def adapt_weights(weights: Weights, old: Vocabularies, new: Vocabularies, fresh: Weights, has_vectors: bool) -> Weights:
+def adapt_weights(
+    weights: Weights, old: Vocabularies, new: Vocabularies, fresh: Weights, settings: ClevrConfig
+) -> Weights:
     """Move each token's parameters to its new id, and reset the REINFORCE baseline.
 
     A new word's embedding starts near zero, as in the original, unless `model.word_vectors` gave it one.
     """
     for name, pattern in _PATHS_BY_VOCABULARY.items():
         axes = {path: 1 if path.endswith("output/kernel") else 0 for path in fresh if re.fullmatch(pattern, path)}
-        if name == "words" and not has_vectors:
+        if name == "words" and not settings.model.word_vectors:
             fresh = fresh | {path: fresh[path] * _NEW_WORD_SCALE for path in axes}
         weights = move_rows(weights, fresh, axes, getattr(old, name).tokens, getattr(new, name).tokens)
     # Only the functions with two inputs have a row in the merging layer.
     was, now = ([token for token in side.functions.tokens if programs.arity(token) == 2] for side in (old, new))
     weights = move_rows(weights, fresh, {"params/engine/merge/kernel": 0, "params/engine/merge/bias": 0}, was, now, 0)
-    return _whole_networks(weights, fresh) | {path: x for path, x in fresh.items() if path.startswith(losses.REINFORCE)}
+    weights = _shared_networks(weights, fresh, settings.partial_start)
+    return weights | {path: x for path, x in fresh.items() if path.startswith(losses.REINFORCE)}
 
 
-def _whole_networks(weights: Weights, fresh: Weights) -> Weights:
+def _shared_networks(weights: Weights, fresh: Weights, may_fit_in_part: bool) -> Weights:
     """Keep the networks that both models have. Each must fit entirely, since half of one is no use as a start."""
     networks = {path.split("/")[1] for path in weights} & {path.split("/")[1] for path in fresh}
     if not networks:
         raise InputError("The run to start from has none of this model's networks.")
     found, wanted = ({path: side[path] for path in side if path.split("/")[1] in networks} for side in (weights, fresh))
-    check_fit(found, wanted, "The run to start from", "Set the model keys to those in its config.json.")
+    if not may_fit_in_part:
+        check_fit(found, wanted, "The run to start from", PARTIAL_FIT_REMEDY)
     return found

@@ -31,7 +31,7 @@ from jtrain.recipes.csg.predict import predict
 from jtrain.reporting.pictures import Gallery, Picture
 from jtrain.storage.outputs import OutputFolder
 from jtrain.storage.run_folder import RunFolder
-from jtrain.storage.weights import Variables, Weights, check_fit
+from jtrain.storage.weights import Variables, Weights
 
 BEST = "best_programs"
 """The collection in which self-training keeps each shape's best program so far, and its IoU."""
@@ -45,6 +45,7 @@ class CsgRecipe(DatasetRecipe[CsgConfig, CsgDataset, CsgSource]):
     """
 
     schema = CsgConfig
+    host_keys = ("predict.",)
     metrics: ClassVar[Directions] = dict.fromkeys(("iou", "iou_plus_one", "token_accuracy", "valid_programs"), "max")
 
     def read_dataset(self, name: str, path: str) -> CsgDataset:
@@ -150,10 +151,7 @@ class CsgRecipe(DatasetRecipe[CsgConfig, CsgDataset, CsgSource]):
     def adapt_weights(self, weights: Weights, assets: Assets, fresh: Weights) -> Weights:
         """Start with an empty table of best programs, since another run's table is for other shapes."""
         adapted = {path: x for path, x in weights.items() if not path.startswith(BEST)}
-        adapted |= {path: x for path, x in fresh.items() if path.startswith(BEST)}
-        if self.settings.self_trains:
-            check_fit(adapted, fresh, self.settings.init_from, "Set the model keys to those it was trained with.")
-        return adapted
+        return adapted | {path: x for path, x in fresh.items() if path.startswith(BEST)}
 
     def rounds(self) -> Rounds | None:
         steps = self.settings.self_training.round_steps

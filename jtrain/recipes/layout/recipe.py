@@ -31,7 +31,7 @@ from jtrain.recipes.layout.models.model import WORD_VECTORS, LayoutModel, build_
 from jtrain.reporting.pictures import Gallery, Picture
 from jtrain.storage.outputs import OutputFolder
 from jtrain.storage.run_folder import RunFolder
-from jtrain.storage.weights import Variables, Weights, by_path, move_rows
+from jtrain.storage.weights import PARTIAL_FIT_REMEDY, Variables, Weights, by_path, check_fit, move_rows
 
 
 class LayoutRecipe(DatasetRecipe[LayoutConfig, SceneDataset, SceneSource]):
@@ -42,6 +42,7 @@ class LayoutRecipe(DatasetRecipe[LayoutConfig, SceneDataset, SceneSource]):
 
     model: LayoutModel
     schema = LayoutConfig
+    host_keys = ("predict.",)
     metrics: ClassVar[Directions] = {
         **dict.fromkeys(metrics.SCORES, "max"),
         **{f"{name}_accuracy": "max" for name in (*losses.COLUMNS, "relation")},
@@ -144,7 +145,12 @@ class LayoutRecipe(DatasetRecipe[LayoutConfig, SceneDataset, SceneSource]):
         return warm_start.move_class_rows(weights, fresh, old, self.categories, self.settings.model)
 
     def import_weights(self, tensors: Weights) -> Weights:
-        return torch_import.convert(tensors, by_path(variable_shapes(self)), bool(self.settings.data.vocabulary))
+        expected = by_path(variable_shapes(self))
+        converted = torch_import.convert(tensors, expected, bool(self.settings.data.vocabulary))
+        is_whole_model = not all(path.startswith("params/text/") for path in converted)
+        if is_whole_model and self.settings.init_from and not self.settings.partial_start:
+            check_fit(converted, expected, self.settings.init_from, PARTIAL_FIT_REMEDY)
+        return converted
 
     @property
     def categories(self) -> list[str]:
