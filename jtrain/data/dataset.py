@@ -64,6 +64,10 @@ class Dataset(abc.ABC):
 
     def group_keys_v1(self, rows: Rows) -> GroupKeys:
         """Return the keys that format version 1 used. A run that began with them keeps its validation rows."""
+        return self.group_keys_v2(rows)
+
+    def group_keys_v2(self, rows: Rows) -> GroupKeys:
+        """Return the keys that format version 2 used."""
         return self.group_keys(rows)
 
     def subjects(self, rows: Rows) -> Sequence[str]:

@@ -1,14 +1,15 @@
 """From a recipe's data sets to its training, validation and test splits.
 
 This is the one place that chooses between a user's data and the demo data, reports bad rows, holds out a share for
-validation, warns of overlap between splits and makes fingerprints.
+validation, counts the overlap between splits and makes fingerprints.
 """
 
 import abc
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, Self, TypeVar
 
 import numpy as np
@@ -66,6 +67,9 @@ class SplitSource(Source, Generic[DatasetT]):
     packing: Packing | None = None
     """If it is set, training joins the examples into these rows, and they need not be padded to their buckets."""
 
+    overlap: Mapping[str, int] = types.MappingProxyType({})
+    """Metrics that count the rows which the model has seen. The core sets them, once it has checked the source."""
+
     def __init__(self, split: Split[DatasetT]) -> None:
         self.split, self.dataset, self.rows = split, split.dataset, split.rows
 
@@ -90,7 +94,7 @@ class SplitSource(Source, Generic[DatasetT]):
 
 
 class Splits(Generic[DatasetT]):
-    """The splits that a config names. Each is read when first needed, so `eval` works without the training data.
+    """The splits that a config names. Each is read when first needed, so `eval` works if the training data is gone.
 
     `read(name, path)` reads the data set at `data.NAME`, and `demo(name)` makes the one that stands in for it.
     """
@@ -138,15 +142,6 @@ class Splits(Generic[DatasetT]):
             logger.info("data.valid is not set, so the scores are on %s.", self.dataset("valid").origin)
         return self.usable("valid")
 
-    def warn_if_seen(self, test: Split[DatasetT]) -> None:
-        """Warn of test rows that are in the training or validation data, if those can still be read."""
-        for name in ("train", "valid"):
-            try:
-                if getattr(self._config, name):
-                    warn_of_overlap(self.usable(name), test)
-            except InputError:
-                logger.info("data.%s cannot be read, so the test data is not checked against it.", name)
-
     def _bad_rows(self, dataset: DatasetT) -> list[BadRow]:
         misread = dataset.misread_rows()
         if self._versions.holdout > 1:
@@ -161,7 +156,10 @@ class Splits(Generic[DatasetT]):
         if config.valid or not config.train or not config.valid_share:
             return np.zeros(len(whole), bool)
         dataset = whole.dataset
-        keys = dataset.group_keys_v1(whole.rows) if self._versions.holdout == 1 else dataset.group_keys(whole.rows)
+        group_keys = {1: dataset.group_keys_v1, 2: dataset.group_keys_v2}.get(
+            self._versions.holdout, dataset.group_keys
+        )
+        keys = group_keys(whole.rows)
         held = is_held_out(keys, config.valid_share, dataset.min_held_out, dataset.max_held_out)
         if held.any():
             logger.info("data.valid is not set, so %d of the %d %s are held out.", held.sum(), len(held), dataset.noun)
@@ -172,6 +170,9 @@ def matches_fingerprint(source: Source, stored: str | None, format_version: int)
     """Tell whether a source matches the fingerprint that a run stored, in the given format version."""
     if format_version == 1 and isinstance(source, SplitSource):
         return stored == source.fingerprint_v1()
+    # Before version 3, a user's source was known by its length alone, unless it had a fingerprint of its own.
+    if format_version < 3 and type(source).fingerprint is Source.fingerprint and stored == f"{len(source)} examples":
+        return True
     return stored == source.fingerprint()
 
 
@@ -182,8 +183,8 @@ def is_held_out(keys: GroupKeys, share: float, least: int = 1, most: int | None 
     return keys < distinct[min(count, most or count, len(distinct) - 1)]
 
 
-def warn_of_overlap(seen: Split, scored: Split) -> None:
-    """Warn if rows that are scored have the same input as rows that the model has seen, or the same subject."""
+def warn_of_overlap(seen: Split, scored: Split) -> int:
+    """Warn of the scored rows that have the same input or subject as rows that the model has seen, and count them."""
     dataset, role = scored.dataset, "training" if seen.name == "train" else "validation"
     is_shared = np.isin(dataset.input_digests(scored.rows), seen.dataset.input_digests(seen.rows))
     examples = [dataset.place(row) for row in scored.rows[is_shared][:1].tolist()]
@@ -196,3 +197,4 @@ def warn_of_overlap(seen: Split, scored: Split) -> None:
             "%d of the %d %s of the %s split overlap with the %s data, which flatters the scores. See %s.",
             *(is_shared.sum(), len(scored), dataset.noun, scored.name, role, list_some(examples)),
         )
+    return int(is_shared.sum())

@@ -8,6 +8,7 @@ import pytest
 from jtrain.data.bad_rows import BadRow
 from jtrain.data.dataset import DEMO, Dataset, digests
 from jtrain.data.splits import Splits, warn_of_overlap
+from jtrain.data.versions import DataVersions
 from jtrain.errors import InputError
 from jtrain.schema.core import SplitConfig
 
@@ -42,11 +43,9 @@ def splits(version=2, reads=None, **keys):
     def read(name, path):
         if reads is not None:
             reads.append(name)
-        if path == "gone":
-            raise InputError("gone cannot be read")
         return Words(name, path.split())
 
-    return Splits(SplitConfig(**keys), read, lambda name: Words(DEMO, [f"demo-{name}"]), version)
+    return Splits(SplitConfig(**keys), read, lambda name: Words(DEMO, [f"demo-{name}"]), DataVersions(version, version))
 
 
 def words(split):
@@ -102,12 +101,6 @@ def test_overlap_is_found_by_input_and_by_subject(valid, warning, messages):
     chosen = splits(train="a/ann b", valid=valid)
     warn_of_overlap(chosen.train, chosen.valid)
     assert re.search(warning, messages.text)
-
-
-def test_test_data_is_checked_against_whatever_can_still_be_read(messages):
-    chosen = splits(train="gone", valid="b", test="a b")
-    chosen.warn_if_seen(chosen.usable("test"))
-    assert "data.train cannot be read" in messages.text and "test split overlap with the validation" in messages.text
 
 
 def test_a_fingerprint_follows_the_content_and_its_order_but_not_skipped_rows():

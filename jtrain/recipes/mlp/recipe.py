@@ -59,7 +59,8 @@ class MlpRecipe(DatasetRecipe[MlpConfig, TableDataset, TableSource]):
         return TableSource(split, self.columns)
 
     def validation_data(self) -> dict[str, TableSource]:
-        if self.splits.valid:
+        # A stored run has ranked its checkpoints by the scores on its training rows, and must go on doing so.
+        if self.splits.valid or self.versions.reading >= 3:
             return super().validation_data()
         logger.warning("No row is held out, so the scores are on the training rows.")
         return {"valid": self.make_source(Split("valid", self.splits.train.dataset, self.splits.train.rows))}

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import jtrain
+from jtrain.data.versions import DataVersions
 from jtrain.recipes.mlp.recipe import MlpRecipe
 from jtrain.training.job import Job
 from jtrain.training.steps import train_step
@@ -117,10 +118,28 @@ def test_bad_rows_can_be_skipped(tmp_path, messages):
     assert "Skipped 2 bad rows" in messages.text
 
 
-def test_a_tiny_table_is_scored_on_its_training_rows(tmp_path, messages):
+def test_a_tiny_table_has_no_validation_unless_a_stored_run_was_scored_on_its_training_rows(tmp_path):
     recipe = MlpRecipe(config_for(tmp_path / "table.csv", "a,b\n1,x\n2,y\n3,x\n"))
-    assert len(recipe.validation_data()["valid"]) == len(recipe.training_data()) == 3
-    assert "No row is held out" in messages.text
+    assert recipe.validation_data() == {} and len(recipe.training_data()) == 3
+    recipe.versions = DataVersions(holdout=2, reading=2)
+    assert len(recipe.validation_data()["valid"]) == 3
+
+
+def test_held_out_rows_follow_their_content_when_a_table_is_sorted_or_grows(tmp_path):
+    def held_out(numbers):
+        content = "a,b\n" + "".join(f"{number},{number % 2}\n" for number in numbers)
+        split = MlpRecipe(config_for(tmp_path / "table.csv", content)).splits.valid
+        return set(split.dataset.values[split.rows, 0])
+
+    before = held_out(range(1000))
+    assert len(before) == 100 and held_out(range(999, -1, -1)) == before
+    # Only the edge of the share moves. Dealing the rows anew would give about 90 that were trained on.
+    assert len({number for number in held_out(range(1200)) if number < 1000} - before) < 10
+
+
+def test_a_table_whose_rows_repeat_by_nature_trains_on_every_case(tmp_path):
+    splits = MlpRecipe(config_for(tmp_path / "bits.csv", "a,b,kind\n" + "0,0,x\n0,1,y\n1,0,y\n1,1,x\n" * 10)).splits
+    assert len(splits.valid) == 4 and len(np.unique(splits.train.dataset.values[splits.train.rows], axis=0)) == 4
 
 
 def test_overlap_is_reported_unless_rows_repeat_by_nature(tmp_path, messages):
@@ -175,6 +194,7 @@ def test_a_warm_start_on_other_columns_moves_their_weights_by_name(trained, tmp_
 
 def test_a_warm_start_moves_the_output_layer_when_the_depth_changes(trained):
     config = config_for(trained.parent / "table.csv", **{"init_from": trained, "model.hidden": [8, 2, 8]})
+    config.partial_start = True
     params, before = Job(config).first_state().params, jtrain.load(trained).weights()["params/Dense_1/kernel"]
     np.testing.assert_array_equal(params["Dense_3"]["kernel"], before)
     assert not np.array_equal(params["Dense_1"]["kernel"], before)

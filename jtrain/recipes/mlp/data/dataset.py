@@ -1,5 +1,7 @@
 """A table of numbers as a data set, and the classes and statistics that are fitted to its training rows."""
 
+import collections
+import functools
 import logging
 
 import numpy as np
@@ -51,18 +53,37 @@ class TableDataset(Dataset):
         return f"{self.origin}:{self._lines[row]}"
 
     def input_digests(self, rows: Rows) -> Digests:
-        found = digests(self.values[:, : len(self.inputs)])
-        # Where most rows repeat, as with a few yes-or-no columns, equal inputs are no sign of a leak. A row is then
-        # identified by its table and its position.
-        if 2 * len(np.unique(found)) < len(found):
-            return rows.astype(np.uint64) ^ np.uint64(cache.digest(found))
-        return found[rows]
+        if self._repeats_by_nature:  # A row is then identified by its table and its position.
+            return rows.astype(np.uint64) ^ np.uint64(cache.digest(self._digests))
+        return self._digests[rows]
 
     def label_digest(self, rows: Rows) -> int:
         return cache.digest(self.values[rows, -1] if self.regression else "\n".join(self.labels[rows]))
 
     def group_keys(self, rows: Rows) -> GroupKeys:
+        """Hold rows out by their inputs, so that adding rows or sorting the table does not deal them anew."""
+        keys = self._digests[rows]
+        if not self._repeats_by_nature:
+            return keys
+        # Holding out every copy would hide whole cases from training, so each further copy gets a key of its own.
+        copies = collections.Counter[int]()
+        for position, key in enumerate(keys.tolist()):
+            if copies[key]:
+                keys[position] = cache.digest(f"{key} {copies[key]}")
+            copies[key] += 1
+        return keys
+
+    def group_keys_v2(self, rows: Rows) -> GroupKeys:
         return np.random.default_rng(0).permutation(len(rows))
+
+    @functools.cached_property
+    def _digests(self) -> Digests:
+        return digests(self.values[:, : len(self.inputs)])
+
+    @property
+    def _repeats_by_nature(self) -> bool:
+        """Where most rows repeat, as with a few yes-or-no columns, equal inputs are no sign of a leak."""
+        return 2 * len(np.unique(self._digests)) < len(self)
 
     def fit_columns(self, rows: Rows, standardise: bool, old: Columns | None) -> Columns:
         """Find the classes of these rows and, with `standardise`, the mean and standard deviation of each column.
