@@ -56,7 +56,9 @@ def shrunk(name, folder):
         keys["model.bert"] = folder / "bert"
     if name in ("csg", "csg_net", "csg_net_small"):  # The built-in validation set takes minutes to search.
         (folder / "valid.txt").write_text("sp(32,32,32,24)\ncu(24,24,24,32)sp(32,32,32,16)-\n")
-        keys["data.valid"] = folder / "valid.txt"
+        keys["data.train"] = keys["data.valid"] = folder / "valid.txt"
+    if config.init_from:  # The pretrained model is larger than the shrunk one.
+        keys["partial_start"] = True
     for key, start in STARTS.get(name, {}).items():
         keys[key] = folder / start
         jtrain.train(jtrain.get_config(shrunk(start, folder), {"steps": 0}), keys[key])
@@ -99,7 +101,8 @@ def live(name, folder, devices):
     assert_same_bits(resumed.weights(), whole.weights())
 
     resumed.export(folder / "export")
-    exported = jtrain.load(folder / "export")
+    assert not [file.name for file in (folder / "export").iterdir() if bytes(folder) in file.read_bytes()]
+    exported = jtrain.load(folder / "export", overrides=keys | {"data.valid": config.data.valid})
     assert_same_bits(exported.weights(), whole.weights())
     scores = exported.evaluate()
     assert scores["count"] >= last["count"] and {config.checkpoint.metric, "loss"} <= scores.keys()

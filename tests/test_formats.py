@@ -10,7 +10,7 @@ import safetensors.numpy
 from PIL import Image, ImageOps
 
 import jtrain
-from tests.support import assert_same_bits, latest_weights, rows, saved_steps
+from tests.support import assert_same_bits, compilations, latest_weights, rows, saved_steps
 
 
 @pytest.fixture(params=["format_1", "format_2"])
@@ -151,7 +151,10 @@ def test_a_run_still_evaluates_the_same_on_the_rows_that_it_held_out(expected):
 @pytest.mark.parametrize("case", SOME_QUICK)
 def test_its_old_export_and_a_new_one_evaluate_on_those_rows_too(expected):
     jtrain.load("run").export("new")
-    old, new = jtrain.load("export"), jtrain.load("new")
+    # A new export has no paths. Given the training data, it holds out the same rows.
+    old = jtrain.load("export")
+    images = {"data.images": old.config.data.images} if "images" in old.config.data else {}
+    new = jtrain.load("new", overrides={"data.train": old.config.data.train} | images)
     assert_same_bits(new.weights(), old.weights())
     assert_evaluates_the_same(old, expected)
     assert_evaluates_the_same(new, expected)
@@ -200,6 +203,19 @@ def test_a_loaded_run_obeys_what_is_assigned_to_its_config(expected):
     (row,) = run.predict(expected["inputs"][0])
     assert len(row["objects"]) == 1 < len(expected["predictions"][0]["objects"])
     assert not Path("export/predictions").exists()
+
+
+@pytest.mark.parametrize("stored", ["format_2"], indirect=True)
+@pytest.mark.parametrize("case", ["clevr_generator"])
+def test_assigning_another_question_compiles_nothing(expected):
+    run = jtrain.load("export")
+    questions = "is there a red thing", "is there a blue thing"
+    programs = [run.predict({"question": question})[0] for question in questions]
+    with compilations() as compiled:
+        for question, row in zip(questions, programs, strict=True):
+            run.config.predict.question = question
+            assert run.predict({}) == [row]
+    assert not compiled
 
 
 def identity(row):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import linecache
 import traceback
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Key, PRNGKeyArray
 
 from jtrain.contract import nnx_state
 from jtrain.contract.recipe import Batch, Recipe, Step, Variables
@@ -51,13 +52,13 @@ def check_sources(recipe: Recipe, training: Any, validation: Any) -> None:
         _refuse(recipe, "validation_data", 'must return a jtrain.Source for each name, as in {"valid": source}' + hint)
 
 
-def checked_test_source(recipe: Recipe, copy: Recipe) -> Source:
+def checked_test_source(recipe: Recipe, copy: Recipe, can_read_validation: bool) -> Source:
     """Return the first validation set of a `copy` of the recipe whose `data.valid` names the test data.
 
     A recipe that ignores `data.valid` would have its validation data scored as test data, so that is refused.
     """
     source, usual = next(iter(copy.validation_data().values()), None), None
-    if copy.config.data.valid != recipe.config.data.valid:
+    if can_read_validation and copy.config.data.valid != recipe.config.data.valid:
         with contextlib.suppress(InputError, OSError):  # The validation data may be gone.
             usual = next(iter(recipe.validation_data().values()), None)
     if source is None or (usual and _summary(usual) == _summary(source)):
@@ -122,9 +123,12 @@ def checked_loss(recipe: Recipe, variables: Variables, batch: Batch, step: Step)
     return terms, changed
 
 
-def checked_infer(recipe: Recipe, variables: Variables, batch: Batch) -> dict[str, jax.Array]:
-    """Call `recipe.infer`, and check what it returns."""
-    outputs = recipe.infer(nnx_state.for_recipe(recipe, variables), batch)
+def checked_infer(
+    recipe: Recipe, variables: Variables, batch: Batch, keys: Key[jax.Array, " b"]
+) -> dict[str, jax.Array]:
+    """Call `recipe.infer`, with each row's random key if it takes them, and check what it returns."""
+    options = {"keys": keys} if "keys" in inspect.signature(recipe.infer).parameters else {}
+    outputs = recipe.infer(nnx_state.for_recipe(recipe, variables, keys[0]), batch, **options)
     if not isinstance(outputs, Mapping):
         _refuse(recipe, "infer", 'must return arrays by name, as in {"logits": logits}')
     for name, array in outputs.items():

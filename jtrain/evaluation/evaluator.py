@@ -10,8 +10,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Int, Key
 
 from jtrain.contract.checks import checked_infer, checked_loss
 from jtrain.contract.dataset_recipe import DatasetRecipe
@@ -21,6 +23,7 @@ from jtrain.contract.terms import MetricAccumulator, Terms
 from jtrain.data.pipeline.batches import BatchReader, share_small_buckets, stack
 from jtrain.data.pipeline.plan import SMALL_BATCH, Indices, plan_prediction, plan_single_pass, prediction_sizes
 from jtrain.data.source import Example, Source
+from jtrain.data.splits import SplitSource
 from jtrain.errors import LostInputError, warn_once
 from jtrain.nn.collectives import sum_over_devices
 from jtrain.reporting.console import counting, showing
@@ -29,15 +32,41 @@ from jtrain.runtime import memory
 from jtrain.runtime.compilation.program import Program
 from jtrain.runtime.devices import DeviceBatch, Devices
 
+# No run's seed is used, so that all runs are scored on the same draws. Nor is this one a likely seed for training.
+_EVALUATION_SEED = 0x6576616C
+_LOSS_STREAM, _INFER_STREAM = range(2)
+# No example has a field of this name, so a recipe's own `index` stays as it is.
+_POSITION = "jtrain:position"
+
 
 def eval_step(variables: Variables, batch: Batch, *, recipe: Recipe) -> tuple[Terms, dict[str, Array]]:
-    """Return a batch's terms and the model's outputs. It takes variables, not a state, so that exports can use it."""
+    """Return a batch's terms and the model's outputs. It takes variables, not a state, so that exports can use it.
+
+    The random keys follow from the examples' `index`, which by default counts the rows. So each batch has its own, and
+    so has each device's share of it, and they are the same in every evaluation.
+    """
 
     def on_rows(variables: Variables, batch: Batch) -> tuple[Terms, dict[str, Array]]:
-        terms, _ = checked_loss(recipe, variables, batch, Step(training=False, key=jax.random.key(0)))
-        return sum_over_devices(terms), checked_infer(recipe, variables, batch)
+        step = Step(training=False, key=_example_keys(_LOSS_STREAM, batch["index"])[0])
+        terms, _ = checked_loss(recipe, variables, batch, step)
+        outputs = checked_infer(recipe, variables, batch, _example_keys(_INFER_STREAM, batch["index"]))
+        return sum_over_devices(terms), outputs
 
+    batch = {"index": jnp.arange(len(batch["mask"]))} | batch
     return per_device(on_rows, variables, batch, recipe=recipe, results=(WHOLE, ROWS))
+
+
+def _infer_step(variables: Variables, batch: Batch, *, recipe: Recipe) -> dict[str, Array]:
+    def on_rows(variables: Variables, batch: Batch) -> dict[str, Array]:
+        fields = {name: x for name, x in batch.items() if name != _POSITION}
+        return checked_infer(recipe, variables, fields, _example_keys(_INFER_STREAM, batch[_POSITION]))
+
+    return per_device(on_rows, variables, batch, recipe=recipe, results=ROWS)
+
+
+def _example_keys(stream: int, positions: Int[Array, " b"]) -> Key[Array, " b"]:
+    key = jax.random.fold_in(jax.random.key(_EVALUATION_SEED), stream)
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, positions)
 
 
 def eval_program(recipe: Recipe, devices: Devices) -> Program:
@@ -62,8 +91,7 @@ class Evaluator:
     def __init__(self, recipe: Recipe, devices: Devices, batch_size: int) -> None:
         self.recipe, self.devices, self.batch_size = recipe, devices, batch_size
         self._eval_step = eval_program(recipe, devices)
-        infer = functools.partial(per_device, functools.partial(checked_infer, recipe), recipe=recipe, results=ROWS)
-        self._infer = devices.program(infer, devices.by_rows)
+        self._infer = devices.program(functools.partial(_infer_step, recipe=recipe), devices.by_rows)
         # Programs that span devices must start in the same order on each, whichever threads call them.
         self._turn = threading.Lock() if devices.count > 1 else contextlib.nullcontext()
 
@@ -91,6 +119,8 @@ class Evaluator:
                 result.tuned.update(self.recipe.tune(source, outputs))
             outputs = {index: output | result.tuned for index, output in outputs.items()}
             metrics = sums.means(with_loss_parts=False) | self.recipe.score(source, outputs) | {"count": len(outputs)}
+            if isinstance(source, SplitSource):
+                metrics |= source.overlap
             for metric, value in metrics.items():
                 result.metrics[f"{name}/{metric}" if metric in result.metrics else metric] = np.asarray(value).item()
             if write_rows:
@@ -102,8 +132,12 @@ class Evaluator:
             result.sets[name] = source, outputs
         return result
 
-    def infer(self, variables: Variables, examples: Sequence[Example]) -> list[Example]:
-        """Return the model's outputs for each example. Examples with the same fields and shapes share batches."""
+    def infer(self, variables: Variables, examples: Sequence[Example], first: int = 0) -> list[Example]:
+        """Return the model's outputs for each example. Examples with the same fields and shapes share batches.
+
+        An example's random key follows from its position, which is counted from `first`.
+        """
+        examples = [_numbered(example, position) for position, example in enumerate(examples, first)]
         kinds: dict[frozenset, int] = collections.defaultdict(lambda: len(kinds))
         buckets = [kinds[_kind(example)] for example in examples]
 
@@ -132,7 +166,7 @@ class Evaluator:
         """Compile all that `infer` needs for any number of examples of these shapes."""
         for example in {_kind(example): example for example in examples}.values():
             for rows in prediction_sizes(self._prediction_size):
-                batch = self.devices.put(stack([example], len(self.devices.share(rows)), real=1))
+                batch = self.devices.put(stack([_numbered(example, 0)], len(self.devices.share(rows)), real=1))
                 jax.block_until_ready(self._call(self._infer, variables, batch))
 
     @property
@@ -201,6 +235,10 @@ def _starmap_on_two_threads(function: Callable[..., Any], calls: Iterable[tuple]
             if len(in_flight) > 3:
                 yield in_flight.popleft().result()
         yield from (future.result() for future in in_flight)
+
+
+def _numbered(example: Example, position: int) -> Example:
+    return {**example, _POSITION: np.array(position, np.uint32)}
 
 
 def _kind(example: Example) -> frozenset:

@@ -1,9 +1,8 @@
 """`Run`, a trained model."""
 
 import contextlib
-import dataclasses
+import copy
 import functools
-import logging
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,33 +11,33 @@ from typing import Any, Literal
 import numpy as np
 from ml_collections import ConfigDict
 
+from jtrain.config.exporting import record_for_export
 from jtrain.config.loading import resolve_config
 from jtrain.config.resolved import ResolvedConfig
 from jtrain.contract import checks
 from jtrain.contract.dataset_recipe import DatasetRecipe
 from jtrain.contract.recipe import Row
 from jtrain.data.source import Example, Source
-from jtrain.data.splits import matches_fingerprint
 from jtrain.errors import InputError
 from jtrain.evaluation.evaluator import Evaluator
 from jtrain.evaluation.prediction import is_file_content
+from jtrain.evaluation.scored_sets import ScoredSets
 from jtrain.logging_guard import keep_root_logger
 from jtrain.runtime import hosts, memory
-from jtrain.schema.keys import Role, build_section, flatten
+from jtrain.runtime.devices import Devices
+from jtrain.schema.keys import flatten, nest
 from jtrain.storage import weights
 from jtrain.storage.export import write_export
 from jtrain.storage.outputs import writing_rows
 from jtrain.storage.run_folder import PathLike, RunFolder, RunRecord
 from jtrain.storage.weights import Variables, Weights
 
-logger = logging.getLogger(__name__)
-
 
 class Run:
     """A trained model with its config and assets. `jtrain.train` and `jtrain.load` return one.
 
     Attributes:
-        config: The run's config, with any overrides.
+        config: The run's config, with any overrides. What is assigned to it takes effect at the next call.
         step: The checkpoint's step, or None for exported or imported weights.
 
     Example:
@@ -58,7 +57,8 @@ class Run:
         """`train` passes the `validation` sets that it has already read. Without them, `evaluate` reads them."""
         self._config, self._record, self._evaluator, self._variables = config, record, evaluator, variables
         self._recipe, self._validation = evaluator.recipe, validation
-        self.config: ConfigDict = self._recipe.config
+        self.config: ConfigDict = config.to_config_dict()
+        self._followed = copy.deepcopy(flatten(self.config))
         self.step = step
         self._config_lock = threading.Lock()
 
@@ -86,8 +86,18 @@ class Run:
     def stream(self, inputs: Iterable[Any]) -> Iterator[Row]:
         """Yield the rows of `predict` as they are ready, without holding all inputs in memory."""
         self._follow_config()
-        with checks.reporting_user_errors(type(self._recipe)), memory.explaining("predicting"):
-            yield from self._recipe.predict(inputs, functools.partial(self._evaluator.infer, self._variables))
+        with self._config_lock:  # Another thread may be halfway through a change.
+            recipe, evaluator, variables = self._recipe, self._evaluator, self._variables
+        count = 0
+
+        def infer(examples: Sequence[Example]) -> list[Example]:
+            nonlocal count
+            first = count
+            count += len(examples)
+            return evaluator.infer(variables, examples, first)
+
+        with checks.reporting_user_errors(type(recipe)), memory.explaining("predicting"):
+            yield from recipe.predict(inputs, infer)
 
     def warm_up(self, samples: Any = ()) -> None:
         """Compile now, so that `predict` need not, however many inputs it is given.
@@ -125,7 +135,7 @@ class Run:
             raise InputError(f"split is {split!r}, but must be valid or test.")
         self._follow_config()
         with keep_root_logger(), checks.reporting_user_errors(type(self._recipe)):
-            evaluator, sources = self._test_sets() if split == "test" else (self._evaluator, self._validation_sets())
+            evaluator, sources = self._sets_to_score(split)
             with contextlib.ExitStack() as stack:
                 write_rows = (
                     stack.enter_context(writing_rows(predictions)) if predictions and hosts.is_first() else None
@@ -141,62 +151,69 @@ class Run:
         return weights.by_path(self._evaluator.devices.fetch(self._variables))
 
     def export(self, folder: PathLike) -> None:
-        """Write a folder with all that `jtrain.load` needs, and any programs that run the model without jtrain."""
+        """Write a folder with all that `jtrain.load` needs, and any programs that run the model without jtrain.
+
+        Its config has none of this machine's paths, so evaluating it needs `data.valid` or `data.test`.
+        """
         self._follow_config()
-        target, tensors = RunFolder(folder), self.weights()
-        record = dataclasses.replace(self._record, config=self._config.for_saving(), data={})
-        write_export(target, record, tensors, self._recipe.programs(tensors))
+        tensors = self.weights()
+        write_export(
+            RunFolder(folder), record_for_export(self._config, self._record), tensors, self._recipe.programs(tensors)
+        )
 
     def _follow_config(self) -> None:
-        """Take up what the user has assigned to `config`, as in `run.config.predict.question = "..."`."""
-        with self._config_lock:
-            if flatten(self.config) == self._config.values:
+        """Take up what the user has assigned to `config`, as `load` takes its overrides."""
+        with self._config_lock, checks.reporting_user_errors(type(self._recipe)):
+            assigned = flatten(self.config)
+            changes = {name: value for name, value in assigned.items() if value != self._followed.get(name)}
+            if not changes:
                 return
-            self._config = resolve_config(self.config)
-            if isinstance(self._recipe, DatasetRecipe):
-                self._recipe.settings = build_section(self._recipe.schema, self._config.values)
-            self._evaluator = Evaluator(self._recipe, self._evaluator.devices, self._config.settings.batch_size)
+            config = resolve_config(nest({**self._config.values, **changes}))
+            _check_changes(self._config, config, self._record)
+            recipe = self._recipe
+            if isinstance(recipe, DatasetRecipe) and all(name.startswith(recipe.host_keys) for name in changes):
+                self._recipe = recipe.with_host_keys(config.to_config_dict())
+            else:
+                self._rebuild(config)
+            self._config = config
+            self._followed = copy.deepcopy(assigned)
 
-    def _validation_sets(self) -> Mapping[str, Source]:
-        if not (sources := self._validation or self._recipe.validation_data()):
-            raise InputError("This run has no validation data. Name some with --config.data.valid.")
-        stored = {} if self._validation else self._record.data
-        for name in sources.keys() & stored.keys():
-            if not matches_fingerprint(sources[name], stored[name], self._record.format_version):
-                logger.warning("The %s data has changed since training. It may now hold training examples.", name)
-        return sources
+    def _rebuild(self, config: ResolvedConfig) -> None:
+        """Start afresh, since any key may have gone into the model, a compiled program or the data that was read."""
+        recipe = config.create_recipe(self._recipe.assets, versions=self._record.versions)
+        recipe.folder = self._recipe.folder
+        expected = weights.by_path(checks.variable_shapes(recipe))
+        weights.check_fit(weights.by_path(self._variables), expected, "What was trained", "Change the config back.")
+        devices = Devices(config.settings)
+        self._variables = devices.place(self._evaluator.devices.fetch(self._variables))
+        self._evaluator = Evaluator(recipe, devices, config.settings.batch_size)
+        self._recipe = recipe
+        self._validation = None
 
-    def _test_sets(self) -> tuple[Evaluator, Mapping[str, Source]]:
-        recipe, data = self._recipe, self._config.settings.data
-        has_demo_test = isinstance(recipe, DatasetRecipe) and recipe.has_demo_test and not self._config.training_paths
-        # An export of weights trained elsewhere names no data either.
-        if not (data.test or (has_demo_test and self.step is not None)):
-            raise InputError("This run has no test data. Name some with --config.data.test.")
-        if isinstance(recipe, DatasetRecipe):
-            source = recipe.test_data()
-            recipe.splits.warn_if_seen(source.split)
+    def _sets_to_score(self, split: str) -> tuple[Evaluator, Mapping[str, Source]]:
+        sets = ScoredSets(self._config, self._record, self._recipe)
+        if split == "valid":
+            return self._evaluator, self._validation or sets.validation()
+        recipe, source = sets.test()
+        if recipe is self._recipe:
             return self._evaluator, {"test": source}
-        # A user's recipe has no hook for test data, so a copy of it is given `data.test` as its `data.valid`.
-        copy = resolve_config(self._config, {"data.valid": data.test}).create_recipe(recipe.assets)
-        source = checks.checked_test_source(recipe, copy)
-        saved = flatten(self._record.config)
-        for name in recipe.validation_path_keys:
-            if self._config.values[name] and self._config.values[name] == saved.get(name):
-                logger.warning("%s still names validation data. If the test set needs its own, override it.", name)
-        return Evaluator(copy, self._evaluator.devices, self._evaluator.batch_size), {"test": source}
+        return Evaluator(recipe, self._evaluator.devices, self._evaluator.batch_size), {"test": source}
 
 
 def apply_overrides(
     saved: ResolvedConfig, record: RunRecord, overrides: Mapping[str, Any]
 ) -> tuple[ResolvedConfig, RunRecord]:
-    """Return a trained model's config and record with these changes, unless they touch a key that training fixed."""
+    """Return a trained model's changed config, and its record. Refuse to change a key that training fixed."""
     config = resolve_config(saved, overrides)
-    for name in overrides:
-        if config.values[name] != saved.values.get(name) and not config.keys[name].in_eval:
-            raise InputError(f"{name} was fixed when the model was trained, and cannot be changed now.")
-    if any(path != saved.values[x] for x, path in config.with_role(Role.PATH).items() if not x.startswith("data.test")):
-        record = dataclasses.replace(record, data={})  # The user has named other data, so a change is no surprise.
+    _check_changes(saved, config, record)
     return config, record
+
+
+def _check_changes(before: ResolvedConfig, config: ResolvedConfig, record: RunRecord) -> None:
+    for name, value in config.values.items():
+        may_change = config.keys[name].in_eval or name in record.left_out
+        if value != before.values.get(name) and not may_change:
+            raise InputError(f"{name} was fixed when the model was trained, and cannot be changed now.")
 
 
 def _as_many(inputs: Any) -> Iterable[Any]:

@@ -24,6 +24,7 @@ from jtrain.evaluation.evaluator import Evaluator
 from jtrain.runtime.compilation.program import Program
 from jtrain.runtime.devices import Devices
 from jtrain.schema.core import Config
+from jtrain.schema.keys import Role
 from jtrain.storage.run_folder import RunRecord
 from jtrain.storage.weights import as_variables, by_path
 from jtrain.training import warm_start
@@ -41,7 +42,7 @@ class Job:
     Args:
         config: What to train.
         saved: The record of the run that is being resumed, if any.
-        check_start: Whether a new run that needs a warm start is refused without one. A preview needs none.
+        check_start: Whether a new run is refused if it lacks its warm start or its `data.train`. A preview is not.
         devices: The devices to use, if not all that JAX finds. They may be ones that can only compile.
     """
 
@@ -62,6 +63,7 @@ class Job:
         self._built_in = self.recipe if isinstance(self.recipe, DatasetRecipe) else None
         self._versions = saved.versions if saved else DataVersions()
         if self._built_in and check_start and not saved:
+            self._check_demo_is_meant(self._built_in)
             self._built_in.check_start()
         self.criteria = {section: config.criterion(section, self.recipe) for section in settings.watched_metrics}
         self.training, self.validation = self._read_data()
@@ -165,14 +167,27 @@ class Job:
     def _fingerprints(self) -> dict[str, str]:
         return {name: source.fingerprint() for name, source in self.sources.items()}
 
+    def _check_demo_is_meant(self, recipe: DatasetRecipe) -> None:
+        """Someone who names data of their own, but no `data.train`, has most likely forgotten it."""
+        if self.config.settings.data.train or recipe.generates_data:
+            return
+        paths = {"data.valid": self.config.settings.data.valid} | self.config.with_role(Role.TRAINING_DATA)
+        named = [name for name, path in paths.items() if path]
+        if named:
+            raise InputError(
+                f"{named[0]} is set, but data.train is not, so the model would be trained on {DEMO}. Name your "
+                "training data in --config.data.train. To score a trained model on your data, use `jtrain eval`."
+            )
+
     def _read_data(self) -> tuple[Source, dict[str, Source]]:
         training, validation = self.recipe.training_data(), self.recipe.validation_data()
         checks.check_sources(self.recipe, training, validation)
         if not len(training):
             raise InputError("There are no training examples.")
         if self._built_in:
-            for source in validation.values() if self.config.settings.data.train else ():
-                warn_of_overlap(training.split, source.split)
+            if self.config.settings.data.train:
+                for source in validation.values():
+                    source.overlap = {"overlap": warn_of_overlap(training.split, source.split)}
             validation = {**validation, **self._built_in.training_diagnostics()}
         for section, criterion in self.criteria.items():
             name, _, metric = criterion.metric.partition("/")

@@ -22,7 +22,6 @@ from jtrain.recipes.caption import losses
 from jtrain.recipes.caption.data.frontend import FrontEnd
 from jtrain.recipes.caption.models.decoding import BoundModel
 from jtrain.recipes.caption.models.encoders import EncoderOutput
-from jtrain.recipes.caption.recipe import CaptionRecipe
 from jtrain.recipes.caption.rewards import Reward
 from jtrain.storage.weights import as_variables
 from tests.parity.sampling import force_samples
@@ -46,7 +45,7 @@ def import_tensors(folder, tensors, words, keys):
     arguments = ["import", "--config=caption_clotho", f"{folder}/saved.pth", f"--workdir={folder}/run"]
     assert main([*arguments, *flags(keys | {"data.vocabulary": folder / "words.txt"})]) == 0
     run = jtrain.load(folder / "run")
-    return CaptionRecipe(run.config), as_variables(run.weights())
+    return run._recipe, as_variables(run.weights())
 
 
 @pytest.fixture(scope="module", params=["audio_crnn_gru", "audio_cnn10_attention"])

@@ -64,7 +64,8 @@ def case(request, tmp_path_factory):
     arguments = ["import", "--config=layout_text2scene", f"{folder}/ckpt.pkl", f"--workdir={folder}/run"]
     assert main([*arguments, *flags(keys)]) == 0
     run = jtrain.load(folder / "run")
-    case.recipe, case.variables = LayoutRecipe(run.config), as_variables(run.weights())
+    case.config = jtrain.get_config("layout_text2scene", keys)
+    case.recipe, case.variables = LayoutRecipe(case.config), as_variables(run.weights())
     if manifest["text_encoder"] == "gru":
         encoded = [case.recipe.tokenizer(" ".join(words[index] for index in row if index > 2)).ids for row in tokens]
         tokens = np.array([np.pad(ids, (0, tokens.shape[1] - len(ids))) for ids in encoded])
@@ -72,6 +73,15 @@ def case(request, tmp_path_factory):
     case.batch["boxes"] = np.zeros(case.out_inds.shape, np.float32)
     case.real = case.out_msks[..., 0] > 0
     return case
+
+
+def test_the_originals_weights_start_only_a_model_that_they_fill(case):
+    recipe = LayoutRecipe(jtrain.get_config(case.config, {"init_from": "ckpt.pkl"}))
+    tensors = {name: x.numpy() for name, x in case.tensors.items()}
+    assert "params/what/output/bias" in recipe.import_weights(tensors)
+    del tensors["what_decoder.decoder.2.bias"]
+    with pytest.raises(jtrain.InputError, match="what/output/bias is missing"):
+        recipe.import_weights(tensors)
 
 
 def test_teacher_forced_outputs(case):

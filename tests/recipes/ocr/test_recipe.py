@@ -90,7 +90,7 @@ def test_scores_do_not_depend_on_batching_and_unknown_characters_are_errors(ocr_
         for size in (3, 8)
     )
     assert small == pytest.approx(large, rel=1e-4)
-    assert list(large) == ["loss", "cer", "wer", "exact", "per_char", "count"]
+    assert list(large) == ["loss", "cer", "wer", "exact", "per_char", "count", "overlap"]
     assert (large["count"], large["exact"], large["cer"]) == (8, 7 / 8, 1 / len("".join(LABELS)))
 
 

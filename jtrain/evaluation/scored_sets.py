@@ -1,0 +1,170 @@
+"""The sets that a trained model may be scored on, and how far they overlap with what it has seen."""
+
+import functools
+import logging
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from jtrain.config.exporting import was_trained_on_demo
+from jtrain.config.loading import resolve_config
+from jtrain.config.resolved import ResolvedConfig
+from jtrain.contract import checks
+from jtrain.contract.dataset_recipe import DatasetRecipe
+from jtrain.contract.recipe import Recipe
+from jtrain.data.dataset import DEMO
+from jtrain.data.source import Source
+from jtrain.data.splits import Split, SplitSource, matches_fingerprint, warn_of_overlap
+from jtrain.errors import InputError
+from jtrain.schema.keys import Role, flatten
+from jtrain.storage.run_folder import RunRecord
+
+logger = logging.getLogger(__name__)
+
+_NAME_SOME = "Name the data to score with --config.data.valid."
+
+
+class _Seen(NamedTuple):
+    """Rows that the config names as the model's training or validation data."""
+
+    split: Split
+    is_as_stored: bool
+    """Whether they have the fingerprint that training stored."""
+
+
+class ScoredSets:
+    """Reads the data that `config` names, and checks it against the `record` of the model's training."""
+
+    def __init__(self, config: ResolvedConfig, record: RunRecord, recipe: Recipe) -> None:
+        self._config, self._record, self._recipe = config, record, recipe
+        self._data = config.settings.data
+
+    def validation(self) -> Mapping[str, Source]:
+        """Return the validation sets, unless their scores would mislead."""
+        if isinstance(self._recipe, DatasetRecipe):
+            return self._built_in_validation(self._recipe)
+        self._require_paths(self._paths_to_validation())
+        return self._read_validation()
+
+    def test(self) -> tuple[Recipe, Source]:
+        """Return the test set, and the recipe that has read it."""
+        recipe = self._recipe
+        has_demo_test = isinstance(recipe, DatasetRecipe) and recipe.has_demo_test and self._may_score_demo
+        if not (self._data.test or has_demo_test):
+            raise InputError("This run has no test data. Name some with --config.data.test.")
+        if not isinstance(recipe, DatasetRecipe):
+            return self._users_test()
+        source = recipe.test_data()
+        source.overlap = self._count_overlap("overlap", self._training, source)
+        if self._data.train or self._data.valid:
+            source.overlap |= self._count_overlap("valid_overlap", self._first_validation, source)
+        return recipe, source
+
+    def _built_in_validation(self, recipe: DatasetRecipe) -> Mapping[str, Source]:
+        if not (self._data.train or self._data.valid):
+            self._require_paths(["data.valid"])
+            generates_from_files = recipe.generates_data and self._config.training_paths
+            if not (self._may_score_demo or generates_from_files):
+                raise InputError(f"This model names no data, and is not known to be trained on {DEMO}. {_NAME_SOME}")
+        sources = self._read_validation()
+        for source in sources.values():
+            assert isinstance(source, SplitSource)
+            source.overlap = self._count_overlap("overlap", self._training, source)
+        return sources
+
+    def _read_validation(self) -> Mapping[str, Source]:
+        sources = self._recipe.validation_data()
+        if not sources:
+            raise InputError(f"This run has no validation data. {_NAME_SOME}")
+        if isinstance(self._recipe, DatasetRecipe) and self._data.train and not self._data.valid:
+            self._check_held_out(sources["valid"])
+        stored = flatten(self._record.config)
+        # If the user has named other data, a change is no surprise.
+        if all(self._config.values[name] == stored.get(name) for name in self._paths_to_validation()):
+            for name, source in sources.items():
+                if name in self._record.data and not self._is_as_stored(name, source):
+                    logger.warning("The %s data has changed since training.", name)
+        return sources
+
+    def _check_held_out(self, source: Source) -> None:
+        """The held-out rows are unseen if they are the same as in training, or if the rest of the rows are."""
+        if not self._record.data or self._is_as_stored("valid", source):
+            return
+        if self._training is None or not self._training.is_as_stored:
+            raise InputError(
+                "The rows that are held out of data.train have changed since training, so the model may have been "
+                "trained on some of them. Put the data back as it was, or name other data with --config.data.valid."
+            )
+
+    def _count_overlap(self, metric: str, seen: _Seen | None, scored: SplitSource) -> dict[str, int]:
+        """Return the metric that counts the scored rows which have been seen, or nothing if that is unknown."""
+        if seen is not None:
+            count = warn_of_overlap(seen.split, scored.split)
+            if count or seen.is_as_stored:  # Finding none in other data proves nothing.
+                return {metric: count}
+        if not self._may_score_demo:
+            logger.info("The metric %s is left out, since the data that the model has seen is not at hand.", metric)
+        return {}
+
+    def _users_test(self) -> tuple[Recipe, Source]:
+        """A user's recipe has no hook for test data, so a copy of it is given `data.test` as its `data.valid`."""
+        recipe = self._recipe
+        self._require_paths(recipe.validation_path_keys)
+        copy = resolve_config(self._config, {"data.valid": self._data.test}).create_recipe(recipe.assets)
+        can_read_validation = not self._missing_paths(self._paths_to_validation())
+        source = checks.checked_test_source(recipe, copy, can_read_validation)
+        stored = flatten(self._record.config)
+        for name in recipe.validation_path_keys:
+            if self._config.values[name] and self._config.values[name] == stored.get(name):
+                logger.warning("%s still names validation data. If the test set needs its own, override it.", name)
+        return copy, source
+
+    def _paths_to_validation(self) -> list[str]:
+        """Return the keys that the validation data is read from. Without `data.valid`, it is part of the training's."""
+        training = self._config.with_role(Role.TRAINING_DATA)
+        paths = [name for name in self._config.with_role(Role.PATH) if not name.startswith("data.test")]
+        if self._data.valid or "data.valid" in self._record.left_out:
+            return [name for name in paths if name not in training]
+        return paths
+
+    def _missing_paths(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if name in self._record.left_out and not self._config.values[name]]
+
+    def _require_paths(self, names: Iterable[str]) -> None:
+        missing = self._missing_paths(names)
+        if not missing:
+            return
+        flags = " and ".join(f"--config.{name}" for name in missing)
+        instead = ", or other data with --config.data.valid" if "data.train" in missing else ""
+        raise InputError(f"An export stores no paths. Name the data with {flags}{instead}.")
+
+    def _is_as_stored(self, name: str, source: Source) -> bool:
+        stored = self._record.data.get(name)
+        return stored is not None and matches_fingerprint(source, stored, self._record.format_version)
+
+    @property
+    def _may_score_demo(self) -> bool:
+        return was_trained_on_demo(self._config, self._record) and not self._config.training_paths
+
+    @functools.cached_property
+    def _training(self) -> _Seen | None:
+        """The training data, or None if it cannot be read, which must not stop the scoring of other data."""
+        assert isinstance(self._recipe, DatasetRecipe)
+        if not self._data.train:
+            return None
+        try:
+            # Most sources are just their split. Making one may take hours, as when it extracts features.
+            split = self._recipe.splits.train
+            if split.fingerprint() == self._record.data.get("train"):
+                return _Seen(split, is_as_stored=True)
+            source = self._recipe.training_data()
+            return _Seen(source.split, self._is_as_stored("train", source))
+        except (InputError, OSError):
+            return None
+
+    @property
+    def _first_validation(self) -> _Seen | None:
+        try:
+            source = self._recipe.validation_data().get("valid")
+            return None if source is None else _Seen(source.split, self._is_as_stored("valid", source))
+        except (InputError, OSError):
+            return None
