@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from jtrain.config.exporting import record_for_export
 from jtrain.config.loading import ConfigLike, resolve_config
 from jtrain.storage.export import write_export
 from jtrain.storage.run_folder import PathLike, RunFolder, RunRecord
@@ -16,4 +17,5 @@ def import_weights(config: ConfigLike, files: Sequence[str], workdir: PathLike) 
     recipe = (resolved := resolve_config(resolved, keys)).create_recipe(None, assets)
     tensors = {name: tensor for original in originals for name, tensor in original.tensors.items()}
     converted = convert_whole_model(recipe, tensors, " with ".join(files))
-    write_export(RunFolder(workdir), RunRecord(resolved.for_saving(), recipe.assets), converted)
+    record = record_for_export(resolved, RunRecord(resolved.for_saving(), recipe.assets))
+    write_export(RunFolder(workdir), record, converted)
