@@ -1,5 +1,6 @@
 """Exports a trained model as programs that run without jtrain, at any batch size and width. See docs/ocr-export.md."""
 
+import contextlib
 import importlib.util
 import logging
 from collections.abc import Iterator
@@ -44,4 +45,18 @@ def export_jax(model: Recogniser, variables: Variables, config: OcrConfig) -> by
     batch, width = jax.export.symbolic_shape("batch, width")
     images = jax.ShapeDtypeStruct((batch, config.data.height, width, config.model.image_channels), jnp.uint8)
     widths = jax.ShapeDtypeStruct((batch,), jnp.int32)
-    return bytes(jax.export.export(jax.jit(read), platforms=("cpu", "cuda", "tpu"))(images, widths).serialize())
+    with _without_source_locations():
+        exported = jax.export.export(jax.jit(read), platforms=("cpu", "cuda", "tpu"))(images, widths)
+    return bytes(exported.serialize())
+
+
+@contextlib.contextmanager
+def _without_source_locations() -> Iterator[None]:
+    """JAX notes in a program the path of each Python file that traced it, the user's own script included."""
+    option = "jax_traceback_in_locations_limit"
+    before = getattr(jax.config, option)
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)
