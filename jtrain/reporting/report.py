@@ -13,7 +13,7 @@ from jtrain.reporting.logs import Row
 from jtrain.reporting.pictures import Gallery
 from jtrain.storage.run_folder import RunFolder
 
-_NOT_PLOTTED = {"step", "split", "count", "epoch"}
+_NOT_PLOTTED = {"step", "split", "count", "overlap", "epoch"}
 
 
 def write_report(
