@@ -126,7 +126,7 @@ def test_one_file_is_split_by_a_column(tmp_path, messages):
     recipe = recipe_for(file, data__valid=file, data__test=file, **filters)
     sources = recipe.training_data(), recipe.validation_data()["valid"], recipe.test_data()
     assert [source.dataset.line_numbers for source in sources] == [[2, 3, 4, 5], [6, 7], [8, 9, 10]]
-    recipe.splits.warn_if_seen(sources[2].split)
+    warn_of_overlap(sources[0].split, sources[2].split)
     assert "overlap" not in messages.text
 
 

@@ -97,7 +97,8 @@ def test_scores_are_by_study_and_the_threshold_is_kept_not_tuned_again(trained, 
     written = [json.loads(line) for line in (tmp_path / "rows.jsonl").read_text().splitlines()]
     assert [row["probabilities"]["Edema"] for row in written] == pytest.approx(by_image, abs=1e-5)
     run.export(tmp_path / "export")
-    assert jtrain.load(tmp_path / "export").evaluate()["threshold:Edema"] == logged["threshold:Edema"]
+    exported = jtrain.load(tmp_path / "export", overrides={"data.valid": run.config.data.valid})
+    assert exported.evaluate()["threshold:Edema"] == logged["threshold:Edema"]
     assert (folder / "report.html").read_text().count("data:image/png") == 3
 
 
