@@ -93,6 +93,7 @@ def test_the_first_scan_uses_workers():
 def test_steps_evaluations_and_rounds_all_use_workers_and_give_the_same_bits(tmp_path, monkeypatch):
     keys = {"steps": 4, "batch_size": 2, "eval_every": 2, "toy__round_steps": 2, "toy__noise": 0.1}
     jtrain.train(toy(**keys), tmp_path / "thread")
+    monkeypatch.setattr("tests.toy.Sequences.fingerprint", lambda _: "")  # The default would read some rows here.
     # A worker imports the recipe afresh, and so has the real method.
     monkeypatch.setattr("tests.toy.Sequences.example", lambda *_: pytest.fail("the training process has read a row"))
     jtrain.train(toy(**keys, data__workers=1), tmp_path / "workers")
