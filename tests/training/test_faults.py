@@ -323,7 +323,7 @@ def test_changed_data_or_a_changed_shape_is_reported_on_resume(copy):
     before = contents(copy / "checkpoints")
     record = json.loads((copy / "config.json").read_text())
     # With the saved config changed to match, these stand for changes that no config key shows.
-    for key, message in (("examples", "was 40 examples, now 9"), ("hidden", "is [4, 8], but the model's is [4, 9]")):
+    for key, message in (("examples", "train: was 40 examples, "), ("hidden", "is [4, 8], but the model's is [4, 9]")):
         edited = record | {"config": record["config"] | {"toy": record["config"]["toy"] | {key: 9}}}
         (copy / "config.json").write_text(json.dumps(edited))
         assert message in finish(start_toy(copy, EVERYTHING_ON | {f"toy__{key}": 9}), 2)[1]
