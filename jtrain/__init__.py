@@ -7,6 +7,16 @@ The names in `__all__` are the whole public API, and submodules are private. The
 `jtrain --help` does not wait for JAX.
 """
 
+import os
+import sys
+
+# `python -m` puts the working directory first on the path, where a downloaded `logging.py` or `jax_plugins/` would be
+# run. So this comes before all other imports. In a checkout, that folder is where jtrain itself is found.
+if sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)] in ("jtrain.main", "-mjtrain.main"):
+    _first = sys.path[0]
+    if os.path.isdir(_first) and os.path.samefile(_first, ".") and _first != os.path.dirname(__path__[0]):
+        del sys.path[0]
+
 import importlib
 from typing import TYPE_CHECKING, Any
 

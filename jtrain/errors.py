@@ -3,12 +3,10 @@
 import difflib
 import functools
 import logging
-import pkgutil
 import shlex
 import signal
 import sys
 from collections.abc import Iterable
-from typing import Any
 
 EXTRAS = {
     "check": ["jax[cuda12-local]", "nvidia-cuda-nvcc-cu12"],
@@ -74,16 +72,6 @@ def list_some(items: Iterable[str], most: int = 5, separator: str = ", ") -> str
     """Join the first few items for a message, and count the rest."""
     listed = list(items)
     return separator.join([*listed[:most], f"and {len(listed) - most:,} more"] if len(listed) > most else listed)
-
-
-def import_named(role: str, name: str) -> Any:
-    """Return the object that a user has named as `package.module:name`."""
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(
-            f"The {role} {name} cannot be imported: {error}. Is its module installed, or in the working directory?"
-        ) from None
 
 
 @functools.cache

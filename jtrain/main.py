@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import jtrain.recipes
+from jtrain import user_code
 from jtrain.commands.flags import complete_switches, split_overrides
 from jtrain.commands.output import drop_unwritable_output, print_message, print_result, print_row
 from jtrain.config.files import describe_config, find_run, shipped_configs
@@ -27,7 +28,7 @@ from jtrain.storage import pretrained
 
 logger = logging.getLogger("jtrain.main")
 
-_RESULTS = "predictions.jsonl"
+_TRUST_CODE = "--trust-code"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -35,21 +36,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     That is 0 for success, 2 for a mistake in the input, 1 for a run that cannot go on, and 128 + N after signal N.
     """
+    if arguments is None:
+        _restart_in_utf8_mode()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     # Importing and tracing make millions of long-lived objects. Collecting as often as usual took a tenth of start-up.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)  # Otherwise Python would collect them all on its way out.
-    # As under `python -m`, a user's own recipe is found in the working directory. It goes last, to shadow nothing.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
     try:
+        _search_working_directory()
         given = list(sys.argv[1:] if arguments is None else arguments)
+        end = given.index("--") if "--" in given else len(given)
+        given, literal = given[:end], given[end:]
         with (
             contextlib.nullcontext() if given[:1] == ["check"] else skipping_idle_cuda(),
             memory.explaining("running the command"),
+            _trusting(given),
         ):
-            _run(given)
+            _run([x for x in given if x != _TRUST_CODE], literal)
     except (InputError, TrainingError) as error:
         print_message(f"Error: {error}")
         return 2 if isinstance(error, InputError) else 1
@@ -63,9 +67,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _run(given: list[str]) -> None:
-    end = given.index("--") if "--" in given else len(given)
-    given, literal = given[:end], given[end:]
+def _restart_in_utf8_mode() -> None:
+    """In the C locale, Python cannot open a file by a name that is not ASCII, and TensorStore fails on such a path."""
+    if sys.getfilesystemencoding() == "ascii":
+        command = [sys.executable, "-X", "utf8", *sys.orig_argv[1:]]
+        os.execve(sys.executable, command, os.environ | {"PYTHONUTF8": "1"})  # The variable is for data workers.
+
+
+def _search_working_directory() -> None:
+    try:
+        user_code.search_working_directory()
+    except FileNotFoundError:
+        raise InputError("The working directory has been deleted. Change to a folder that exists.") from None
+
+
+def _trusting(given: list[str]) -> contextlib.AbstractContextManager[None]:
+    if _TRUST_CODE not in given:
+        return contextlib.nullcontext()
+    from jtrain.config.trust import trusting
+
+    return trusting(True)
+
+
+def _run(given: list[str], literal: list[str]) -> None:
+    """Run the command that the arguments name. `literal` has those from `--` on, none of which is a flag."""
     rest, overrides = split_overrides(complete_switches(given) if given[:1] == ["predict"] else given)
     if (rest and rest[0].startswith("--") and rest[0] != "--help") or (overrides and not rest):
         rest = ["train", *rest]
@@ -84,11 +109,16 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("jtrain", description="Train and use models. The default is train.", epilog=epilog)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
+    def add_trust_flag(sub: argparse.ArgumentParser) -> None:
+        # It is declared for the help alone. `main` takes it out, since parsing may already open a run.
+        sub.add_argument(_TRUST_CODE, action="store_true", help="let a run or an export import code that came with it")
+
     def add(
         name: str, command: Any, summary: str, on_run: bool = False, config: str | None = None
     ) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
         sub.set_defaults(command=command)
+        add_trust_flag(sub)
         if on_run:
             sub.add_argument("run", metavar="RUN", help="a run folder, an export, or the pretrained latin_print")
             sub.add_argument("--checkpoint", choices=("best", "latest"), default="best", help="default: best")
@@ -108,7 +138,9 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--profile", action="store_true", help="write a JAX profiler trace of a few steps")
     evaluate = add("eval", _evaluate, "print validation or test metrics as one JSON object", on_run=True)
     evaluate.add_argument("--split", choices=("valid", "test"), default="valid", help="default: valid")
-    evaluate.add_argument("--predictions", metavar="FILE", help=f"for each example's result; default: RUN/{_RESULTS}")
+    evaluate.add_argument(
+        "--predictions", metavar="FILE", help="for each example's result; default: RUN/predictions.jsonl"
+    )
     predict = add("predict", _predict, "print a JSON line for each input", on_run=True)
     predict.add_argument("inputs", metavar="INPUT", nargs="+", help="files or folders")
     predict.epilog = f"--NAME VALUE is short for --config.predict.NAME=VALUE; a boolean needs no value. {epilog}"
@@ -132,13 +164,14 @@ def _parser() -> argparse.ArgumentParser:
     summary = "print a table of several runs, and draw their curves"
     compare = commands.add_parser("compare", help=summary, description=summary, allow_abbrev=False)
     compare.set_defaults(command=_compare)
+    add_trust_flag(compare)
     compare.add_argument("runs", metavar="RUN", nargs="+")
     compare.epilog = (
         "With --split or any --config.KEY=VALUE, such as --config.data.valid=DATA, each run is scored anew."
     )
     compare.add_argument("--split", choices=("valid", "test"), help="the data to score; default: the logged scores")
     compare.add_argument("--metric", help="the validation metric to draw; default: the first run's checkpoint.metric")
-    compare.add_argument("--chart", metavar="FILE", default="compare.png", help="a PNG file; default: compare.png")
+    compare.add_argument("--chart", metavar="FILE", help="a PNG file; default: compare.png")
     for package in pkgutil.iter_modules(jtrain.recipes.__path__):
         # A recipe's `commands` must be as quick to import as this module.
         if importlib.util.find_spec(module := f"jtrain.recipes.{package.name}.commands"):
@@ -188,8 +221,16 @@ def _train(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 
 
 def _evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    # A pretrained model's folder is part of the package, and is never written to.
-    results = options.predictions or (None if pretrained.is_named(options.run) else os.path.join(options.run, _RESULTS))
+    from jtrain.storage.output_file import NamedFile, OutputFile
+    from jtrain.storage.outputs import default_rows_file
+    from jtrain.storage.run_folder import RunFolder
+
+    results: OutputFile | None = None
+    if options.predictions:
+        results = NamedFile(options.predictions, "--predictions")
+        results.check()
+    elif not pretrained.is_named(options.run):  # That folder is part of the package, and is never written to.
+        results = default_rows_file(RunFolder(options.run))
     print_row(_load(options, overrides).evaluate(results, split=options.split))
 
 
@@ -257,11 +298,9 @@ def _list(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 
 
 def _compare(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    if not options.chart.lower().endswith(".png"):
-        raise InputError(f"--chart is {options.chart}, but must end in .png.")
-    from jtrain.commands.compare import draw_chart, read_run, score_run, tabulate
-    from jtrain.storage.run_folder import RunFolder
+    from jtrain.commands.compare import chart_file, draw_chart, read_run, score_run, tabulate
 
+    file = chart_file(options.chart)
     if overrides or options.split:
         split: Any = options.split or (
             "test" if "data.test" in overrides and "data.valid" not in overrides else "valid"
@@ -270,10 +309,10 @@ def _compare(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     else:
         runs = [*map(read_run, options.runs)]
     trained = [run for run in runs if run.rows]
-    chart, (folder, name) = trained and draw_chart(trained, options.metric), os.path.split(options.chart)
+    chart = draw_chart(trained, options.metric) if trained else None
     print_result(tabulate(runs))
     if chart:
-        print(f"Chart: {RunFolder(folder or '.').write(name, chart)}", file=sys.stderr)
+        print_message(f"Chart: {file.write(chart)}")
 
 
 if __name__ == "__main__":

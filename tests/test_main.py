@@ -78,7 +78,7 @@ def test_eval_writes_each_lines_result_and_marks_a_wrong_label(ocr_run, tmp_path
     file = write_lines(tmp_path)
     file.write_text(file.read_text("utf-8").replace("\tcab", "\tcat 1"), "utf-8")
     arguments = "eval", ocr_run[0], "--checkpoint=latest", f"--config.data.valid={file}"
-    (scores,), _ = call(capsys, *arguments)
+    call(capsys, *arguments)
     written = [json.loads(line) for line in (ocr_run[0] / "predictions.jsonl").read_text("utf-8").splitlines()]
     assert [(row["input"], row["text"]) for row in written] == [
         (f"{tmp_path}/img/lines{i}.png", LABELS[i]) for i in range(8)
@@ -87,8 +87,7 @@ def test_eval_writes_each_lines_result_and_marks_a_wrong_label(ocr_run, tmp_path
         (row["label"], row["edits"], row["suspect_label"]) for row in written if row["edits"] or row["suspect_label"]
     ]
     assert wrong == [("cat 1", 3, True)]
-    (again,), err = call(capsys, *arguments, f"--predictions={file}/below a file")
-    assert again == scores and "Cannot write" in err
+    assert "Cannot write" in call(capsys, *arguments, f"--predictions={file}/below a file", code=1)[1]
 
 
 def test_an_unreadable_input_costs_only_its_own_row(ocr_run, tmp_path, capsys):

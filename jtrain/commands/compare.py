@@ -13,7 +13,9 @@ from jtrain.errors import InputError, nearest
 from jtrain.reporting.console import format_number, is_detail
 from jtrain.reporting.curves import style_curves
 from jtrain.reporting.logs import Row, read_rows
+from jtrain.storage.output_file import NamedFile, OutputFile, SparingFile
 from jtrain.storage.run_folder import RunFolder
+from jtrain.system_text import as_utf8
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +94,17 @@ def tabulate(runs: Sequence[RunSummary]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
+def chart_file(named: str | None) -> OutputFile:
+    """Return where the chart goes. A file that the user has named is checked now, before any run is scored."""
+    if named is None:
+        return SparingFile(RunFolder("."), "compare.png", "--chart")
+    file = NamedFile(named, "--chart")
+    if not (file.is_stream or named.lower().endswith(".png")):
+        raise InputError(f"--chart is {named}, but must end in .png.")
+    file.check()
+    return file
+
+
 def draw_chart(runs: Sequence[RunSummary], metric: str | None) -> bytes:
     """Return a PNG of the training loss and one validation metric: by default, the first run's checkpoint metric."""
     known = dict.fromkeys(name for run in runs for name in run.best if name not in ("step", "split"))
@@ -109,7 +122,8 @@ def draw_chart(runs: Sequence[RunSummary], metric: str | None) -> bytes:
             axes.plot([row["step"] for row in curve], [row[column] for row in curve], marker=marker, markersize=4)
         style_curves(axes, [row[column] for curve in curves for row in curve])
         axes.set_title(title, fontsize=10, parse_math=False)
-    legend = figure.legend(axes.lines, [run.name for run in runs], loc="outside lower left", frameon=False)
+    names = [as_utf8(run.name).decode() for run in runs]
+    legend = figure.legend(axes.lines, names, loc="outside lower left", frameon=False)
     for label in legend.get_texts():
         label.set_parse_math(False)
     figure.savefig(content := io.BytesIO(), format="png", dpi=110)

@@ -40,7 +40,9 @@ def complete_switches(arguments: Sequence[str]) -> list[str]:
     from jtrain.schema.types import base_types
     from jtrain.storage.run_folder import RunFolder
 
-    keys = resolve_config(RunFolder.for_reading(run).read_record().config).keys
+    # These may name another recipe than the stored one, or a pack that must not supply it.
+    overrides = split_overrides([x for x in arguments if x.startswith(_OVERRIDE) and "=" in x])[1]
+    keys = resolve_config(RunFolder.for_reading(run).read_record().config, overrides).keys
     booleans = [name for name, key in keys.items() if name.startswith("predict.") and bool in base_types(key.hint)]
     switches = {flag for name in booleans for flag in (_OVERRIDE + name, name.replace("predict.", "--", 1))}
     pairs = zip(arguments, [*arguments[1:], ""], strict=True)

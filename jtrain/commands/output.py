@@ -6,11 +6,12 @@ import sys
 from typing import Any
 
 from jtrain.errors import TrainingError
+from jtrain.system_text import as_utf8
 
 
 def print_result(text: str) -> None:
     try:
-        print(text, flush=True)
+        print(as_utf8(text).decode(), flush=True)
     except BrokenPipeError:
         raise
     except OSError as error:

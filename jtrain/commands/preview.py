@@ -3,10 +3,10 @@
 import logging
 
 from jtrain.config.loading import ConfigLike
-from jtrain.data.formats.images import decode, encode_png
-from jtrain.errors import BadInputError, InputError
-from jtrain.reporting.pictures import SHEET_COLOUR, Gallery, can_draw, draw_contact_sheet
+from jtrain.data.formats.images import encode_png
+from jtrain.reporting.pictures import Gallery, can_draw, draw_contact_sheet
 from jtrain.reporting.report import render_galleries
+from jtrain.storage.output_file import OutputFile, check_writable, writing_output
 from jtrain.storage.run_folder import PathLike, RunFolder
 from jtrain.training.job import Job
 
@@ -18,6 +18,9 @@ _EXAMPLES_PER_BATCH = 12
 
 def preview(config: ConfigLike, workdir: PathLike) -> str:
     """Write preview.png, with augmentation and padding, and return its path. A page shows labels that it cannot."""
+    folder = RunFolder(RunFolder(workdir).path)
+    with writing_output(workdir, "--workdir"):
+        check_writable(folder)
     job = Job(config, check_start=False)
     logger.info("Data: %s", job.summary()["Data"])
     read, galleries = job.reader(), []
@@ -30,18 +33,10 @@ def preview(config: ConfigLike, workdir: PathLike) -> str:
     files = {"preview.png": encode_png(sheet)}
     if not all(can_draw(text) for gallery in galleries for x in gallery.pictures for text in x.captions.values()):
         files["preview.html"] = render_galleries("Preview", galleries)
-    folder = RunFolder(RunFolder(workdir).path)
-    for file in (folder.path / name for name in files):
-        if file.exists() and not _is_preview(file.read_bytes()):
-            raise InputError(f"jtrain did not write {file}, and would replace it. Move it, or name another --workdir.")
-    picture, *pages = (folder.write(name, content) for name, content in files.items())
+    outputs = {name: OutputFile(folder, name, "--workdir") for name in files}
+    for name, output in outputs.items():
+        output.check(files[name])
+    picture, *pages = (output.write(files[name]) for name, output in outputs.items())
     for page in pages:
         logger.warning("The picture's font lacks some of these labels' characters. Open %s to see them.", page)
     return picture
-
-
-def _is_preview(content: bytes) -> bool:
-    try:
-        return decode(content).getpixel((0, 0)) == SHEET_COLOUR
-    except BadInputError:
-        return "<title>Preview · jtrain</title>".encode() in content

@@ -14,8 +14,11 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def find_config(name: str) -> Path | None:
-    """Return the file at this path or, if there is none, the shipped config of this name."""
-    return Path(name) if Path(name).is_file() else shipped_configs().get(name)
+    """Return the shipped config of this name or, if there is none, the file at this path."""
+    # A config is run, so a downloaded file that is named `ocr` must not stand in for ours.
+    if shipped := shipped_configs().get(name):
+        return shipped
+    return Path(name) if Path(name).is_file() else None
 
 
 def find_run(name: str) -> str | None:

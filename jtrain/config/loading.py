@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
+from jtrain.config import trust
 from jtrain.config.files import find_config, find_run, shipped_configs
 from jtrain.config.recipe_keys import recipe_keys
 from jtrain.config.resolved import ResolvedConfig
@@ -19,10 +20,12 @@ from jtrain.config.yaml_files import translate_yaml
 from jtrain.contract.registry import find_recipe, name_recipe
 from jtrain.data.formats import hub, records
 from jtrain.errors import InputError, nearest
-from jtrain.schema.keys import ARGUMENTS, Role, flatten
+from jtrain.schema.keys import ARGUMENTS, Key, Role, flatten
 from jtrain.schema.types import as_json, base_types, check_value
 from jtrain.storage import pretrained
-from jtrain.storage.run_folder import RunFolder
+from jtrain.storage.run_folder import RunFolder, StoredConfig
+from jtrain.system_text import as_system_path
+from jtrain.user_code import CONFIG_MODULE
 
 ConfigLike: TypeAlias = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -46,13 +49,16 @@ def default_config(recipe: str | type) -> ConfigDict:
     return ResolvedConfig(keys, defaults | {"recipe": recipe}).to_config_dict()
 
 
-def get_config(config: ConfigLike, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+def get_config(
+    config: ConfigLike, overrides: Mapping[str, Any] | None = None, *, trust_code: bool = False
+) -> ConfigDict:
     """Return a complete config, with each value checked against its key's type and range.
 
     Args:
         config: A shipped config's name, the path of a .py or .yml file, a run folder or its config.json, or a config
             as a `ConfigDict` or a nested dict.
         overrides: Changes by dotted key. A value given as text is parsed as on the command line.
+        trust_code: Let a run's or an export's config import any code, even what came with it.
 
     Raises:
         InputError: A key does not exist, or a value is not allowed.
@@ -60,7 +66,8 @@ def get_config(config: ConfigLike, overrides: Mapping[str, Any] | None = None) -
     Example:
         config = jtrain.get_config("ocr", {"data.train": "lines.txt", "steps": 2000})
     """
-    return resolve_config(config, overrides).to_config_dict()
+    with trust.trusting(trust_code):
+        return resolve_config(config, overrides).to_config_dict()
 
 
 def resolve_config(config: ConfigLike | ResolvedConfig, overrides: Mapping[str, Any] | None = None) -> ResolvedConfig:
@@ -73,7 +80,11 @@ def resolve_config(config: ConfigLike | ResolvedConfig, overrides: Mapping[str, 
     given = dict(config.values) if isinstance(config, ResolvedConfig) else flatten(config)
     if not isinstance(recipe := name_recipe(overrides.get("recipe", given.get("recipe"))), str):
         raise InputError("The config names no recipe. Begin it with jtrain.default_config(RECIPE).")
+    if isinstance(config, StoredConfig) and "recipe" not in overrides:
+        trust.check_module(recipe, config, overrides)
     keys = recipe_keys(recipe)
+    if isinstance(config, StoredConfig):
+        given = _saved_values(given, keys)
     arguments = {name: overrides.pop(name) for name in [*overrides] if name.startswith(f"{ARGUMENTS}.")}
     for name in given | overrides:
         if name not in keys:
@@ -94,7 +105,25 @@ def resolve_config(config: ConfigLike | ResolvedConfig, overrides: Mapping[str, 
         is_on_hub = name == "init_from" and hub.is_repo_id(value) and find_recipe(recipe).starts_from_backbones
         is_start = (name == "init_from" or Role.WARM_START in key.role) and not pretrained.is_named(value)
         values[name] = _absolute(value) if is_path or (is_start and not is_on_hub) else value
+    if isinstance(config, StoredConfig):
+        for function in _named_functions(values, keys, overrides):
+            trust.check_function(function, config, overrides)
     return ResolvedConfig(keys, values | {"recipe": recipe})
+
+
+def _saved_values(stored: Mapping[str, Any], keys: Mapping[str, Key]) -> dict[str, Any]:
+    """Leave out the keys that describe one launch, such as where to write and which host to connect to."""
+    ignored = {name for name, key in keys.items() if Role.NOT_SAVED in key.role}
+    return {name: value for name, value in stored.items() if name not in ignored}
+
+
+def _named_functions(values: Mapping[str, Any], keys: Mapping[str, Key], overrides: Mapping[str, Any]) -> list[str]:
+    """Return the import paths of functions in a config, but for those that the user has given."""
+    own = {name: value for name, value in values.items() if name not in overrides}
+    names = [own.get("optimizer.name")]
+    names += [group.get("name") for group in own.get("optimizer.groups", ())]
+    names += [value for name, value in own.items() if Role.IMPORTED in keys[name].role]
+    return [name for name in names if name and trust.is_import_path(name)]
 
 
 def _read_config(name: str, overrides: Mapping[str, Any]) -> ConfigDict | Mapping[str, Any]:
@@ -108,7 +137,7 @@ def _read_config(name: str, overrides: Mapping[str, Any]) -> ConfigDict | Mappin
             "Give a .py or .yml file's path, a run folder, or a name from `jtrain list`."
         )
     try:
-        make = runpy.run_path(os.fspath(file)).get("get_config")
+        make = runpy.run_path(os.fspath(file), run_name=CONFIG_MODULE).get("get_config")
         config = make() if callable(make) else None
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
@@ -149,6 +178,7 @@ def _absolute(path: Any) -> Any:
         return [_absolute(item) for item in path]
     if not isinstance(path, str) or "://" in path:
         return path
+    path = as_system_path(path)
     if path.startswith(records.PREFIX):
         name, split = records.parse_address(path)
         is_folder = os.path.isdir(os.path.expanduser(name))

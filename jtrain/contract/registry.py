@@ -5,8 +5,9 @@ import pkgutil
 import sys
 from typing import TYPE_CHECKING, Any
 
-from jtrain.errors import InputError, import_named, nearest
+from jtrain.errors import InputError, nearest
 from jtrain.schema.core import Config
+from jtrain.user_code import import_named
 
 if TYPE_CHECKING:
     from jtrain.contract.recipe import Recipe

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jtrain.config.loading import resolve_config
+from jtrain.config.trust import trusting
 from jtrain.contract import checks
 from jtrain.errors import InputError
 from jtrain.evaluation.evaluator import Evaluator
@@ -14,6 +15,7 @@ from jtrain.logging_guard import keep_root_logger
 from jtrain.runtime import hosts, memory
 from jtrain.runtime.devices import Devices
 from jtrain.storage import checkpoints, weights
+from jtrain.storage.outputs import SparingFolder
 from jtrain.storage.run_folder import PathLike, RunFolder
 
 
@@ -24,6 +26,7 @@ def load(
     *,
     checkpoint: Literal["best", "latest"] = "best",
     overrides: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
 ) -> Run:
     """Open a trained model. Neither this nor predicting changes any process-wide setting.
 
@@ -31,6 +34,7 @@ def load(
         folder: A run folder, an export, what `jtrain import` wrote, or a pretrained model's name: "latin_print".
         checkpoint: Which of a run's checkpoints to use.
         overrides: Changes to the config, by dotted key. The tables in docs/keys/ say which keys may change.
+        trust_code: Let the stored config import any code, even what came with the folder.
 
     Example:
         run = jtrain.load("runs/ocr", overrides={"decode.beam": 5})
@@ -41,10 +45,13 @@ def load(
     record = (source := RunFolder.for_reading(folder)).read_record()
     # A user's recipe may have moved since the run was trained, as from a notebook to a module.
     moved = {"recipe": overrides["recipe"]} if overrides and "recipe" in overrides else {}
-    config, record = apply_overrides(resolve_config(record.config, moved), record, overrides or {})
+    with trusting(trust_code):
+        resolve_config(record.config, overrides)  # This refuses code inside a pack that only the overrides name.
+        saved = resolve_config(record.config, moved)
+    config, record = apply_overrides(saved, record, overrides or {})
     hosts.connect(config.settings.hosts)
     recipe = config.create_recipe(record.assets, versions=record.versions)
-    recipe.folder = source
+    recipe.folder = SparingFolder(source.name)
     devices, shapes, step = Devices(config.settings), checks.variable_shapes(recipe), None
     if source.weights_file.exists():
         tensors, expected = weights.read_safetensors(source.weights_file), weights.by_path(shapes)

@@ -18,6 +18,7 @@ from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from jtrain.data.formats.images import encode_png
+from jtrain.errors import InputError
 from jtrain.reporting.pictures import Gallery, Picture, draw_contact_sheet
 from jtrain.storage.run_folder import RunFolder, json_line, writing
 
@@ -44,6 +45,8 @@ class RunLogs:
         ends = {"valid": first_new_step - awaits_evaluation}
         self.rows = [row for row in read_rows(folder) if row["step"] < ends.get(row["split"], first_new_step)]
         earlier_text = folder.path / "train.log"
+        if os.path.islink(earlier_text):
+            raise InputError(f"{earlier_text} is a link, and jtrain will not append to what it leads to. Delete it.")
         folder.write("metrics.jsonl", self._as_json_lines(self.rows))
         with writing(self._local):
             if not folder.is_local:

@@ -11,7 +11,9 @@ from jtrain.data.formats.images import encode_png
 from jtrain.reporting.console import format_number, is_detail
 from jtrain.reporting.logs import Row
 from jtrain.reporting.pictures import Gallery
+from jtrain.storage.output_file import SparingFile
 from jtrain.storage.run_folder import RunFolder
+from jtrain.system_text import as_utf8
 
 _NOT_PLOTTED = {"step", "split", "count", "overlap", "epoch"}
 
@@ -24,15 +26,19 @@ def write_report(
     best_step: int | None,
     galleries: Sequence[Gallery],
     gallery_step: int | None,
-) -> None:
-    """Write the run's report.html, replacing any earlier one.
+) -> str:
+    """Write the run's report.html, and return its path.
 
     `facts` fills the summary table at the top, and `rows` are those of metrics.jsonl. `gallery_step` is the step at
     which the `galleries` were made.
     """
     values = {"facts": facts, "config": config, "galleries": galleries, "gallery_step": gallery_step}
     page = _render("report", title=folder.path.name, **values, **_scores_and_curves(rows, best_step))
-    folder.write(folder.report_file.name, page)
+    folder.check_lock()
+    file = SparingFile(RunFolder(folder.path), folder.report_file.name, "--workdir", fills_folder=True)
+    if _is_from_before_marks(file.read() or b""):
+        file.adopt()
+    return file.write(page)
 
 
 def render_cell(title: str, rows: Sequence[Row], step: int | None) -> str:
@@ -43,6 +49,11 @@ def render_cell(title: str, rows: Sequence[Row], step: int | None) -> str:
 def render_galleries(title: str, galleries: Sequence[Gallery]) -> bytes:
     """Return a page that has only pictures. A browser can draw their captions in any script."""
     return _render("report", title=title, facts={}, galleries=galleries)
+
+
+def _is_from_before_marks(page: bytes) -> bool:
+    """Tell whether this is the report of a run in format 1 or 2, which has no mark to know it by."""
+    return " · jtrain</title>".encode() in page and b'<meta name="generator" content="jtrain">' not in page
 
 
 def _scores_and_curves(rows: Sequence[Row], step: int | None) -> dict[str, Any]:
@@ -59,7 +70,7 @@ def _render(template: str, **values: Any) -> bytes:
     environment = jinja2.Environment(loader=jinja2.PackageLoader("jtrain.reporting", ""), autoescape=True)
     environment.filters |= {"number": format_number, "png": lambda image: _data_url("image/png", encode_png(image))}
     environment.filters["split_at_marks"] = _split_at_marks
-    return environment.get_template(f"{template}.html.jinja").render(**values).encode(errors="backslashreplace")
+    return as_utf8(environment.get_template(f"{template}.html.jinja").render(**values))
 
 
 def _split_at_marks(text: str, marks: Collection[int]) -> list[tuple[bool, str]]:

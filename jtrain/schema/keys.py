@@ -45,7 +45,9 @@ class Role(enum.Flag):
     WARM_START = enum.auto()
     """It names a run that one part of the model starts from. It is saved as an absolute path."""
     NOT_SAVED = enum.auto()
-    """It describes one launch, and is left out of config.json."""
+    """It describes one launch, and is left out of config.json. If somebody has put it there, it is ignored."""
+    IMPORTED = enum.auto()
+    """It may be the import path of a function, which a stored config may not choose freely."""
 
 
 ON_RESUME, IN_EVAL, FIXED = Role.ON_RESUME, Role.IN_EVAL, Role.FIXED
@@ -55,6 +57,8 @@ TRAINING_PATH = DATA_PATH | Role.TRAINING_DATA
 
 DataPath = Annotated[str | None, DATA_PATH]
 TrainingPath = Annotated[str | None, TRAINING_PATH]
+OutputPath = Annotated[str | None, IN_EVAL | Role.NOT_SAVED]
+"""Where a command writes. It is not saved, since the maker of a run must not choose that for whoever opens it."""
 
 
 @typing.dataclass_transform(frozen_default=True, kw_only_default=True)

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from jtrain.errors import InputError
 from jtrain.storage import weights
-from jtrain.storage.run_folder import RunFolder, RunRecord, write_atomically
+from jtrain.storage.output_file import OutputFile, check_writable, writing_output
+from jtrain.storage.run_folder import RunFolder, RunRecord
 from jtrain.storage.weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -16,13 +17,19 @@ def write_export(
 ) -> None:
     """Write weights, their record and any programs as a folder that `load` opens. It replaces no other files."""
     content = weights.to_safetensors(tensors)
-    is_repeat = folder.weights_file.exists() and folder.weights_file.read_bytes() == content
-    if not is_repeat and (folder.weights_file.exists() or folder.config_file.exists()):
+    with writing_output(folder.name, "folder"):
+        check_writable(folder)  # Making the programs takes long.
+        found = OutputFile(folder, folder.weights_file.name, "folder").read()
+        holds_model = found is not None or folder.config_file.exists()
+    if holds_model and found != content:
         raise InputError(f"{folder} already holds another model. Name a new folder, or delete that one.")
-    files = dict(programs)
-    folder.check_ownership(record, files)
-    write_atomically(folder.weights_file, content)
-    folder.write_record(record)
+    extras = dict(programs)
+    files = {folder.weights_file.name: content} | record.as_files() | extras
+    outputs = {name: OutputFile(folder, name, "folder") for name in files}
+    for name, output in outputs.items():
+        output.check(files[name])
+    for name, output in outputs.items():
+        output.write(files[name])
     logger.info("Wrote %d tensors to %s.", len(tensors), folder)
-    for name, program in files.items():
-        logger.info("Wrote %s.", folder.write(name, program))
+    for name in extras:
+        logger.info("Wrote %s.", outputs[name])

@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import io
-import itertools
 import json
 import math
 import os
 import re
+import shutil
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -19,6 +20,7 @@ from etils.epath.backend import fsspec_backend
 from jtrain.data.versions import DataVersions
 from jtrain.errors import InputError, TrainingError
 from jtrain.storage import pretrained
+from jtrain.system_text import as_system_path, as_utf8
 
 FORMAT_VERSION = 3
 """The version of config.json that is written. All earlier versions are read."""
@@ -44,14 +46,36 @@ class RunRecord:
     left_out: tuple[str, ...] = ()
     """The keys whose paths an export has left out of its config."""
 
+    def as_files(self) -> dict[str, bytes]:
+        """Return each file's content, in the current format version and in the order to write them in."""
+        header = {
+            "format_version": FORMAT_VERSION,
+            "config": self.config,
+            "assets": sorted(self.assets),
+            "data": self.data,
+            "holdout_version": self.versions.holdout,
+            "reading_version": self.versions.reading,
+            "left_out": self.left_out,
+        }
+        # config.json is last, so a folder that has it has the assets too.
+        return _as_files(self.assets | {"config": header})
+
+
+class StoredConfig(dict[str, Any]):
+    """A config that was read from a folder. `resolve_config` does not trust it as it does the user's own."""
+
+    def __init__(self, values: Mapping[str, Any], folder: "RunFolder") -> None:
+        super().__init__(values)
+        self.folder = folder
+
 
 class RunFolder:
     """A run or an export, in a local folder or a bucket. No file in it names the folder, so it can be moved."""
 
     def __init__(self, path: PathLike) -> None:
-        self.name = os.fspath(path)
+        self.name = as_system_path(os.fspath(path))
         self.is_local = "://" not in self.name
-        self.path = epath.Path(os.path.abspath(os.path.expanduser(path)) if self.is_local else self.name)
+        self.path = epath.Path(os.path.abspath(os.path.expanduser(self.name)) if self.is_local else self.name)
         self.config_file = self.path / "config.json"
         self.checkpoints = self.path / "checkpoints"
         self.weights_file = self.path / "weights.safetensors"
@@ -92,9 +116,22 @@ class RunFolder:
             raise InputError(
                 f"{self} has format version {version}, and this jtrain reads up to {FORMAT_VERSION}. Upgrade jtrain."
             )
-        assets = {name: _read_json(self.path / f"{name}.json") for name in header["assets"]}
+        if not (isinstance(header["config"], dict) and isinstance(header["assets"], list)):
+            raise InputError(f"{self.config_file} was not written by jtrain. Name another folder.")
+        assets = {name: self._read_asset(name) for name in header["assets"]}
         versions = DataVersions(header.get("holdout_version", 1), header.get("reading_version", version))
-        return RunRecord(header["config"], assets, header["data"], versions, version, tuple(header.get("left_out", ())))
+        left_out = tuple(header.get("left_out", ()))
+        return RunRecord(StoredConfig(header["config"], self), assets, header["data"], versions, version, left_out)
+
+    def _read_asset(self, name: str) -> Any:
+        file = self.path / _asset_file(name, self.config_file)
+        # Hugging Face's cache and git-annex make a link of every file, and so of config.json too.
+        if self.is_local and self._leads_outside(file) and not self._leads_outside(self.config_file):
+            raise InputError(f"{file} is a link to a file outside {self}. If you trust it, put a copy in its place.")
+        return _read_json(file)
+
+    def _leads_outside(self, file: epath.Path) -> bool:
+        return not Path(os.path.realpath(file)).is_relative_to(os.path.realpath(self.path))
 
     def check_ownership(self, record: RunRecord, others: Iterable[str] = ()) -> None:
         """Raise `InputError` if writing the record, or the `others`, would replace a file that jtrain did not write."""
@@ -112,17 +149,7 @@ class RunFolder:
 
     def write_record(self, record: RunRecord) -> None:
         """Write the assets and config.json, in the current format version."""
-        header = {
-            "format_version": FORMAT_VERSION,
-            "config": record.config,
-            "assets": sorted(record.assets),
-            "data": record.data,
-            "holdout_version": record.versions.holdout,
-            "reading_version": record.versions.reading,
-            "left_out": record.left_out,
-        }
-        # config.json is written last, so a folder that has it has the assets too.
-        for name, content in _as_files(record.assets | {"config": header}).items():
+        for name, content in record.as_files().items():
             self.write(name, content)
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
@@ -161,32 +188,21 @@ class RunFolder:
             lock.release()
 
 
-class SparingFolder(RunFolder):
-    """A folder in which `write` replaces nothing. If a name is taken by another content, it gets a number."""
-
-    def write(self, name: str, content: bytes) -> str:
-        stem, suffix = os.path.splitext(name)
-        names = (f"{stem}-{number}{suffix}" if number > 1 else name for number in itertools.count(1))
-        with writing(self.name):
-            free = next(x for x in names if not (self.path / x).exists() or (self.path / x).read_bytes() == content)
-        return super().write(free, content)
-
-
 @contextlib.contextmanager
-def writing(path: PathLike, failures: tuple[type[Exception], ...] = (OSError,)) -> Iterator[None]:
-    """Turn a failed write to `path` into a `TrainingError` that gives the cause and the remedy."""
+def writing(
+    path: PathLike, failures: tuple[type[Exception], ...] = (OSError,), advice: str | None = None
+) -> Iterator[None]:
+    """Turn a failed write to `path` into a `TrainingError` with the cause, and `advice` or else that for a run."""
     remedy = "Free some space or fix the permissions"
     if "://" in os.fspath(path):
         failures, remedy = (Exception,), "Check the bucket's name, the credentials and the network"
+    advice = advice or f"Earlier checkpoints, if any, are intact. {remedy}, then run the same command again."
     try:
         yield
     except (InputError, TrainingError):
         raise
     except failures as error:
-        raise TrainingError(
-            f"Cannot write {os.fspath(path)}: {cause_of(error)}. Earlier checkpoints, if any, are intact. "
-            f"{remedy}, then run the same command again."
-        ) from error
+        raise TrainingError(f"Cannot write {os.fspath(path)}: {cause_of(error)}. {advice}") from error
 
 
 @contextlib.contextmanager
@@ -219,9 +235,13 @@ def replacing(file: epath.Path) -> Iterator[IO[bytes]]:
         file.write_bytes(content.getvalue())  # An object in a bucket appears whole, or not at all.
         return
     file.parent.mkdir(parents=True, exist_ok=True)
-    partial = Path(file.with_name(f".{file.name}.partial"))
+    # A name that could be foreseen might be another writer's, or a link to somebody's file.
+    partial = Path(file.with_name(f".jtrain-{uuid.uuid4().hex}.partial"))
     try:
-        with partial.open("wb") as opened:
+        with partial.open("xb") as opened:
+            if os.path.isfile(file):
+                with contextlib.suppress(OSError):  # Some file systems have no modes.
+                    shutil.copymode(file, partial)
             yield opened
         partial.replace(file)
     finally:
@@ -235,7 +255,15 @@ def json_line(row: dict[str, Any]) -> str:
 
 
 def _as_files(values: Mapping[str, Any]) -> dict[str, bytes]:
-    return {f"{name}.json": (json.dumps(x, ensure_ascii=False, indent=2) + "\n").encode() for name, x in values.items()}
+    texts = {name: json.dumps(value, ensure_ascii=False, indent=2) for name, value in values.items()}
+    return {_asset_file(name, "The recipe"): as_utf8(f"{text}\n") for name, text in texts.items()}
+
+
+def _asset_file(name: Any, owner: PathLike) -> str:
+    """Return the path of an asset inside its folder."""
+    if not isinstance(name, str) or os.path.isabs(name) or ".." in name.split("/") or "\0" in name:
+        raise InputError(f"{owner} has an asset named {name!r}, which is not a name inside the run's folder.")
+    return as_system_path(f"{name}.json")
 
 
 def _read_json(file: epath.Path) -> Any:

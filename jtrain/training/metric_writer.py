@@ -15,7 +15,8 @@ from jtrain.reporting.pictures import Gallery
 from jtrain.reporting.report import write_report
 from jtrain.runtime import hosts
 from jtrain.schema.keys import flatten
-from jtrain.storage.run_folder import RunFolder, SparingFolder
+from jtrain.storage.outputs import SparingFolder
+from jtrain.storage.run_folder import RunFolder
 from jtrain.training.callbacks import Callbacks
 from jtrain.training.job import Job
 
@@ -38,6 +39,7 @@ class MetricWriter:
         """Whether a callback has asked to stop. It is the same on all hosts."""
         self._galleries: list[Gallery] = []
         self.gallery_step: int | None = None
+        self._report = str(folder.report_file)
 
     @property
     def profile_folder(self) -> str | None:
@@ -69,7 +71,11 @@ class MetricWriter:
         facts = self._job.summary() | {"Progress": f"step {step:,} of {self._job.steps:,}"}
         config = flatten(self._job.config.for_saving())
         pictures = self._galleries, self.gallery_step
-        self._write(lambda logs: write_report(self._folder, facts, config, logs.rows, best_step, *pictures))
+
+        def write(logs: RunLogs) -> None:
+            self._report = write_report(self._folder, facts, config, logs.rows, best_step, *pictures)
+
+        self._write(write)
 
     def conclude(self, step: int, best_step: int) -> None:
         """Print the best scores, a `predict` command to try, and the report's path."""
@@ -96,7 +102,7 @@ class MetricWriter:
             sample = "INPUT"
         if arguments := [sample] if isinstance(sample, str) else sample:
             logger.info("Predict: %s predict %s", _command(), shlex.join([str(self._folder), *arguments]))
-        logger.info("Report:  %s", self._folder.report_file)
+        logger.info("Report:  %s", self._report)
 
 
 def _command() -> str:

@@ -86,7 +86,8 @@ def _differences(saved: ResolvedConfig, config: ResolvedConfig) -> dict[str, str
     for name, source in config.warm_starts.items():
         if was.get(name) and Path(was[name]).name == Path(source).name:
             was[name] = source
-    names = ["recipe"] if was["recipe"] != now["recipe"] else now
+    stored = [name for name in now if Role.NOT_SAVED not in config.keys[name].role]
+    names = ["recipe"] if was["recipe"] != now["recipe"] else stored
     return {name: f"  {name}: was {was[name]!r}, now {now[name]!r}\n" for name in names if was[name] != now[name]}
 
 

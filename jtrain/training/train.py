@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 
 from jtrain.config.loading import ConfigLike, resolve_config
 from jtrain.config.resolved import ResolvedConfig
+from jtrain.config.trust import trusting
 from jtrain.contract import checks
 from jtrain.contract.terms import MetricAccumulator
 from jtrain.data.splits import SplitSource
@@ -20,6 +21,7 @@ from jtrain.runtime import hosts, lost_hosts, memory, process, signals
 from jtrain.schema.keys import flatten
 from jtrain.storage import checkpoints, checksums
 from jtrain.storage.checkpoint_writer import open_writer
+from jtrain.storage.outputs import SparingFolder
 from jtrain.storage.run_folder import PREDICTIONS, PathLike, RunFolder, RunRecord
 from jtrain.training import resume
 from jtrain.training.callbacks import Callback, Callbacks
@@ -30,7 +32,9 @@ from jtrain.training.metric_writer import MetricWriter
 logger = logging.getLogger(__name__)
 
 
-def train(config: ConfigLike, workdir: PathLike, callbacks: Iterable[Callback] = ()) -> Run:
+def train(
+    config: ConfigLike, workdir: PathLike, callbacks: Iterable[Callback] = (), *, trust_code: bool = False
+) -> Run:
     """Train a model, or resume the run that is already in `workdir`, and return its best checkpoint.
 
     The weights come from the folder's latest checkpoint, or else from `init_from`, or else from the seed. While it
@@ -41,6 +45,7 @@ def train(config: ConfigLike, workdir: PathLike, callbacks: Iterable[Callback] =
         workdir: The run folder, for the checkpoints, logs and report.
         callbacks: Functions that are called with each new row of metrics.jsonl, on the first host. If one returns
             True, the run is scored and saved, and ends there. If one raises, so does `train`, after doing the same.
+        trust_code: Let the runs that are resumed or started from import any code, even what came with them.
 
     Raises:
         InputError: The config or the data has a mistake.
@@ -51,7 +56,7 @@ def train(config: ConfigLike, workdir: PathLike, callbacks: Iterable[Callback] =
         config = jtrain.get_config("ocr", {"data.train": "lines.txt"})
         run = jtrain.train(config, "runs/ocr")
     """
-    with process.tuned():
+    with process.tuned(), trusting(trust_code):
         resolved, own_callbacks = resolve_config(config), Callbacks(callbacks)
         with signals.die_on_stop_signals():
             hosts.connect(resolved.settings.hosts)
@@ -118,7 +123,7 @@ def _train(config: ResolvedConfig, folder: RunFolder, callbacks: Callbacks, stac
     metric_writer.conclude(loop.step, best_step)
     if lost := sum(len(x.lost_rows) for x in job.sources.values() if isinstance(x, SplitSource)):
         logger.warning("In all, %d rows were skipped because they could no longer be read.", lost)
-    job.recipe.folder = folder
+    job.recipe.folder = SparingFolder(folder.name)
     return Run(job.config, record, job.evaluator, variables, best_step, job.validation)
 
 

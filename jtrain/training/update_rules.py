@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jtrain.errors import InputError, import_named, nearest
+from jtrain.errors import InputError, nearest
 from jtrain.schema.core import OptimizerConfig
 from jtrain.training.schedules import Scalar, build_beta1_cycle
+from jtrain.user_code import import_named
 
 _ADAM_RMS = 0.2
 """The usual root mean square of Adam's updates (Liu et al., 2025)."""

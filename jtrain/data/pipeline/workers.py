@@ -24,13 +24,17 @@ import loky
 import loky.backend.resource_tracker
 
 from jtrain.errors import STOP_SIGNALS, TrainingError, warn_once
+from jtrain.user_code import add_own_modules, own_modules
 
 T = TypeVar("T")
 
 _SHARED_MEMORY = "/dev/shm"
 _MAX_DEFAULT_WORKERS_PER_DEVICE = 16
 _ATTEMPTS = 3
+_SAFE_PATH = "PYTHONSAFEPATH"
+"""Without this variable, a new Python process looks first in the working directory for the modules that start it."""
 _ENVIRONMENT = {
+    _SAFE_PATH: "1",
     "JAX_PLATFORMS": "cpu",  # The accelerator belongs to the training process.
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",  # loky would take the pages of memory-mapped files for a leak.
     **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1"),
@@ -87,7 +91,8 @@ class _Pool:
 
     def share(self, function: Callable[[int], T]) -> Callable[[int], T]:
         # A file is named after its content, so that the workers load a validation set only for the first evaluation.
-        file = Path(self._functions, hashlib.sha256(pickled := cloudpickle.dumps(function)).hexdigest())
+        pickled = pickle.dumps(own_modules()) + cloudpickle.dumps(function)
+        file = Path(self._functions, hashlib.sha256(pickled).hexdigest())
         if not file.exists():
             file.write_bytes(pickled)
         self._run(_check_loads, file)
@@ -136,15 +141,28 @@ def _start_resource_trackers() -> None:
     if hasattr(signal, "pthread_sigmask"):
         earlier = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            loky.backend.resource_tracker.ensure_running()
-            multiprocessing.resource_tracker.ensure_running()
+            with _safe_path():
+                loky.backend.resource_tracker.ensure_running()
+                multiprocessing.resource_tracker.ensure_running()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
+@contextlib.contextmanager
+def _safe_path() -> Iterator[None]:
+    """Set the variable for the processes that start in the block, where no argument can pass it."""
+    with contextlib.ExitStack() as stack:
+        if _SAFE_PATH not in os.environ:
+            os.environ[_SAFE_PATH] = "1"
+            stack.callback(os.environ.pop, _SAFE_PATH, None)
+        yield
+
+
 @functools.lru_cache(4)
 def _load(file: Path) -> Callable[[int], Any]:
-    return pickle.loads(file.read_bytes())
+    with file.open("rb") as opened:
+        add_own_modules(pickle.load(opened))
+        return pickle.load(opened)
 
 
 def _check_loads(file: Path) -> None:
@@ -168,6 +186,7 @@ def _init_worker(parent: int, folders: tuple[str, ...]) -> None:
 
     It ignores the stop signals that reach the whole process group, and it exits if the training process is killed.
     """
+    os.environ.pop(_SAFE_PATH)  # A script that the user's code starts must still find the modules beside it.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 

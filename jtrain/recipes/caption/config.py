@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from jtrain.errors import InputError
 from jtrain.schema.core import Config, SplitConfig
-from jtrain.schema.keys import FIXED, IN_EVAL, ON_RESUME, DataPath, Section, TrainingPath
+from jtrain.schema.keys import FIXED, IN_EVAL, ON_RESUME, DataPath, OutputPath, Role, Section, TrainingPath
 from jtrain.schema.types import (
     Count,
     Fraction,
@@ -157,7 +157,7 @@ class LossConfig(Section):
 class ReinforceConfig(Section):
     """Self-critical sequence training."""
 
-    reward: Annotated[str | None, _REWARD] = None
+    reward: Annotated[str | None, _REWARD, Role.IMPORTED] = None
     """Train self-critically with this reward, instead of by cross-entropy. It needs `init_from`."""
     temperature: Positive = 1.0
     """The temperature at which captions are sampled."""
@@ -188,7 +188,7 @@ class PredictConfig(Section):
 
     role = IN_EVAL
 
-    submission: str | None = None
+    submission: OutputPath = None
     """Also write the captions to this CSV file, in DCASE's submission format."""
 
 

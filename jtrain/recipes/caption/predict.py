@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from etils import epath
 
 from jtrain.contract.recipe import Infer, Row
 from jtrain.data.pipeline.buckets import round_up_coarsely
@@ -22,7 +21,7 @@ from jtrain.recipes.caption.data.audio_index import LIST_SUFFIXES, list_audio
 from jtrain.recipes.caption.data.captions import RESERVED_WORDS, detokenize
 from jtrain.recipes.caption.data.frontend import FrontEnd
 from jtrain.recipes.caption.data.preprocess import Preprocessor
-from jtrain.storage.run_folder import write_atomically
+from jtrain.storage.output_file import NamedFile
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +45,11 @@ def predict_clips(
         return Request(example, lambda output: describe(output, vocabulary, settings.data.language))
 
     rows = predict_in_order(_list_clips(inputs, settings.data.root), prepare, infer)
-    return _write_submission(rows, settings.predict.submission) if settings.predict.submission else rows
+    if not settings.predict.submission:
+        return rows
+    file = NamedFile(settings.predict.submission, "--submission")
+    file.check()
+    return _write_submission(rows, file)
 
 
 def silent_clips(front_end: FrontEnd, preprocess: Preprocessor) -> list[Example]:
@@ -94,7 +97,7 @@ def _list_clips(inputs: Iterable[Any], root: str | None) -> Iterator[tuple[str |
             yield path, AudioFile(path)
 
 
-def _write_submission(rows: Iterable[Row], file: str) -> Iterator[Row]:
+def _write_submission(rows: Iterable[Row], file: NamedFile) -> Iterator[Row]:
     """Yield the rows unchanged, and then write their captions in the format that DCASE's scorer reads."""
     captions: dict[str, str] = {}
     for row in rows:
@@ -106,5 +109,5 @@ def _write_submission(rows: Iterable[Row], file: str) -> Iterator[Row]:
     if captions:
         table = [("file_name", "caption_predicted"), *captions.items()]
         csv.writer(content := io.StringIO(), lineterminator="\n").writerows(table)
-        write_atomically(epath.Path(os.path.expanduser(file)), content.getvalue().encode(errors="surrogateescape"))
+        file.write(content.getvalue().encode(errors="surrogateescape"))
         logger.info("Wrote %d captions to %s.", len(captions), file)

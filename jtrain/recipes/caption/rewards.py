@@ -10,11 +10,12 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Int, Shaped
 
 from jtrain.data.vocabulary import PAD, Vocabulary
-from jtrain.errors import InputError, import_named
+from jtrain.errors import InputError
 from jtrain.nn.collectives import device_index, gather_rows, sum_over_devices
 from jtrain.recipes.caption import spice
 from jtrain.recipes.caption.data.captions import RESERVED_WORDS, Words
 from jtrain.recipes.caption.metrics import LENGTH_SIGMA, ORDERS, Cider
+from jtrain.user_code import import_named
 
 
 class Reward:

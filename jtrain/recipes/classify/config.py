@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from jtrain.errors import InputError
 from jtrain.schema.core import Config, ImageSplitConfig
-from jtrain.schema.keys import FIXED, IN_EVAL, ON_RESUME, DataPath, Section
+from jtrain.schema.keys import FIXED, IN_EVAL, ON_RESUME, DataPath, OutputPath, Section
 from jtrain.schema.types import Count, Fraction, Positive, Probability, Rule, at_least, between
 
 DENSE_METRICS = ("auroc_dense", "auprc_dense", "pearson", "spearman")
@@ -113,7 +113,7 @@ class PredictConfig(Section):
 
     maps: bool = False
     """Write a class activation map for each finding, or for the likeliest class."""
-    output: str | None = None
+    output: OutputPath = None
     """The folder for class activation maps. By default, `predictions` in the run's folder."""
 
 

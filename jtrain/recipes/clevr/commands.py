@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jtrain
+from jtrain.commands.output import print_row
 
 _MAX_SAMPLES = 2_000_000
 
@@ -59,20 +60,26 @@ def _probe(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     if options.chains * options.steps > _MAX_SAMPLES:
         raise jtrain.InputError(f"--chains times --steps may be at most {_MAX_SAMPLES:,}.")
     from jtrain.recipes.clevr.probe import report, search
-    from jtrain.storage.run_folder import json_line
+    from jtrain.storage.outputs import OutputFolder
 
     probe = search.Search(options, overrides)
-    print(json_line(report.report(probe, probe.sample(), options.output or os.path.join(options.run, "probe"))))
+    folder = OutputFolder(options.output or os.path.join(options.run, "probe"), None)
+    print_row(report.report(probe, probe.sample(), folder))
 
 
 def _features(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     from jtrain.recipes.clevr.data.features import FeatureExtractor
     from jtrain.recipes.clevr.data.images import images_by_index
     from jtrain.recipes.clevr.recipe import ClevrRecipe
+    from jtrain.storage.output_file import NamedFile
 
+    # The file is too large to write whole. It is filled in place, and never replaced: it names what it was made from.
+    file = NamedFile(options.output, "file")
+    if file.is_stream or "://" in file.target:
+        raise jtrain.InputError(f"{file} is not a local file, and the features are written in place. Name a file.")
     config = jtrain.get_config(options.config, overrides)
     if config.recipe != "clevr":
         raise jtrain.InputError(f"{options.config} is not a CLEVR config. Leave --config out.")
     settings = ClevrRecipe(config).settings
     extractor = FeatureExtractor(settings.features, settings.data.workers, settings.data.cache_gb)
-    extractor.write(images_by_index(options.images), options.output)
+    extractor.write(images_by_index(os.path.expanduser(options.images)), os.path.realpath(file.target))

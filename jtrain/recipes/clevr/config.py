@@ -6,7 +6,7 @@ from jtrain.errors import InputError
 from jtrain.nn.resnet_blocks import RESNET_BLOCKS
 from jtrain.recipes.clevr.programs import MAX_TOKENS
 from jtrain.schema.core import Config, ImageSplitConfig
-from jtrain.schema.keys import ANY_TIME, FIXED, IN_EVAL, DataPath, Role, Section, TrainingPath
+from jtrain.schema.keys import ANY_TIME, FIXED, IN_EVAL, DataPath, OutputPath, Role, Section, TrainingPath
 from jtrain.schema.types import Count, Fraction, NonNegative, NonNegativeInt, Positive, Rule, at_least, between
 
 Size = tuple[Count, Count]
@@ -50,8 +50,8 @@ class ClevrDataConfig(ImageSplitConfig):
     """Validate on only this many questions, from the start of the split."""
     min_count: Annotated[Count, FIXED] = 1
     """Words that occur less often than this are left out of the vocabulary."""
-    local_copy: DataPath = None
-    """A folder on a faster disk, to which each file of features is copied once."""
+    local_copy: Annotated[DataPath, Role.NOT_SAVED] = None
+    """A folder on a faster disk, to which each file of features is copied once. It is not saved with the run."""
     allow_extra_features: Annotated[bool, ANY_TIME] = False
     """Accept questions about only the first images of the original's file of features. It may be another split's."""
     buckets: Count = 1
@@ -259,9 +259,9 @@ class PredictConfig(Section):
     """A generator's run, which writes the programs for an engine that has no generator."""
     images: str | None = None
     """The images or features of a file of questions."""
-    output: str | None = None
+    output: OutputPath = None
     """The folder for masks and overlays. By default, `predictions` in the run's folder."""
-    submission: str | None = None
+    submission: OutputPath = None
     """An .h5 file to write the original's `scores`, `probs` and `predicted_programs` to."""
     tokens: str | None = None
     """The JSON file of the images' OCR tokens."""

@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.special
-from etils import epath
 from PIL import Image
 
 import jtrain
 from jtrain.contract.recipe import Infer, Row
 from jtrain.data.bad_rows import report_bad_rows
-from jtrain.data.formats.handles import open_hdf5
 from jtrain.data.formats.images import encode_png
 from jtrain.data.source import Example
 from jtrain.data.splits import Split
@@ -27,8 +25,8 @@ from jtrain.recipes.clevr import evaluate, figures, programs
 from jtrain.recipes.clevr.data import images, letters, masks, paths, questions
 from jtrain.recipes.clevr.data.source import QuestionSource, open_images
 from jtrain.recipes.clevr.data.tokens import encode_padded, split_typed_question
+from jtrain.storage.output_file import NamedFile
 from jtrain.storage.outputs import OutputFolder, file_stem
-from jtrain.storage.run_folder import write_atomically
 
 if TYPE_CHECKING:
     from jtrain.recipes.clevr.recipe import ClevrRecipe
@@ -50,7 +48,8 @@ class Predictor:
 
     def predict(self, inputs: Iterable[Any]) -> Iterator[Row]:
         """Yield a row for each image, text or dict in `inputs`, and for each question in a file."""
-        flags, file = self._flags, self._flags.submission
+        flags = self._flags
+        file = NamedFile(flags.submission, "--submission") if flags.submission else None
         if self._settings.predicts_masks:
             if file:
                 raise InputError("--submission is for answers and programs. This model predicts masks. Use --output.")
@@ -59,10 +58,8 @@ class Predictor:
                 "--modules and --output are for masks, which only a model of referring expressions predicts. "
                 "For a file of answers, use --submission."
             )
-        elif file and os.path.exists(file):
-            with open_hdf5(file) as opened:
-                if set(opened) - {"scores", "probs", "predicted_programs"}:
-                    raise InputError(f"{file} holds something other than predictions. Name another --submission.")
+        if file:
+            file.check()
         yield from predict_in_order(self._expand(inputs), lambda row, prepare: prepare(row), self._infer)
         if file and self._submitted:
             _write_submission(self._submitted, file)
@@ -214,7 +211,7 @@ class Predictor:
         return fields
 
 
-def _write_submission(outputs: list[Example], file: str) -> None:
+def _write_submission(outputs: list[Example], file: NamedFile) -> None:
     import h5py
 
     with h5py.File(content := io.BytesIO(), "w") as opened:
@@ -225,5 +222,5 @@ def _write_submission(outputs: list[Example], file: str) -> None:
             rows = [output["program"] for output in outputs]
             width = max(map(len, rows))
             opened["predicted_programs"] = np.array([np.pad(row, (0, width - len(row))) for row in rows], np.int64)
-    write_atomically(epath.Path(os.path.expanduser(file)), content.getvalue())
+    file.write(content.getvalue())
     logger.info("Wrote %d predictions to %s.", len(outputs), file)

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from jtrain.errors import InputError
 from jtrain.schema.core import Config, SplitConfig
-from jtrain.schema.keys import FIXED, IN_EVAL, Section
+from jtrain.schema.keys import FIXED, IN_EVAL, OutputPath, Section
 from jtrain.schema.types import Count, Fraction, Probability, between
 
 MAX_TOKENS = 31
@@ -78,7 +78,7 @@ class PredictConfig(Section):
 
     role = IN_EVAL
 
-    output: str | None = None
+    output: OutputPath = None
     """The folder for pictures and OpenSCAD files. By default, `predictions` in the run folder."""
     write: bool = True
     """Write a picture and an OpenSCAD file for each shape."""

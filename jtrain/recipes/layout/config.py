@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from jtrain.errors import InputError
 from jtrain.schema.core import Config, SplitConfig
-from jtrain.schema.keys import FIXED, IN_EVAL, DataPath, Section, TrainingPath
+from jtrain.schema.keys import FIXED, IN_EVAL, DataPath, OutputPath, Section, TrainingPath
 from jtrain.schema.types import Count, Fraction, NonNegative, Seed, at_least, between
 
 INSTANCES_KEYS = {"train": "instances", "valid": "valid_instances", "test": "test_instances"}
@@ -100,9 +100,9 @@ class MetricsConfig(Section):
 
     role = IN_EVAL
 
-    scenes: str | None = None
+    scenes: OutputPath = None
     """A folder in which `eval` writes the predicted layouts, in the format of Text2Scene's top-1 scenes."""
-    matches: str | None = None
+    matches: OutputPath = None
     """A folder in which `eval` draws each prediction beside the true layout, with the matches in colour."""
 
 
@@ -111,7 +111,7 @@ class PredictConfig(Section):
 
     role = IN_EVAL
 
-    output: str | None = None
+    output: OutputPath = None
     """The folder for the figures. By default, `predictions` in the run's folder."""
     write: bool = True
     """Draw a figure for each sentence, with a frame for each step."""

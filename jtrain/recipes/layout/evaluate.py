@@ -14,6 +14,7 @@ from jtrain.recipes.layout.data.dataset import Layout, Scene
 from jtrain.recipes.layout.data.source import SceneSource
 from jtrain.recipes.layout.data.tokenization import Tokenizer
 from jtrain.reporting.pictures import Gallery, Picture, draw_contact_sheet, sample_and_worst
+from jtrain.storage.output_file import OutputFile, SparingFile
 from jtrain.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -68,8 +69,12 @@ def draw_galleries(results: list[Result], categories: list[str]) -> list[Gallery
 def write_scenes(results: list[Result], categories: list[str], folder: RunFolder) -> None:
     """Write Text2Scene's top-1 scenes and its summary of the scores, with its file names and field names."""
 
+    def write(name: str, content: bytes) -> None:
+        # Text2Scene's tools would score a file with a number in its name as one more scene, so a taken name is refused.
+        OutputFile(folder, name, "metrics.scenes").write(content)
+
     def write_json(name: str, content: Row) -> None:
-        folder.write(name, json.dumps(content, indent=4, sort_keys=True).encode())
+        write(name, json.dumps(content, indent=4, sort_keys=True).encode())
 
     for result in results:
         scene, group = result.scene, f"{result.caption_index:02d}"
@@ -78,7 +83,7 @@ def write_scenes(results: list[Result], categories: list[str], folder: RunFolder
         content["width"], content["height"] = map(round, scene.size)
         write_json(f"{group}/scenes/{result.file_stem}.json", content)
         figures.draw_layout(result.layout, categories, _SCENE_IMAGE_SIDE).save(jpeg := io.BytesIO(), "JPEG")
-        folder.write(f"{group}/images/{result.file_stem}.jpg", jpeg.getvalue())
+        write(f"{group}/images/{result.file_stem}.jpg", jpeg.getvalue())
     means = metrics.mean_scores(results)
     summary: Row = {"bigram_P": means["bigram_precision"], "bigram_R": means["bigram_recall"]}
     for name in (*_TEXT2SCENE_NAMES, "scale", "ratio", "unigram_coord", "bigram_coord"):
@@ -91,5 +96,6 @@ def write_scenes(results: list[Result], categories: list[str], folder: RunFolder
 def write_matches(results: list[Result], categories: list[str], folder: RunFolder) -> None:
     """Draw each prediction beside its true layout, coloured by what was matched."""
     for result in results:
-        folder.write(f"{result.file_stem}.png", encode_png(figures.draw_matches(result.caption, result, categories)))
+        file = SparingFile(folder, f"{result.file_stem}.png", "metrics.matches")
+        file.write(encode_png(figures.draw_matches(result.caption, result, categories)))
     logger.info("Wrote %d figures to %s.", len(results), folder)

@@ -19,6 +19,7 @@ from jtrain.recipes.layout.data.source import text_example
 from jtrain.recipes.layout.data.tokenization import Tokenizer, check_sentence
 from jtrain.reporting.pictures import Gallery, Picture, draw_contact_sheet
 from jtrain.storage.outputs import OutputFolder, file_stem
+from jtrain.system_text import as_utf8
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def predict_layouts(
             row = {"input": sentence} | describe_layout(output, tokenized.tokens, categories)
             row |= {"unknown_words": tokenized.unknown_words, "sentence_cut": tokenized.is_truncated}
             if folder:
-                name = file_stem(sentence, sentence.encode() + output["rows"].tobytes())
+                name = file_stem(sentence, as_utf8(sentence) + output["rows"].tobytes())
                 row["figure"] = folder.write(f"{name}.png", _draw_steps(sentence, output, tokenized.tokens, categories))
             return row
 

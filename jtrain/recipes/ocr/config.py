@@ -7,7 +7,7 @@ from jtrain.data.vocabulary import Vocabulary
 from jtrain.errors import InputError
 from jtrain.recipes.ocr.data.alphabet import names_file, read_alphabet
 from jtrain.schema.core import Config, ImageSplitConfig
-from jtrain.schema.keys import FIXED, IN_EVAL, ON_RESUME, TRAINING_PATH, Section, TrainingPath
+from jtrain.schema.keys import FIXED, IN_EVAL, ON_RESUME, TRAINING_PATH, OutputPath, Section, TrainingPath
 from jtrain.schema.types import Count, Fraction, NonNegative, NonNegativeInt, Probability, Rule, between
 
 PATCH = 2
@@ -216,7 +216,7 @@ class PredictConfig(Section):
     """The inputs are pages: images, PDFs, PAGE or ALTO. Without it, each image is one line."""
     format: Literal["json", "text", "alto", "page", "pairs"] = "json"
     """`alto` and `page` imply `predict.pages`. `pairs` writes each line's image and text, to be corrected."""
-    output: str | None = None
+    output: OutputPath = None
     """The folder for `pairs`, `alto` and `page`. Without it, the XML of a single page is printed."""
 
 

@@ -72,7 +72,8 @@ def test_an_empty_layout_and_a_truncated_one_are_drawn_and_scored(folder, run, t
     assert recipe.score(source, {0: empty})["unigram_f3"] == 0 and recipe.figures(source, {0: empty})[0].pictures
 
     recipe = LayoutRecipe(jtrain.get_config(run.config, {"predict.output": folder / "captions_mine.json" / "file"}))
-    assert next(recipe.predict(CAPTIONS[:1], lambda _: [empty]))["figure"] is None
+    with pytest.raises(jtrain.TrainingError, match="name another --output"):
+        recipe.predict(CAPTIONS[:1], lambda _: [empty])
 
 
 def test_eval_writes_the_originals_scenes_and_the_matches(folder, tmp_path, capsys):

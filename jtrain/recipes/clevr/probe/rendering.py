@@ -10,11 +10,12 @@ from jaxtyping import Bool, UInt8
 from PIL import Image
 
 from jtrain.data.formats import text
-from jtrain.errors import BadInputError, InputError, import_named
+from jtrain.errors import BadInputError, InputError
 from jtrain.evaluation import image_inputs
 from jtrain.recipes.clevr.data import images
 from jtrain.recipes.clevr.data.synthetic import renderer, scenes
 from jtrain.recipes.clevr.data.synthetic.scenes import Properties, Scenes
+from jtrain.user_code import import_named
 
 
 def choose_properties(file: str | None, without: Sequence[str], added: Sequence[str]) -> Properties:

@@ -18,7 +18,7 @@ from jtrain.recipes.clevr.data.synthetic import scenes
 from jtrain.recipes.clevr.probe import samplers
 from jtrain.recipes.clevr.probe.search import Search
 from jtrain.reporting.pictures import Gallery, Picture, draw_contact_sheet
-from jtrain.storage.run_folder import RunFolder
+from jtrain.storage.outputs import OutputFolder
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _ON_TARGET = -2.0
 """The log-likelihood of a miss by two standard deviations."""
 
 
-def report(search: Search, samples: samplers.Sample, folder: str) -> Row:
+def report(search: Search, samples: samplers.Sample, folder: OutputFolder) -> Row:
     """Write samples.csv and sheet.png into `folder`, and return the summary."""
     method = search.options.method
     is_kept = samplers.kept(method, np.asarray(samples.accepted))
@@ -46,8 +46,8 @@ def report(search: Search, samples: samplers.Sample, folder: str) -> Row:
         "r_hat": _largest_r_hat(search, samples) if method in samplers.MARKOV_CHAINS else None,
         "on_target": len(hits) / max(len(rows), 1),
         "wrong": float(np.mean(is_wrong)) if is_wrong else None,
-        "csv": RunFolder(folder).write("samples.csv", _table(rows)),
-        "sheet": RunFolder(folder).write("sheet.png", encode_png(_sheet(search, kept, rows))),
+        "csv": folder.write("samples.csv", _table(rows)),
+        "sheet": folder.write("sheet.png", encode_png(_sheet(search, kept, rows))),
     }
     if not hits:
         probabilities = np.reshape(samples.extras, (-1, len(search.answers)))[np.argmax(samples.log_likelihood)]

@@ -20,8 +20,9 @@ from jtrain.evaluation.prediction import PlainRow
 from jtrain.recipes.ocr.config import PredictConfig
 from jtrain.recipes.ocr.pages import alto, inputs, page_xml, xml_files
 from jtrain.recipes.ocr.pages.inputs import PageInput
-from jtrain.recipes.ocr.pages.output_folder import CorrectionFolder
+from jtrain.recipes.ocr.pages.output_folder import PAIR_SUFFIX, CorrectionFolder
 from jtrain.recipes.ocr.pages.reader import ReadLine, read_page
+from jtrain.system_text import as_utf8
 
 logger = logging.getLogger(__name__)
 
@@ -87,8 +88,8 @@ def _predict_pages(given: Iterable[Any], form: str, folder: CorrectionFolder | N
 
 
 def _write_pair(folder: CorrectionFolder, stem: str, image: Image.Image, row: Row) -> Row:
-    stem = folder.add_image(stem, ".png", images.encode_png(image), ".gt.txt")
-    file, is_written = folder.add_text(f"{stem}.gt.txt", f"{row['text']}\n".encode(), row["confidence"])
+    stem = folder.add_image(stem, ".png", images.encode_png(image), PAIR_SUFFIX)
+    file, is_written = folder.add_text(stem + PAIR_SUFFIX, f"{row['text']}\n".encode(), row["confidence"])
     return PlainRow(row | {"file": file, "written": is_written}, None)
 
 
@@ -128,5 +129,5 @@ def _stem(name: str | int, page: int | None) -> str:
 
 def _safe(name: str) -> str:
     """Make a name that stays inside its folder, is not hidden, and is allowed on any system."""
-    name = re.sub(r'[\\/:*?"<>|\0-\x1f\ud800-\udfff]|^\.', "_", name)
+    name = re.sub(r'[\\/:*?"<>|\0-\x1f]|^\.', "_", as_utf8(name).decode())
     return name.encode()[:_MAX_STEM_BYTES].decode(errors="ignore")
