@@ -16,7 +16,6 @@ def get_config() -> ConfigDict:
     config.eval_every = 1000
     config.checkpoint.every = 1000
     config.data.update(first=18_000, valid_first=10_000, buckets=3)
-    config.data.cache_gb = 100.0  # The features of CLEVR's three splits take 80 GB.
     config.metrics.training_examples = 10_000
     config.features.backbone = "resnet101"
     config.model.architecture = "generator"

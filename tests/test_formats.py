@@ -218,6 +218,15 @@ def test_assigning_another_question_compiles_nothing(expected):
     assert not compiled
 
 
+@pytest.mark.parametrize("stored", ["format_2"], indirect=True)
+@pytest.mark.parametrize("case", ["clevr_joint"])
+def test_a_stored_clevr_run_has_room_in_the_cache_for_its_features(expected):
+    assert saved_config("run")["data"]["cache_gb"] == 32
+    assert jtrain.get_config("run").data.cache_gb > 80
+    replace("run/config.json", '"cache_gb": 32.0', '"cache_gb": 0.0')
+    assert jtrain.get_config("run").data.cache_gb == 0
+
+
 def identity(row):
     return {key: row[key] for key in ("input", "image_id", "true_program") if key in row}
 

@@ -117,8 +117,10 @@ def spelled(config, keys):
 def test_a_recipe_has_its_keys_with_their_defaults(release, name):
     defaults = {key: default for key, (default, _) in (release["core_keys"] | release["recipe_keys"][name]).items()}
     expected = {key: json.dumps(default) for key, default in defaults.items()}
-    # An unset `data.workers` is still 0 on a CPU, and gives the same batches everywhere.
-    assert spelled(jtrain.default_config(name), defaults) == expected | {"data.workers": "null"}
+    # An unset `data.workers` is still 0 on a CPU, and gives the same batches everywhere. CHANGELOG.md has the rest.
+    corrected = {"data.workers": "null"} | ({"data.cache_gb": "100.0"} if name == "clevr" else {})
+    actual = spelled(jtrain.default_config(name), defaults)
+    assert actual == {key: corrected.get(key, default) for key, default in expected.items()}
     # Each may be given as on the command line, where an optional one takes None.
     as_flags = {key: str(default) for key, default in defaults.items()}
     assert spelled(jtrain.get_config({"recipe": name}, as_flags), defaults) == expected

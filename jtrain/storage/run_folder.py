@@ -120,6 +120,8 @@ class RunFolder:
             raise InputError(f"{self.config_file} was not written by jtrain. Name another folder.")
         assets = {name: self._read_asset(name) for name in header["assets"]}
         versions = DataVersions(header.get("holdout_version", 1), header.get("reading_version", version))
+        if version < 3:
+            _drop_earlier_cache_limit(header["config"])
         left_out = tuple(header.get("left_out", ()))
         return RunRecord(StoredConfig(header["config"], self), assets, header["data"], versions, version, left_out)
 
@@ -252,6 +254,14 @@ def json_line(row: dict[str, Any]) -> str:
     """Write a flat row as strict JSON, in which a number that is not finite becomes null."""
     finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
     return json.dumps(finite, ensure_ascii=False)
+
+
+def _drop_earlier_cache_limit(config: dict[str, Any]) -> None:
+    """Before version 3, `data.cache_gb` left out features. Its default from then would now evict a run's own."""
+    data = config.get("data")
+    is_built_in = str(config.get("recipe")).isidentifier()
+    if is_built_in and isinstance(data, dict) and data.get("cache_gb") == 32:
+        del data["cache_gb"]
 
 
 def _as_files(values: Mapping[str, Any]) -> dict[str, bytes]:

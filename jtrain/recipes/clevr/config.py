@@ -6,7 +6,7 @@ from jtrain.errors import InputError
 from jtrain.nn.resnet_blocks import RESNET_BLOCKS
 from jtrain.recipes.clevr.programs import MAX_TOKENS
 from jtrain.schema.core import Config, ImageSplitConfig
-from jtrain.schema.keys import ANY_TIME, FIXED, IN_EVAL, DataPath, OutputPath, Role, Section, TrainingPath
+from jtrain.schema.keys import ANY_TIME, FIXED, IN_EVAL, ON_RESUME, DataPath, OutputPath, Role, Section, TrainingPath
 from jtrain.schema.types import Count, Fraction, NonNegative, NonNegativeInt, Positive, Rule, at_least, between
 
 Size = tuple[Count, Count]
@@ -52,6 +52,8 @@ class ClevrDataConfig(ImageSplitConfig):
     """Words that occur less often than this are left out of the vocabulary."""
     local_copy: Annotated[DataPath, Role.NOT_SAVED] = None
     """A folder on a faster disk, to which each file of features is copied once. It is not saved with the run."""
+    cache_gb: Annotated[NonNegative, ON_RESUME] = 100.0
+    """The most disk space, in GB, for the cache. The features of CLEVR's three splits take 80. 0 turns it off."""
     allow_extra_features: Annotated[bool, ANY_TIME] = False
     """Accept questions about only the first images of the original's file of features. It may be another split's."""
     buckets: Count = 1
