@@ -1,6 +1,7 @@
 """python -m benchmarks.cold_start [NAME...]: what a user waits for with an empty cache, beside an earlier commit."""
 
 import argparse
+import contextlib
 import io
 import json
 import os
@@ -10,10 +11,11 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-_ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[1]
 _SHORT = {"steps": 40}
 RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "ocr": ("ocr", _SHORT),
@@ -28,15 +30,28 @@ RUNS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 """Each run's config, and its changes to that."""
 
-_SECOND_START = {"steps": 1, "seed": 1, "optimizer.learning_rate": 1e-3, "optimizer.weight_decay": 0.01}
+
+def environment_for(tree: Path, cache: Path) -> dict[str, str]:
+    """Return the variables under which a new process runs the jtrain in `tree`, with this cache and no other."""
+    inherited = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
+    return inherited | {"PYTHONPATH": str(tree), "JTRAIN_CACHE": str(cache)}
+
+
+@contextlib.contextmanager
+def checked_out(commit: str) -> Iterator[Path]:
+    """Provide a folder with the package and the configs of another commit."""
+    archive = subprocess.check_output(["git", "archive", commit, "jtrain", "configs"], cwd=ROOT)
+    with tempfile.TemporaryDirectory() as folder:
+        with tarfile.open(fileobj=io.BytesIO(archive)) as members:
+            members.extractall(folder, filter="data")
+        yield Path(folder)
 
 
 def train(tree: Path, config: str, keys: dict[str, Any], cache: Path) -> dict[str, Any]:
     """Train with the jtrain in `tree`, in a new process, and return its times and its last metrics."""
     with tempfile.TemporaryDirectory() as run:
         flags = [f"--config=configs/{config}.py", f"--workdir={run}", *(f"--config.{x}={keys[x]}" for x in keys)]
-        environment = {x: value for x, value in os.environ.items() if "COMPILATION_CACHE" not in x}
-        environment |= {"PYTHONPATH": str(tree), "JTRAIN_CACHE": str(cache)}
+        environment = environment_for(tree, cache)
         command = [sys.executable, "-P", str(Path(__file__).with_name("timed_command.py")), *flags]
         began, cpu_before = time.time(), _children_cpu_seconds()
         done = subprocess.run(command, cwd=tree, env=environment, capture_output=True, text=True, check=False)
@@ -64,17 +79,12 @@ def main() -> None:
     given = parser.parse_args()
     if unknown := [name for name in given.names if name not in RUNS]:
         parser.error(f"there is no run {unknown[0]}; choose from {', '.join(RUNS)}")
-    with tempfile.TemporaryDirectory() as baseline:
-        archive = subprocess.check_output(["git", "archive", given.baseline, "jtrain", "configs"], cwd=_ROOT)
-        with tarfile.open(fileobj=io.BytesIO(archive)) as members:
-            members.extractall(baseline, filter="data")
+    with checked_out(given.baseline) as baseline:
         for name in given.names or RUNS:
             (config, keys), result = RUNS[name], dict[str, Any](name=name)
-            for side, tree in (("ours", _ROOT), ("baseline", Path(baseline))):
+            for side, tree in (("ours", ROOT), ("baseline", baseline)):
                 with tempfile.TemporaryDirectory() as cache:
                     result[side] = train(tree, config, keys, Path(cache))
-                    if name == "ocr":
-                        result[f"{side}_second_start"] = train(tree, config, _SECOND_START, Path(cache))
             print(json.dumps(result), flush=True)
 
 

@@ -31,7 +31,8 @@ def test_no_key_of_a_built_in_recipe_keeps_its_folders(recipe):
     keys = resolve_config({"recipe": recipe}).keys
     paths = [name for name, key in keys.items() if Role.PATH in key.role or name in OTHER_PATHS]
     record = exported({"recipe": recipe}, dict.fromkeys(paths, "/ward/alice/file"))
-    assert "alice" not in json.dumps(record.config) and set(record.left_out) == set(paths)
+    assert "alice" not in json.dumps(record.config)
+    assert set(record.left_out) == {name for name in paths if Role.NOT_SAVED not in keys[name].role}
     assert resolve_config(record.config).training_paths == []
 
 

@@ -9,7 +9,9 @@ import socket
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
+from etils import epath
 
 import jtrain
 from jtrain.storage.run_folder import RunFolder
@@ -102,9 +104,8 @@ def test_pmap_agrees_with_jit_apart_from_its_random_draws(tmp_path):
 def test_sharding_splits_weights_and_moments(tmp_path):
     finish(start_toy(tmp_path, {"steps": 1, "toy__hidden": 2048, "shard_weights": True}, devices=4))
     for item, name in (("weights", "params.body.kernel"), ("training", "adam.mu.body.kernel")):
-        (described,) = (tmp_path / "checkpoints/1" / item / "array_metadatas").iterdir()
-        arrays = [entry["array_metadata"] for entry in json.loads(described.read_text())["array_metadatas"]]
-        assert [array["write_shape"] for array in arrays if array["param_name"].endswith(name)] == [[4, 512]]
+        arrays = ocp.StandardCheckpointHandler().metadata(epath.Path(tmp_path, "checkpoints/1", item)).tree
+        assert [x.storage.chunk_shape for path, x in arrays.items() if path.endswith(name)] == [(4, 512)]
 
 
 def test_two_hosts_of_two_devices_agree_with_one_device(two_hosts, one_device):

@@ -85,7 +85,8 @@ def describe(source):
 )
 @pytest.mark.parametrize("has_index", [True, False])
 def test_a_pack_gives_the_splits_of_the_loose_files(tmp_path, monkeypatch, write, has_index):
-    data = write(tmp_path / "loose") | {"valid_share": 0.3, "cache_gb": 0}
+    # Without a depth, a new run would read a sample of the records to measure it.
+    data = write(tmp_path / "loose") | {"valid_share": 0.3, "cache_gb": 0, "bit_depth": 0}
     expected = {name: (x.fingerprint(), x.fingerprint_v1(), describe(x)) for name, x in sources_of(data).items()}
     pack(config_with(data), tmp_path / "pack")
     shutil.rmtree(tmp_path / "loose")
