@@ -187,9 +187,18 @@ def _check_config(options: argparse.Namespace, overrides: dict[str, Any]) -> Non
     with show_messages():
         if options.command is _train:
             profile = {"profile": True} if options.profile else {}
-            options.checked = jtrain.get_config(options.config, overrides | profile)
+            options.checked = _config_with_data(options, overrides | profile)
         else:
             jtrain.get_config(RunFolder.for_reading(options.run).read_record().config, overrides)
+
+
+def _config_with_data(options: argparse.Namespace, overrides: dict[str, Any]) -> Any:
+    """Return the config of a command that reads the training data."""
+    from jtrain.config.loading import require_exports_data
+
+    config = jtrain.get_config(options.config, overrides)
+    require_exports_data(options.config, config)
+    return config
 
 
 def _tuned_process() -> contextlib.AbstractContextManager[None]:
@@ -253,7 +262,7 @@ def _predict(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 def _preview(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     from jtrain.commands.preview import preview
 
-    config = jtrain.get_config(options.config, overrides)
+    config = _config_with_data(options, overrides)
     print_result(preview(config, _workdir(options, config)))
 
 
@@ -270,7 +279,7 @@ def _export(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 def _pack(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     from jtrain.commands.pack import pack
 
-    pack(jtrain.get_config(options.config, overrides), options.folder)
+    pack(_config_with_data(options, overrides), options.folder)
 
 
 def _check(options: argparse.Namespace, overrides: dict[str, Any]) -> None:

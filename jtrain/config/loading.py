@@ -111,6 +111,21 @@ def resolve_config(config: ConfigLike | ResolvedConfig, overrides: Mapping[str, 
     return ResolvedConfig(keys, values | {"recipe": recipe})
 
 
+def require_exports_data(source: ConfigLike, config: ConfigLike | ResolvedConfig) -> None:
+    """Refuse a `config` that was read from an export, if demo data would stand in for the data that was left out."""
+    export = find_run(os.fspath(source)) if isinstance(source, str | os.PathLike) else None
+    if export is None:
+        return
+    resolved = resolve_config(config)
+    left_out = RunFolder(export).read_record().left_out
+    flags = [f"--config.{name}" for name in resolved.with_role(Role.TRAINING_DATA) if name in left_out]
+    if flags and not resolved.training_paths:
+        raise InputError(
+            f"{export} is an export, which stores no paths. Name the data with {' and '.join(flags)}. "
+            f"It has left out: {', '.join(left_out)}."
+        )
+
+
 def _saved_values(stored: Mapping[str, Any], keys: Mapping[str, Key]) -> dict[str, Any]:
     """Leave out the keys that describe one launch, such as where to write and which host to connect to."""
     ignored = {name for name, key in keys.items() if Role.NOT_SAVED in key.role}

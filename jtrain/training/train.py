@@ -7,7 +7,7 @@ import logging
 import zlib
 from collections.abc import Callable, Iterable
 
-from jtrain.config.loading import ConfigLike, resolve_config
+from jtrain.config.loading import ConfigLike, require_exports_data, resolve_config
 from jtrain.config.resolved import ResolvedConfig
 from jtrain.config.trust import trusting
 from jtrain.contract import checks
@@ -58,6 +58,7 @@ def train(
     """
     with process.tuned(), trusting(trust_code):
         resolved, own_callbacks = resolve_config(config), Callbacks(callbacks)
+        require_exports_data(config, resolved)
         with signals.die_on_stop_signals():
             hosts.connect(resolved.settings.hosts)
         with checks.reporting_user_errors(resolved.recipe_class), contextlib.ExitStack() as stack:

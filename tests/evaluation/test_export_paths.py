@@ -10,8 +10,9 @@ import jtrain
 from jtrain.config.exporting import record_for_export
 from jtrain.config.loading import resolve_config
 from jtrain.contract.registry import built_in_recipes
+from jtrain.main import main
 from jtrain.schema.keys import Role, flatten
-from jtrain.storage.run_folder import RunRecord
+from jtrain.storage.run_folder import RunFolder, RunRecord
 from tests.support import toy
 from tests.toy import Toy
 
@@ -70,3 +71,16 @@ def test_a_users_own_keys_lose_their_folders_and_can_be_given_again(tmp_path, me
     assert export.config.own.to_dict() == {"table": table, "fixed": __file__, "node": "/images/train"}
     with pytest.raises(jtrain.InputError, match=r"stores no paths.*--config\.data\.valid"):
         export.evaluate()
+
+
+def test_an_exports_config_does_not_take_demo_data_for_the_data_that_it_left_out(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    lines = Path(__file__).parents[1] / "format_2/ocr/data/lines.txt"
+    RunFolder("export").write_record(exported("ocr", {"data.train": lines}))
+    for command in (["train", "--workdir=out"], ["preview", "--workdir=out"], ["pack", "out"]):
+        assert main([*command, "--config=export"]) == 2
+        assert "Name the data with --config.data.train" in capsys.readouterr().err
+    with pytest.raises(jtrain.InputError, match="stores no paths"):
+        jtrain.train("export", "out")
+    assert not Path("out").exists()
+    assert main(["preview", "--config=export", "--workdir=out", f"--config.data.train={lines}"]) == 0
