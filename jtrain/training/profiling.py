@@ -4,6 +4,9 @@ import logging
 from collections.abc import Callable, Iterator
 
 import jax
+from etils import epath
+
+from jtrain.storage.orbax_paths import plain_path
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +22,10 @@ def profiled(steps: range, folder: str | None, wait: Callable[[], object]) -> It
     yield from steps[:first]
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0  # A compilation inside the window would add millions of Python events.
-    with jax.profiler.trace(folder, create_perfetto_trace=True, profiler_options=options):
+    with (
+        plain_path(epath.Path(folder)) as path,  # The profiler takes only a name that is UTF-8.
+        jax.profiler.trace(path, create_perfetto_trace=True, profiler_options=options),
+    ):
         for step in steps[first : first + _PROFILED_STEPS]:
             with jax.profiler.StepTraceAnnotation("train", step_num=step):
                 yield step

@@ -10,7 +10,7 @@ import pytest
 import jtrain
 from jtrain.storage import checkpoint_writer
 from jtrain.storage.checkpoint_writer import CheckpointWriter
-from jtrain.training import loop
+from jtrain.training import loop, profiling
 from tests.support import assert_same_bits, latest_weights, saved_steps, toy
 
 KEYS = {"steps": 4, "eval_every": 2, "checkpoint__keep": 1}
@@ -78,3 +78,10 @@ def test_an_evaluation_leaves_orbaxs_files_as_orbax_wrote_them(plain):
     results = json.loads((plain / "checkpoints/4/evaluation.json").read_text())
     assert notes["awaits_evaluation"] and not notes["metrics"]
     assert results["metrics"]["loss"] == pytest.approx(jtrain.load(plain, checkpoint="latest").evaluate()["loss"])
+
+
+def test_a_profile_is_written_in_a_folder_whose_name_is_not_text(tmp_path):
+    folder = tmp_path / os.fsdecode(b"caf\xe9") / "tensorboard"
+    folder.mkdir(parents=True)
+    assert list(profiling.profiled(range(2), str(folder), lambda: None)) == [0, 1]
+    assert list(folder.glob("plugins/profile/*/perfetto_trace.json.gz"))
