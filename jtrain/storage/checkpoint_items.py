@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import tempfile
 import types
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +18,7 @@ from jtrain.errors import InputError
 from jtrain.logging_guard import keep_root_logger
 from jtrain.runtime import hosts
 from jtrain.storage import checksums
-from jtrain.storage.orbax_paths import plain_path
+from jtrain.storage.orbax_paths import plain_path, plain_scratch
 from jtrain.storage.read_faults import (
     DamagedError,
     check_readable,
@@ -119,7 +118,7 @@ def _opened(item: epath.Path) -> Iterator[epath.Path]:
         with plain_path(item) as folder:
             yield folder
         return
-    with tempfile.TemporaryDirectory(prefix="jtrain-") as scratch:
+    with plain_scratch() as scratch:
         for entry in item.iterdir():
             if entry.name != "d":  # The index's own files go here.
                 os.symlink(entry, os.path.join(scratch, entry.name))

@@ -20,13 +20,19 @@ def is_plain(path: epath.Path) -> bool:
     return bool(_PLAIN.fullmatch(name)) and ".__lock" not in name
 
 
+def plain_scratch() -> tempfile.TemporaryDirectory[str]:
+    """Return a temporary folder for links. `TMPDIR` may have an odd name too."""
+    parent = tempfile.gettempdir()
+    return tempfile.TemporaryDirectory(prefix="jtrain-", dir=parent if is_plain(epath.Path(parent)) else "/tmp")
+
+
 @contextlib.contextmanager
 def plain_path(path: epath.Path) -> Iterator[epath.Path]:
     """Provide a plain path to the same place, with the same last part. A bucket has no links, and keeps its own."""
     if is_plain(path) or "://" in os.fspath(path):
         yield path
         return
-    with tempfile.TemporaryDirectory(prefix="jtrain-") as scratch:
+    with plain_scratch() as scratch:
         link = os.path.join(scratch, "link")
         os.symlink(path.parent, link)
         yield epath.Path(link, path.name)

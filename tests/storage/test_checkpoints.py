@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tempfile
 
 import orbax.checkpoint as ocp
 import pytest
@@ -36,8 +37,9 @@ def test_a_run_saves_resumes_and_loads_in_any_folder(name, plain, tmp_path):
     assert (os.listdir(tmp_path), saved_steps(folder)) == ([name], saved_steps(plain))
 
 
-def test_what_orbax_left_without_an_index_in_such_a_folder_is_read_and_not_changed(plain, tmp_path):
+def test_what_orbax_left_without_an_index_in_such_a_folder_is_read_and_not_changed(plain, tmp_path, monkeypatch):
     folder = shutil.copytree(plain, tmp_path / "[2024] scans")
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
     item = folder / "checkpoints/4/weights"
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(item, checkpointer.restore(plain / "checkpoints/4/weights"), force=True)
