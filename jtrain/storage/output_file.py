@@ -143,6 +143,8 @@ class NamedFile(OutputFile):
 
     def __init__(self, path: PathLike, option: str) -> None:
         self._given = os.fspath(path)
+        if self._given.endswith("/"):
+            raise InputError(f"{self._given} is the name of a folder. Name a file there.")
         self.target = as_system_path(os.path.expanduser(self._given))
         """The path to open."""
         folder, name = os.path.split(self.target if "://" in self.target else os.path.realpath(self.target))

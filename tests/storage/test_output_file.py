@@ -220,3 +220,9 @@ def test_the_pairs_of_an_earlier_release_are_known_by_its_record():
     Path(".jtrain-written.json").write_text(json.dumps(record))
     folder = CorrectionFolder(".")
     assert [folder.add_text(name, b"new", 0.9)[1] for name in record] == [True, False]
+
+
+def test_a_folders_name_does_not_become_a_file():
+    with pytest.raises(jtrain.InputError, match="name of a folder"):
+        write("results/", b"rows")
+    assert not os.listdir()
