@@ -93,3 +93,13 @@ def test_the_least_recently_used_programs_make_room(tmp_path, monkeypatch):
         os.utime(file, (used, written))
     compiled_cache.trim(tmp_path)
     assert {file.name for file in tmp_path.glob("*-cache")} == {"used-cache", "new-cache"}
+
+
+def test_tuned_kernels_make_room_too_and_a_users_files_stay(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiled_cache, "MAX_BYTES", 0)
+    kernel, own = tmp_path / "xla_gpu_per_fusion_autotune_cache_dir/a.textproto", tmp_path / "build/program"
+    for file in (kernel, own):
+        file.parent.mkdir()
+        file.write_bytes(b"content")
+    compiled_cache.trim(tmp_path)
+    assert own.exists() and not kernel.exists()

@@ -48,7 +48,8 @@ def trim(folder: Path) -> None:
     """Delete the least recently used files past `MAX_BYTES`. On a GPU, these include the choices of tuned kernels."""
     # Another process may be trimming too, or the folder may be read-only.
     with contextlib.suppress(OSError):
-        entries = {file: file.stat() for file in folder.rglob("*") if file.is_file()}
+        files = [*folder.glob("*-cache"), *folder.glob("xla_gpu_*/**/*")]
+        entries = {file: file.stat() for file in files if file.is_file()}
         last_used = {file: max(status.st_atime, status.st_mtime) for file, status in entries.items()}
         room = MAX_BYTES
         for file in sorted(entries, key=last_used.__getitem__, reverse=True):
