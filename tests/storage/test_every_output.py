@@ -94,6 +94,17 @@ def test_a_command_replaces_only_its_own_unchanged_output(name, inputs, capsys):
     assert file.read_bytes() == edited
 
 
+@pytest.mark.parametrize("name", ["features"])
+def test_features_leave_nothing_beside_their_file_and_spare_what_is_there(name, inputs):
+    Path("out").mkdir()
+    others = {Path("out/x.h5.lock"), Path("out/x.h5.partial")}
+    for file in others:
+        file.write_text("mine")
+    assert main(shlex.split(CASES[name].command)) == 0
+    assert outputs() == others | {Path("out/x.h5")}
+    assert {file.read_text() for file in others} == {"mine"}
+
+
 def test_the_address_that_pack_prints_is_one_that_training_accepts(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(STORED / "ocr", tmp_path / "[2024] scans"))
     assert main(["pack", "--config=run", "[all] lines"]) == 0

@@ -1,12 +1,15 @@
 """Extracts features from images with a frozen ResNet, and writes them to HDF5 files."""
 
+import contextlib
 import functools
 import hashlib
 import logging
 import math
 import os
 import shlex
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import filelock
@@ -116,8 +119,7 @@ class FeatureExtractor:
     def write(self, files: Mapping[int, str], output: str) -> None:
         """Write each image's features in the row of its index, resuming where an earlier attempt stopped."""
         try:
-            os.makedirs(os.path.dirname(os.path.abspath(output)), exist_ok=True)
-            with filelock.FileLock(f"{output}.lock"):
+            with _locked(Path(output)):
                 if not os.path.exists(output):
                     self._create(files, output)
                 with open_hdf5(output) as opened:
@@ -138,13 +140,15 @@ class FeatureExtractor:
         names = [os.path.basename(files.get(image, "")).encode(errors="replace") for image in range(max(files) + 1)]
         digests = np.zeros(len(names), np.uint64)
         digests[list(files)] = self._loader.scan_files(list(files.values()), output)[0].digests
-        with h5py.File(partial := f"{output}.partial", "w") as opened:
-            features = opened.create_dataset("features", (len(names), channels, height, width), np.float32)
-            features[-1] = 0
-            opened.create_dataset(NAMES, data=names, dtype=h5py.string_dtype())
-            opened[DIGESTS] = digests ^ np.uint64(cache.digest(f"{self._net.kind} {self.size} {self.shape}"))
-            opened.attrs.update({_SOURCE: self.identity(files), DONE: 0})
-        os.replace(partial, output)
+        with tempfile.TemporaryDirectory(prefix=".jtrain-", dir=Path(output).parent) as scratch:
+            partial = os.path.join(scratch, "features")
+            with h5py.File(partial, "w") as opened:
+                features = opened.create_dataset("features", (len(names), channels, height, width), np.float32)
+                features[-1] = 0
+                opened.create_dataset(NAMES, data=names, dtype=h5py.string_dtype())
+                opened[DIGESTS] = digests ^ np.uint64(cache.digest(f"{self._net.kind} {self.size} {self.shape}"))
+                opened.attrs.update({_SOURCE: self.identity(files), DONE: 0})
+            os.replace(partial, output)
 
     def _fill(self, files: Mapping[int, str], output: str, done: int) -> None:
         import h5py
@@ -172,6 +176,18 @@ class FeatureExtractor:
                 opened.attrs.modify(DONE, done := done + len(chunk))
                 progress.update(len(chunk))
             del opened.attrs[DONE]
+
+
+@contextlib.contextmanager
+def _locked(output: Path) -> Iterator[None]:
+    """Wait until no other process is writing the file."""
+    output.parent.mkdir(parents=True, exist_ok=True)
+    lock = output.with_name(f".jtrain-{output.name}.lock")
+    with filelock.FileLock(lock):
+        try:
+            yield
+        finally:
+            lock.unlink(missing_ok=True)  # A process that waits for it makes a new one.
 
 
 def _cannot_cache(files: Mapping[int, str], cause: str, remedy: str) -> InputError:
