@@ -244,6 +244,13 @@ def test_a_deleted_working_directory_is_explained(capsys):
     os.chdir("/")
 
 
+def test_a_run_ends_well_without_its_working_directory(tmp_path_factory):
+    shutil.rmtree(os.getcwd())
+    run = jtrain.train(jtrain.get_config("xor", {"steps": 0}), tmp_path_factory.mktemp("run"))
+    os.chdir("/")
+    assert run.step == 0
+
+
 C_LOCALE = {"LC_ALL": "C", "PYTHONUTF8": "0"}
 
 

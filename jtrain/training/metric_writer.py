@@ -1,5 +1,6 @@
 """Writing a run's metrics, its report and its closing messages."""
 
+import contextlib
 import logging
 import shlex
 import shutil
@@ -110,6 +111,7 @@ def _command() -> str:
     python = Path(sys.executable)
     if shutil.which("jtrain") == str(python.with_name("jtrain")):
         return "jtrain"
-    if Path.cwd() in python.parent.parents:
-        python = python.relative_to(Path.cwd())
+    with contextlib.suppress(FileNotFoundError):  # The working directory may have been deleted.
+        if Path.cwd() in python.parent.parents:
+            python = python.relative_to(Path.cwd())
     return f"{shlex.quote(str(python))} -m jtrain.main"
