@@ -6,7 +6,7 @@ from jtrain.config.loading import ConfigLike
 from jtrain.data.formats.images import encode_png
 from jtrain.reporting.pictures import Gallery, can_draw, draw_contact_sheet
 from jtrain.reporting.report import render_galleries
-from jtrain.storage.output_file import OutputFile, check_writable, writing_output
+from jtrain.storage.output_file import check_writable, write_together, writing_output
 from jtrain.storage.run_folder import PathLike, RunFolder
 from jtrain.training.job import Job
 
@@ -18,7 +18,7 @@ _EXAMPLES_PER_BATCH = 12
 
 def preview(config: ConfigLike, workdir: PathLike) -> str:
     """Write preview.png, with augmentation and padding, and return its path. A page shows labels that it cannot."""
-    folder = RunFolder(RunFolder(workdir).path)
+    folder = RunFolder(RunFolder(workdir).path)  # The paths that are printed are absolute.
     with writing_output(workdir, "--workdir"):
         check_writable(folder)
     job = Job(config, check_start=False)
@@ -33,10 +33,7 @@ def preview(config: ConfigLike, workdir: PathLike) -> str:
     files = {"preview.png": encode_png(sheet)}
     if not all(can_draw(text) for gallery in galleries for x in gallery.pictures for text in x.captions.values()):
         files["preview.html"] = render_galleries("Preview", galleries)
-    outputs = {name: OutputFile(folder, name, "--workdir") for name in files}
-    for name, output in outputs.items():
-        output.check(files[name])
-    picture, *pages = (output.write(files[name]) for name, output in outputs.items())
+    picture, *pages = write_together(folder, files, "--workdir")
     for page in pages:
         logger.warning("The picture's font lacks some of these labels' characters. Open %s to see them.", page)
     return picture

@@ -1,11 +1,12 @@
 """Writing an export: a folder of weights, with all that is needed to use them."""
 
 import logging
+import os
 from collections.abc import Iterable
 
 from jtrain.errors import InputError
 from jtrain.storage import weights
-from jtrain.storage.output_file import OutputFile, check_writable, writing_output
+from jtrain.storage.output_file import OutputFile, check_writable, write_together, writing_output
 from jtrain.storage.run_folder import RunFolder, RunRecord
 from jtrain.storage.weights import Weights
 
@@ -25,11 +26,7 @@ def write_export(
         raise InputError(f"{folder} already holds another model. Name a new folder, or delete that one.")
     extras = dict(programs)
     files = {folder.weights_file.name: content} | record.as_files() | extras
-    outputs = {name: OutputFile(folder, name, "folder") for name in files}
-    for name, output in outputs.items():
-        output.check(files[name])
-    for name, output in outputs.items():
-        output.write(files[name])
+    write_together(folder, files, "folder")
     logger.info("Wrote %d tensors to %s.", len(tensors), folder)
     for name in extras:
-        logger.info("Wrote %s.", outputs[name])
+        logger.info("Wrote %s.", os.path.join(folder.name, name))

@@ -7,6 +7,7 @@ import os
 import stat
 import threading
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 
 from jtrain.errors import InputError, warn_once
@@ -180,6 +181,14 @@ class NamedFile(OutputFile):
                 if os.path.samestat(os.stat(self.target), os.fstat(number)):
                     return number
         return None
+
+
+def write_together(folder: RunFolder, files: Mapping[str, bytes], option: str) -> list[str]:
+    """Write the files in order and return their paths. If any would replace someone's file, none is written."""
+    outputs = {name: OutputFile(folder, name, option) for name in files}
+    for name, output in outputs.items():
+        output.check(files[name])
+    return [output.write(files[name]) for name, output in outputs.items()]
 
 
 def writing_output(path: PathLike, option: str) -> contextlib.AbstractContextManager[None]:
