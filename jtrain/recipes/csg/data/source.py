@@ -18,7 +18,7 @@ class CsgSource(SplitSource[CsgDataset]):
         if isinstance(self.dataset, ShapeDataset):
             return {"solid": item}
         # The longest programs have no padding, so one more STOP is added for the model to predict.
-        return {"tokens": np.append(item, STOP).astype(np.int32)}
+        return {"tokens": np.array([*item, STOP], np.int32)}
 
     def name(self, index: int) -> str:
         """Return the example's file or, for a program, its text."""
