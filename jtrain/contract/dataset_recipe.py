@@ -9,6 +9,7 @@ from typing import ClassVar, Generic, Self, TypeVar
 from ml_collections import ConfigDict
 
 from jtrain.contract.recipe import Assets, Outputs, Recipe
+from jtrain.data.formats.images import ImageRules
 from jtrain.data.source import Example
 from jtrain.data.splits import DatasetT, Split, Splits, SplitSource
 from jtrain.data.versions import DataVersions
@@ -105,6 +106,11 @@ class DatasetRecipe(Recipe[SourceT], Generic[ConfigT, DatasetT, SourceT]):
         recipe.settings = build_section(self.schema, flatten(config))
         recipe.settings.check()
         return recipe
+
+    @property
+    def image_rules(self) -> ImageRules:
+        """How this run decodes its images."""
+        return ImageRules(self.versions.reading)
 
     @functools.cached_property
     def splits(self) -> Splits[DatasetT]:

@@ -120,6 +120,15 @@ def test_a_list_of_audio_may_lack_suffixes(tmp_path, name, listing):
     assert clips_of(tmp_path / "captions.csv", data__audio=tmp_path / name)[0] == files
 
 
+def test_but_not_for_a_stored_run_which_may_have_skipped_those_rows(tmp_path):
+    write_sounds(tmp_path)
+    (tmp_path / "wav.csv").write_text("audio_id\tfile_name\nx\tYab\ny\t1.flac\n")
+    (tmp_path / "captions.csv").write_text("audio_id,caption\nx,a hum\ny,a beep\n")
+    stored = caption.recipe_for(tmp_path / "captions.csv", data__audio=tmp_path / "wav.csv", data__skip_bad_rows=True)
+    stored.versions = DataVersions(2, 2)
+    assert stored.splits.usable("train").rows.tolist() == [1]
+
+
 def test_only_the_pattern_in_a_path_is_a_pattern(tmp_path, monkeypatch):
     files = write_images(tmp_path / AWKWARD)
     monkeypatch.chdir(tmp_path / AWKWARD)

@@ -63,7 +63,8 @@ class CaptionRecipe(DatasetRecipe[CaptionConfig, ClipDataset, ClipSource]):
     def read_dataset(self, name: str, path: str) -> ClipDataset:
         data = self.settings.data
         captions, own = self._read_captions(path), {"valid": data.valid_audio, "test": data.test_audio}.get(name)
-        index = AudioIndex(own or data.audio or data.root or os.path.dirname(path), data.root)
+        location = own or data.audio or data.root or os.path.dirname(path)
+        index = AudioIndex(location, data.root, adds_suffixes=self.versions.reading >= 3)
         return ClipDataset(name, path, self._loader, captions, index.find)
 
     def demo_dataset(self, name: str) -> ClipDataset:

@@ -115,11 +115,12 @@ class Predictor:
 
     def _image_request(self, fields: Row, example: Example, image: Any, tokens: Any, row: Row) -> Request:
         row |= image_inputs.page_field(image) | fields
-        photo, preprocessor = image_inputs.open_image(image), self._recipe.preprocessor
+        open_photo = partial(image_inputs.open_image, image, self._recipe.image_rules)
+        photo, preprocessor = open_photo(), self._recipe.preprocessor
         example = example | {"image": np.asarray(preprocessor(images.resize(photo, preprocessor.input_size)[None]))[0]}
         if self._settings.uses_letters:
             example |= self._letters_of(row["input"], tokens)
-        return self._request({}, example, lambda: image_inputs.open_image(image), row)
+        return self._request({}, example, open_photo, row)
 
     def _request(self, fields: Row, example: Example, photo: Callable[[], Image.Image | None], row: Row) -> Request:
         """`photo` opens the image again when a mask is drawn on it, so that a chunk of inputs holds none."""

@@ -65,7 +65,9 @@ class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
     def preprocessor(self) -> Preprocessor:
         settings, from_pixels = self.settings, bool(self.assets.get("from_pixels"))
         data, shape = settings.data, tuple(self.assets.get("image_shape", ()))
-        loader = images.Resizer(settings.model.pixels.size, data.cache_gb, data.workers, keeps_pixels=from_pixels)
+        loader = images.Resizer(
+            settings.model.pixels.size, data.cache_gb, data.workers, keeps_pixels=from_pixels, rules=self.image_rules
+        )
         return Preprocessor(
             from_pixels, shape, FeatureExtractor(settings.features, data.workers, data.cache_gb), loader
         )
@@ -77,7 +79,12 @@ class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
         known = (self._assets or self._inherited).get("functions", ())
         dataset.began_unchecked = self.versions.reading < 3 and name != "test"
         return dataclasses.replace(
-            dataset, name=name, image_path=image_path, workers=data.workers, known_functions=known
+            dataset,
+            name=name,
+            image_path=image_path,
+            workers=data.workers,
+            known_functions=known,
+            rules=self.image_rules,
         )
 
     def demo_dataset(self, name: str) -> QuestionDataset:

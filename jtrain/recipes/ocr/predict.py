@@ -60,7 +60,7 @@ def predict(inputs: Iterable[Any], infer: Infer, preprocessor: Preprocessor, tok
         return read(image_inputs.expand(inputs), False)
     from jtrain.recipes.ocr.pages.predict import predict_formatted  # Plain lines are spared its libraries.
 
-    return predict_formatted(inputs, options, read)
+    return predict_formatted(inputs, options, read, preprocessor.rules)
 
 
 def _read_lines(

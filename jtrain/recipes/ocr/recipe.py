@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from jtrain.contract.dataset_recipe import DatasetRecipe
 from jtrain.contract.recipe import Assets, Batch, Directions, Infer, Outputs, Row, Step
 from jtrain.contract.terms import Terms
-from jtrain.data.formats.images import ImageRules, encode_png
+from jtrain.data.formats.images import encode_png
 from jtrain.data.formats.records import Record
 from jtrain.data.source import Example
 from jtrain.data.splits import Split
@@ -55,7 +55,7 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
 
     def read_dataset(self, name: str, path: str) -> LineDataset:
         paths = [path for path, _ in self.settings.data.sources] if name == "train" else [path]
-        parts = [loading.open_dataset(path, self._line_settings, ImageRules(self.versions.reading)) for path in paths]
+        parts = [loading.open_dataset(path, self._line_settings, self.image_rules) for path in paths]
         lines = mixing.ConcatenatedLines(parts) if len(parts) > 1 else parts[0]
         lines = loading.check_rows(lines, name, self.settings, self._given_vocabulary)
         loading.check_labels(lines, self.settings, self.versions.reading)
@@ -192,7 +192,7 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
     @functools.cached_property
     def preprocessor(self) -> Preprocessor:
         stretch = self.assets["stretch"] * self.assets.get("normalise", 1)
-        return Preprocessor(self._line_settings, stretch, ImageRules(self.versions.reading))
+        return Preprocessor(self._line_settings, stretch, self.image_rules)
 
     @property
     def _line_settings(self) -> OcrConfig:

@@ -28,10 +28,10 @@ class AudioIndex:
     A name matches with or without its folders and its suffix, and however its accents are encoded.
     """
 
-    def __init__(self, location: str, root: str | None) -> None:
+    def __init__(self, location: str, root: str | None, adds_suffixes: bool = True) -> None:
         self._location = location
         self._by_key: dict[tuple[int, str], set[Audio]] = collections.defaultdict(set)
-        for name, audio in list_audio(location, root):
+        for name, audio in list_audio(location, root, adds_suffixes):
             for key in _keys(name):
                 self._by_key[key].add(audio)
         self._is_folder = os.path.isdir(location)
@@ -58,8 +58,11 @@ def _keys(name: str) -> Iterator[tuple[int, str]]:
     return enumerate((name, stem, posixpath.basename(stem).strip()))
 
 
-def list_audio(location: str, root: str | None) -> Listing:
-    """Yield each clip's name and audio. Relative paths in a list start from `root`, or else from the list's folder."""
+def list_audio(location: str, root: str | None, adds_suffixes: bool = True) -> Listing:
+    """Yield each clip's name and audio. Relative paths in a list start from `root`, or else from the list's folder.
+
+    Without `adds_suffixes`, a table must name its files in full, as in reading versions 1 and 2.
+    """
     if not os.path.exists(location):
         raise InputError(f"{location}: there is no such file or folder.")
     if os.path.isdir(location):
@@ -68,7 +71,7 @@ def list_audio(location: str, root: str | None) -> Listing:
     if suffix in _HDF5:
         return _list_hdf5(location)
     if suffix in _TABLES:
-        return _list_table(location, folder)
+        return _list_table(location, folder, adds_suffixes)
     if suffix == ".scp":
         return _list_script(location, folder)
     hint = " Name the archive's .scp file, which Kaldi writes with ark,scp:." if suffix == ".ark" else ""
@@ -84,14 +87,15 @@ def _list_hdf5(path: str) -> Listing:
     return ((name, Hdf5Matrix(path, name)) for name in names)
 
 
-def _list_table(file: str, folder: str) -> Listing:
+def _list_table(file: str, folder: str, adds_suffixes: bool) -> Listing:
     lines = text.read_lines(file)
     header = tables.find_header(lines, lambda names: "audioid" in names and not set(names).isdisjoint(_PATH_COLUMNS))
     if header is None:
         raise InputError(f"{file} needs a header with audio_id, and either hdf5_path or file_name.")
     column = next(name for name in _PATH_COLUMNS if name in header.names)
     bad_rows: list[BadRow] = []
-    finder = FileFinder(_HDF5 if column == "hdf5path" else SUFFIXES)
+    suffixes = _HDF5 if column == "hdf5path" else SUFFIXES
+    finder = FileFinder(suffixes if adds_suffixes else ())
     for row in tables.read_body(file, lines, header, True, bad_rows):
         name, listed = (row.cells[header.names.index(key)] for key in ("audioid", column))
         path = _resolve(listed, folder, finder)

@@ -11,6 +11,7 @@ from jaxtyping import Int
 from jtrain.data import cache
 from jtrain.data.bad_rows import BadRow
 from jtrain.data.dataset import Dataset, Digests, GroupKeys, Rows
+from jtrain.data.formats.images import DEFAULT_RULES, ImageRules
 from jtrain.data.image_loader import ImageLoader
 from jtrain.recipes.clevr.data.images import scan_images
 from jtrain.recipes.clevr.data.tokens import Tokens
@@ -51,6 +52,7 @@ class QuestionDataset(Dataset):
     """The digest of each image that has been checked."""
     known_functions: Sequence[str] = ()
     """Those of the run that is resumed or started from."""
+    rules: ImageRules = DEFAULT_RULES
     began_unchecked: bool = False
     """Whether these are a stored run's own questions, from before they were checked to be of their features' split."""
 
@@ -99,7 +101,8 @@ class QuestionDataset(Dataset):
             return self.tokens["words"].digests(rows) + rows.astype(np.uint64)
         images = self.images[rows].tolist()
         if set(images) - self.image_digests.keys():
-            self.check_images(rows, ImageLoader(cache_gb=self.cache_gb, workers=self.workers, keeps_pixels=False))
+            loader = ImageLoader(cache_gb=self.cache_gb, workers=self.workers, rules=self.rules, keeps_pixels=False)
+            self.check_images(rows, loader)
         return np.array([self.image_digests[image] for image in images], np.uint64)
 
     def label_digest(self, rows: Rows) -> int:

@@ -22,6 +22,7 @@ from PIL import Image
 from jtrain.data import cache
 from jtrain.data.dataset import Digests
 from jtrain.data.formats import images, text
+from jtrain.data.formats.folders import FileFinder
 from jtrain.data.formats.handles import ReopensInWorkers, open_hdf5
 from jtrain.data.image_loader import ImageLoader, Transform
 from jtrain.data.source import Example
@@ -81,11 +82,16 @@ class Resizer(ImageLoader):
     """Loads images as RGB, at the height and width in `size`."""
 
     def __init__(
-        self, size: Sequence[int], cache_gb: float = 0, workers: int | None = 0, keeps_pixels: bool = True
+        self,
+        size: Sequence[int],
+        cache_gb: float = 0,
+        workers: int | None = 0,
+        keeps_pixels: bool = True,
+        rules: images.ImageRules = images.DEFAULT_RULES,
     ) -> None:
         self.size = tuple(size)
         resizing = Transform(f"clevr {self.size}", functools.partial(_resized, size=self.size))
-        super().__init__(resize=resizing, cache_gb=cache_gb, workers=workers, keeps_pixels=keeps_pixels)
+        super().__init__(resize=resizing, cache_gb=cache_gb, workers=workers, rules=rules, keeps_pixels=keeps_pixels)
 
 
 class ImageFiles:
@@ -104,7 +110,8 @@ class ImageFiles:
     def _read(self, image: int) -> tuple[int, Image.Image]:
         """Return the image with the digest of what was read, since its file may have changed."""
         try:
-            return cache.digest(content := images.read_file(self._files[image])), images.decode(content)
+            content = images.read_file(self._files[image])
+            return cache.digest(content), images.decode(content, rules=self._loader.rules)
         except BadInputError as error:
             raise LostInputError(f"{self._files[image]} {error}.") from None
 
@@ -239,7 +246,7 @@ def scan_images(
         return {}, store.digests(used, loader.workers, loader.cache_gb), errors
     if not os.path.isdir(path):
         raise InputError(f"{path} is neither a folder of images nor an .h5 file of features.")
-    files = _find_files(used, names, path)
+    files = _find_files(used, names, path, loader.rules.finder())
     scan, causes = loader.scan_files(files, f"{path}, images {used[0]} to {used[-1]}")
     errors = {used[position]: f"{files[position]} {cause}" for position, cause in causes.items()}
     return {image: file for image, file in zip(used, files, strict=True) if image not in errors}, scan.digests, errors
@@ -272,13 +279,12 @@ def images_by_index(folder: str) -> dict[int, str]:
     return files
 
 
-def _find_files(used: list[int], names: Mapping[int, str], folder: str) -> list[str]:
+def _find_files(used: list[int], names: Mapping[int, str], folder: str, finder: FileFinder) -> list[str]:
     """Find each image by its name or, if any has none, by its index. A missing one gets the path that was expected."""
     if set(used) - names.keys():
         numbered = images_by_index(folder)
         return [numbered.get(image, f"{folder}/*_{image:06}.png") for image in used]
     below = {text.normalise_name(os.path.basename(path)): path for path in images.find_images(folder)}
-    finder = images.DEFAULT_RULES.finder()
     direct = [(finder.find(names[image], folder), text.normalise(names[image])) for image in used]
     return [path if os.path.isfile(path) else below.get(name, path) for path, name in direct]
 

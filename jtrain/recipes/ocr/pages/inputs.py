@@ -26,7 +26,7 @@ class PageInput:
 
     name: str | int
     """The input's path, or else its position."""
-    open: Callable[[], Image.Image]
+    open: Callable[[images.ImageRules], Image.Image]
     """Returns the picture, or raises `BadInputError`."""
     number: int = 1
     is_one_of_several: bool = False
@@ -85,9 +85,9 @@ def _pages_in_file(path: str) -> list[PageInput]:
         return [_failed(path, error)]
 
 
-def _open_described(image: str) -> Image.Image:
+def _open_described(image: str, rules: images.ImageRules) -> Image.Image:
     with naming_image(image):
-        return page_images.open_only_page(images.read_file(image))
+        return page_images.open_only_page(images.read_file(image), rules)
 
 
 @contextlib.contextmanager
@@ -114,7 +114,7 @@ def _split(name: str | int, content: bytes) -> list[PageInput]:
 
 
 def _failed(name: str | int, error: BadInputError) -> PageInput:
-    def fail() -> Image.Image:
+    def fail(rules: images.ImageRules) -> Image.Image:
         raise error
 
     return PageInput(name, fail)

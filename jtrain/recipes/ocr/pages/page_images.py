@@ -33,23 +33,23 @@ def count_pages(content: bytes) -> int:
     return count
 
 
-def open_page(content: bytes, number: int) -> Image.Image:
+def open_page(content: bytes, number: int, rules: images.ImageRules) -> Image.Image:
     """Return a page, counting from 1, or raise `BadInputError`."""
     if not 1 <= number <= count_pages(content):
         raise BadInputError(f"has no page {number}")
     if not is_pdf(content):
-        return images.decode(content, images.find_pages(content)[number - 1])
+        return images.decode(content, images.find_pages(content)[number - 1], rules)
     with _open_pdf(content) as pdf:
         page = pdf[number - 1]
         with contextlib.closing(page.render(min(_DPI / _POINTS_PER_INCH, _MAX_SIDE / max(page.get_size())))) as bitmap:
             return bitmap.to_pil().convert("RGB")
 
 
-def open_only_page(content: bytes) -> Image.Image:
+def open_only_page(content: bytes, rules: images.ImageRules) -> Image.Image:
     """Return the picture of a file that must have exactly one."""
     if count_pages(content) > 1:
         raise BadInputError("has several pages; save each as a file of its own")
-    return open_page(content, 1)
+    return open_page(content, 1, rules)
 
 
 @contextlib.contextmanager

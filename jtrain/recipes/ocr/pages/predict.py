@@ -33,7 +33,9 @@ _XML_FORMATS = {"page": page_xml, "alto": alto}
 _MAX_STEM_BYTES = 100  # File systems allow 255, and a line's name has two stems.
 
 
-def predict_formatted(given: Iterable[Any], options: PredictConfig, read: ReadImages) -> Iterator[Row]:
+def predict_formatted(
+    given: Iterable[Any], options: PredictConfig, read: ReadImages, rules: images.ImageRules
+) -> Iterator[Row]:
     """Yield a row for each line or, in an XML format, for each page."""
     if options.format == "pairs" and not options.output:
         raise InputError("--format=pairs writes files. Name their folder with --output.")
@@ -41,32 +43,38 @@ def predict_formatted(given: Iterable[Any], options: PredictConfig, read: ReadIm
         raise InputError(f"--format={options.format} is printed. Redirect it with >, and leave --output out.")
     folder = CorrectionFolder(options.output) if options.output else None
     is_paged = options.pages or options.format in _XML_FORMATS
+    predict = _predict_pages if is_paged else _predict_lines
     with folder.recording() if folder else contextlib.nullcontext():
-        for row in (_predict_pages if is_paged else _predict_lines)(given, options.format, folder, read):
+        for row in predict(given, options.format, folder, read, rules):
             if "error" in row and options.format != "json":
                 logger.warning("%s %s", row["input"], row["error"])
                 row = PlainRow(row, None)
             yield row
 
 
-def _predict_lines(given: Iterable[Any], form: str, folder: CorrectionFolder | None, read: ReadImages) -> Iterator[Row]:
+def _predict_lines(
+    given: Iterable[Any], form: str, folder: CorrectionFolder | None, read: ReadImages, rules: images.ImageRules
+) -> Iterator[Row]:
     named, again = itertools.tee(image_inputs.expand(given, inputs.in_natural_order))
     for row, (name, item) in zip(read(named, False), again, strict=True):
         if "error" in row:
             yield row
         elif folder:
-            yield _write_pair(folder, _stem(name, row.get("page")), image_inputs.open_image(item), row)
+            yield _write_pair(folder, _stem(name, row.get("page")), image_inputs.open_image(item, rules), row)
         else:
             yield PlainRow(row, row["text"])
 
 
-def _predict_pages(given: Iterable[Any], form: str, folder: CorrectionFolder | None, read: ReadImages) -> Iterator[Row]:
+def _predict_pages(
+    given: Iterable[Any], form: str, folder: CorrectionFolder | None, read: ReadImages, rules: images.ImageRules
+) -> Iterator[Row]:
     pages: Iterable[PageInput] = inputs.expand(given, "alto" if form == "alto" else "page")
     if form in _XML_FORMATS and not folder and len(pages := [*itertools.islice(pages, 2)]) > 1:
         raise InputError(f"--format={form} makes a file for each page. Name their folder with --output.")
     for position, page in enumerate(pages):
         try:
-            lines = read_page(page, image := page.open(), lambda cuts: read(cuts, True))
+            image = page.open(rules)
+            lines = read_page(page, image, lambda cuts: read(cuts, True))
         except BadInputError as error:
             yield (
                 {"input": page.name} | ({"page": page.number} if page.is_one_of_several else {}) | {"error": str(error)}

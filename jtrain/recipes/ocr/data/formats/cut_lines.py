@@ -59,7 +59,8 @@ class CutLines(LineDataset):
         self._places = [(number, at) for number, page in enumerate(self._pages) for at in range(len(page.lines))]
         if blank := sum(len(page.lines) for page in pages) - len(self._places):
             logger.info("%d lines of %s have no text, and are left out.", blank, origin)
-        self._cuts = ImageCache("cut lines", loader.cache_gb)
+        self._rules = loader.rules
+        self._cuts = ImageCache(f"cut lines {loader.rules}", loader.cache_gb)
         self._latest: tuple[tuple[int, int], _OpenPage] | None = None
         marked = [(page, line) for page in self._pages for line in page.lines]
         self.names = [f"{page.file}#{line.id}" for page, line in marked]
@@ -119,7 +120,7 @@ class CutLines(LineDataset):
     def _open(self, number: int, stamp: int) -> _OpenPage:
         latest = self._latest  # Another thread may replace it.
         if latest is None or latest[0] != (number, stamp):
-            latest = self._latest = (number, stamp), _open_page(self._pages[number])
+            latest = self._latest = (number, stamp), _open_page(self._pages[number], self._rules)
         return latest[1]
 
 
@@ -141,11 +142,14 @@ def _outline(page: MarkedPage, line: Line) -> str:
     return f"{page.size} {shapes} {line.fault}"
 
 
-def _open_page(page: MarkedPage) -> _OpenPage:
+def _open_page(page: MarkedPage, rules: images.ImageRules) -> _OpenPage:
     pixels, lines = np.zeros((0, 0), np.uint8), page.lines
     try:
         content = images.read_file(page.image)
-        image = page_images.open_page(content, page.number) if page.number else page_images.open_only_page(content)
+        if page.number:
+            image = page_images.open_page(content, page.number, rules)
+        else:
+            image = page_images.open_only_page(content, rules)
     except BadInputError as error:
         lines = [dataclasses.replace(line, fault=f"is on {page.image}, which {error}") for line in lines]
     else:
