@@ -37,6 +37,7 @@ class ScoredSets:
     def __init__(self, config: ResolvedConfig, record: RunRecord, recipe: Recipe) -> None:
         self._config, self._record, self._recipe = config, record, recipe
         self._data = config.settings.data
+        self._stored = flatten(record.config)
 
     def validation(self) -> Mapping[str, Source]:
         """Return the validation sets, unless their scores would mislead."""
@@ -62,6 +63,7 @@ class ScoredSets:
     def _built_in_validation(self, recipe: DatasetRecipe) -> Mapping[str, Source]:
         if not (self._data.train or self._data.valid):
             self._require_paths(["data.valid"])
+            self._require_paths(["data.train"])
             generates_from_files = recipe.generates_data and self._config.training_paths
             if not (self._may_score_demo or generates_from_files):
                 raise InputError(f"This model names no data, and is not known to be trained on {DEMO}. {_NAME_SOME}")
@@ -77,9 +79,8 @@ class ScoredSets:
             raise InputError(f"This run has no validation data. {_NAME_SOME}")
         if isinstance(self._recipe, DatasetRecipe) and self._data.train and not self._data.valid:
             self._check_held_out(sources["valid"])
-        stored = flatten(self._record.config)
         # If the user has named other data, a change is no surprise.
-        if all(self._config.values[name] == stored.get(name) for name in self._paths_to_validation()):
+        if all(self._config.values[name] == self._stored.get(name) for name in self._paths_to_validation()):
             for name, source in sources.items():
                 if name in self._record.data and not self._is_as_stored(name, source):
                     logger.warning("The %s data has changed since training.", name)
@@ -112,9 +113,8 @@ class ScoredSets:
         copy = resolve_config(self._config, {"data.valid": self._data.test}).create_recipe(recipe.assets)
         can_read_validation = not self._missing_paths(self._paths_to_validation())
         source = checks.checked_test_source(recipe, copy, can_read_validation)
-        stored = flatten(self._record.config)
         for name in recipe.validation_path_keys:
-            if self._config.values[name] and self._config.values[name] == stored.get(name):
+            if self._config.values[name] and self._config.values[name] == self._stored.get(name):
                 logger.warning("%s still names validation data. If the test set needs its own, override it.", name)
         return copy, source
 
@@ -145,18 +145,31 @@ class ScoredSets:
     def _may_score_demo(self) -> bool:
         return was_trained_on_demo(self._config, self._record) and not self._config.training_paths
 
+    def _was_set(self, name: str) -> bool:
+        """Tell whether training was given a path in this key."""
+        return bool(self._stored.get(name)) or name in self._record.left_out
+
+    @functools.cached_property
+    def _as_trained(self) -> DatasetRecipe:
+        """The recipe with training's own splits. Naming `data.valid` now must not make held-out rows training rows."""
+        recipe = self._recipe
+        if self._data.valid and self._was_set("data.train") and not self._was_set("data.valid"):
+            keys = {name: value for name, value in self._stored.items() if name.startswith("data.valid")}
+            recipe = resolve_config(self._config, keys).create_recipe(recipe.assets, versions=self._record.versions)
+        assert isinstance(recipe, DatasetRecipe)
+        return recipe
+
     @functools.cached_property
     def _training(self) -> _Seen | None:
         """The training data, or None if it cannot be read, which must not stop the scoring of other data."""
-        assert isinstance(self._recipe, DatasetRecipe)
         if not self._data.train:
             return None
         try:
             # Most sources are just their split. Making one may take hours, as when it extracts features.
-            split = self._recipe.splits.train
+            split = self._as_trained.splits.train
             if split.fingerprint() == self._record.data.get("train"):
                 return _Seen(split, is_as_stored=True)
-            source = self._recipe.training_data()
+            source = self._as_trained.training_data()
             return _Seen(source.split, self._is_as_stored("train", source))
         except (InputError, OSError):
             return None
@@ -164,7 +177,9 @@ class ScoredSets:
     @property
     def _first_validation(self) -> _Seen | None:
         try:
-            source = self._recipe.validation_data().get("valid")
+            # Without `data.train`, the rows that were held out of it cannot be read.
+            recipe = self._as_trained if self._data.train else self._recipe
+            source = recipe.validation_data().get("valid")
             return None if source is None else _Seen(source.split, self._is_as_stored("valid", source))
         except (InputError, OSError):
             return None

@@ -42,6 +42,15 @@ def test_assigned_validation_data_is_read_and_checked(trained):
     assert run.evaluate().items() >= {"count": 6, "overlap": 3}.items()
 
 
+def test_held_out_rows_are_no_training_rows_when_other_data_is_scored(trained, tmp_path):
+    write_table(tmp_path / "unseen.csv", range(100, 110))
+    run = jtrain.load(trained / "held", overrides={"data.valid": tmp_path / "unseen.csv"})
+    assert run.evaluate()["overlap"] == 0
+    run.config.data.valid = run.config.data.test = str(trained / "train.csv")
+    assert run.evaluate().items() >= {"count": 40, "overlap": 36}.items()
+    assert run.evaluate(split="test").items() >= {"overlap": 36, "valid_overlap": 4}.items()
+
+
 @pytest.mark.parametrize("train", ["gone.csv", "other.csv", None])
 def test_overlap_is_not_called_zero_without_the_data_that_was_trained_on(trained, tmp_path, train):
     write_table(tmp_path / "other.csv", range(100, 140))
