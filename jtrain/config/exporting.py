@@ -35,10 +35,14 @@ def record_for_export(config: ResolvedConfig, record: RunRecord) -> RunRecord:
     )
 
 
+def had_path(record: RunRecord, name: str) -> bool:
+    """Tell whether training was given a path in this key, even if an export has since left it out."""
+    return bool(flatten(record.config).get(name)) or name in record.left_out
+
+
 def was_trained_on_demo(config: ResolvedConfig, record: RunRecord) -> bool:
     """Tell whether the model was trained on data that no path names. Weights from elsewhere have no fingerprint."""
-    stored = flatten(record.config)
-    has_paths = any(stored.get(name) or name in record.left_out for name in config.with_role(Role.TRAINING_DATA))
+    has_paths = any(had_path(record, name) for name in config.with_role(Role.TRAINING_DATA))
     return record.data.get("train") == DEMO or ("train" in record.data and not has_paths)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from jtrain.data import cache
-from jtrain.data.bad_rows import BadRow, report_bad_rows
+from jtrain.data.bad_rows import BadRow, report_bad_rows, warn_of_kept_rows
 from jtrain.data.dataset import Dataset, GroupKeys, Rows
 from jtrain.data.pipeline.packing import Packing
 from jtrain.data.source import Example, Source
@@ -146,8 +146,7 @@ class Splits(Generic[DatasetT]):
         misread = dataset.misread_rows()
         if self._versions.holdout > 1:
             return [*dataset.bad_rows, *misread]
-        if misread:
-            logger.warning("A new run would refuse these rows:\n  %s", list_some(map(str, misread), separator="\n  "))
+        warn_of_kept_rows(misread)
         return list(dataset.bad_rows)
 
     @functools.cached_property

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from jtrain.config.exporting import was_trained_on_demo
+from jtrain.config.exporting import had_path, was_trained_on_demo
 from jtrain.config.loading import resolve_config
 from jtrain.config.resolved import ResolvedConfig
 from jtrain.contract import checks
@@ -145,15 +145,11 @@ class ScoredSets:
     def _may_score_demo(self) -> bool:
         return was_trained_on_demo(self._config, self._record) and not self._config.training_paths
 
-    def _was_set(self, name: str) -> bool:
-        """Tell whether training was given a path in this key."""
-        return bool(self._stored.get(name)) or name in self._record.left_out
-
     @functools.cached_property
     def _as_trained(self) -> DatasetRecipe:
         """The recipe with training's own splits. Naming `data.valid` now must not make held-out rows training rows."""
         recipe = self._recipe
-        if self._data.valid and self._was_set("data.train") and not self._was_set("data.valid"):
+        if self._data.valid and had_path(self._record, "data.train") and not had_path(self._record, "data.valid"):
             keys = {name: value for name, value in self._stored.items() if name.startswith("data.valid")}
             recipe = resolve_config(self._config, keys).create_recipe(recipe.assets, versions=self._record.versions)
         assert isinstance(recipe, DatasetRecipe)

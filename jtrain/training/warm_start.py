@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 
+from jtrain.config.exporting import had_path
 from jtrain.config.resolved import ResolvedConfig
 from jtrain.contract.checks import variable_shapes
 from jtrain.contract.recipe import Assets, Part, Recipe
@@ -11,7 +12,6 @@ from jtrain.data.formats import hub
 from jtrain.data.versions import DataVersions
 from jtrain.errors import InputError, list_some
 from jtrain.evaluation.loading import load
-from jtrain.schema.keys import flatten
 from jtrain.storage.run_folder import RunFolder
 from jtrain.storage.torch_import import read_pytorch
 from jtrain.storage.weights import PARTIAL_FIT_REMEDY, Weights, by_path, check_fit
@@ -27,7 +27,7 @@ def create_recipe(config: ResolvedConfig) -> Recipe:
             record = RunFolder.for_reading(source).read_record()
             inherited |= {name: x for name, x in record.assets.items() if key not in parts or name in parts[key].assets}
             # If this run's data includes that run's, holding out other rows would validate on rows already trained on.
-            if flatten(record.config).get("data.train") or "data.train" in record.left_out:
+            if had_path(record, "data.train"):
                 holdout_version = min(holdout_version, record.versions.holdout)
     return config.create_recipe(None, inherited, DataVersions(holdout=holdout_version))
 

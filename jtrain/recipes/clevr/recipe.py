@@ -77,7 +77,6 @@ class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
         dataset = questions.read_questions(path, data, self._assets or self._inherited)
         image_path = paths.find_companion(data, name, "images") if self.settings.uses_images else None
         known = (self._assets or self._inherited).get("functions", ())
-        dataset.began_unchecked = self.versions.reading < 3 and name != "test"
         return dataclasses.replace(
             dataset,
             name=name,

@@ -107,9 +107,8 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
         )._asdict()
 
     def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[Row]:
-        preprocessor = dataclasses.replace(
-            self.preprocessor, config=self._line_settings
-        )  # `predict.*` may have changed.
+        # The `predict` keys may have changed since the preprocessor was made.
+        preprocessor = dataclasses.replace(self.preprocessor, config=self._line_settings)
         return predict.predict(inputs, infer, preprocessor, self.tokenizer)
 
     @property

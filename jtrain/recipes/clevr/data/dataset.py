@@ -53,8 +53,11 @@ class QuestionDataset(Dataset):
     known_functions: Sequence[str] = ()
     """Those of the run that is resumed or started from."""
     rules: ImageRules = DEFAULT_RULES
-    began_unchecked: bool = False
-    """Whether these are a stored run's own questions, from before they were checked to be of their features' split."""
+
+    @property
+    def began_unchecked(self) -> bool:
+        """Whether these are a stored run's own questions, from before they had to be of their features' split."""
+        return self.rules.reading < 3 and self.name != "test"
 
     def __len__(self) -> int:
         return len(self.images)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jtrain.data.bad_rows import warn_of_kept_rows
 from jtrain.data.formats.images import ImageRules
 from jtrain.data.splits import Split
 from jtrain.data.vocabulary import Vocabulary, describe_characters
-from jtrain.errors import InputError, list_some
+from jtrain.errors import InputError
 from jtrain.recipes.ocr.config import OcrConfig
 from jtrain.recipes.ocr.data.dataset import LineDataset
 from jtrain.recipes.ocr.data.formats.opening import open_lines
@@ -54,8 +55,8 @@ def check_labels(lines: LineDataset, config: OcrConfig, reading: int) -> None:
     mislabelled = find_mislabelled(lines, config.data.keep_empty_labels)
     if reading >= 3:
         lines.bad_rows = [*lines.bad_rows, *mislabelled]
-    elif mislabelled:
-        logger.warning("A new run would refuse these rows:\n  %s", list_some(map(str, mislabelled), separator="\n  "))
+    else:
+        warn_of_kept_rows(mislabelled)
 
 
 def warn_of_problems(split: Split[LineDataset], preprocessor: Preprocessor, vocabulary: Vocabulary) -> None:
