@@ -161,7 +161,7 @@ class Splits(Generic[DatasetT]):
         keys = group_keys(whole.rows)
         held = is_held_out(keys, config.valid_share, dataset.min_held_out, dataset.max_held_out)
         if held.any():
-            logger.info("data.valid is not set, so %d of the %d %s are held out.", held.sum(), len(held), dataset.noun)
+            logger.info("Without data.valid, training holds out %d of the %d %s.", held.sum(), len(held), dataset.noun)
         return held
 
 
