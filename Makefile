@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 PARALLEL := --numprocesses=auto --maxprocesses=8 --dist=loadfile
 PYTEST := $(BIN)/pytest $(PARALLEL)
 CORE_TESTS := tests/training tests/runtime tests/storage tests/evaluation tests/nn tests/test_own_recipe.py \
-	tests/test_formats.py $(wildcard tests/recipes/*/test_parity.py)
+	tests/test_formats.py tests/test_other_peoples_files.py $(wildcard tests/recipes/*/test_parity.py)
 
 .PHONY: demo test test-newest test-all lint docs
 

@@ -34,9 +34,10 @@ def connect(config: HostsConfig) -> None:
     is_wanted = config.detect or (config.coordinator, config.count, config.id) != (None, None, None)
     if is_wanted and not jax.distributed.is_initialized():
         _initialize(config)
-    if jax.distributed.is_initialized() and jax.process_count() > 1 and jax.default_backend() == "gpu":
-        # GPU hosts share out the tuning of kernels, which also makes all of them choose the same. Only host 0 writes
-        # JAX's cache, so on a resume it would skip compiling, and the others would wait for its share for ever.
+    if jax.distributed.is_initialized() and jax.process_count() > 1 and jax.default_backend() != "tpu":
+        # Only host 0 writes JAX's cache, so on a resume it would load what the others compile. On GPUs they would wait
+        # for ever for its share of the tuning, which is what makes all choose the same kernels. On CPUs under jax 0.12,
+        # a loaded program and a compiled one hang in their collectives.
         jax.config.update("jax_enable_compilation_cache", False)
         compilation_cache.reset_cache()
 

@@ -238,8 +238,10 @@ def test_a_detected_coordinator_listens_on_one_address_and_the_port_that_is_soug
     assert os.environ["JAX_COORDINATOR_PORT"] == bind.partition(":")[2]
 
 
-@pytest.mark.parametrize(("backend", "count", "is_cached"), [("gpu", 2, False), ("gpu", 1, True), ("tpu", 2, True)])
-def test_several_gpu_hosts_all_compile_every_program(backend, count, is_cached, connect, monkeypatch):
+@pytest.mark.parametrize(
+    ("backend", "count", "is_cached"), [("gpu", 2, False), ("cpu", 2, False), ("gpu", 1, True), ("tpu", 2, True)]
+)
+def test_several_hosts_all_compile_every_program(backend, count, is_cached, connect, monkeypatch):
     options = {"jax_enable_compilation_cache": True}
     monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(jax, "default_backend", lambda: backend)
