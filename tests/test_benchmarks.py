@@ -1,5 +1,6 @@
 """What the benchmarks compute and write. Nothing here is timed."""
 
+import fcntl
 import json
 import pkgutil
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks import accelerator, cpu_time, csg_baseline, input_files, input_speed, measures, page
+from benchmarks import accelerator, cpu_time, csg_baseline, exclusive, input_files, input_speed, measures, page
 from benchmarks.catalogue import BENCHMARKS
 from benchmarks.options import Options
 from benchmarks.short_runs import GROUPS
@@ -124,3 +125,21 @@ def test_the_pruned_search_for_the_nearest_shape_equals_brute_force():
     shared, volumes = voxels[:20] @ voxels[20:].T, voxels.sum(1)
     expected = (shared / (volumes[:20, None] + volumes[20:] - shared)).max(1)
     np.testing.assert_allclose(csg_baseline.nearest_iou(solids[:20], solids[20:]), expected, 1e-6)
+
+
+def test_a_benchmark_is_timed_only_while_no_other_prepares(monkeypatch, tmp_path):
+    def can_lock(kind):
+        with open(tmp_path / "lock") as other:
+            try:
+                fcntl.flock(other, kind | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+        return True
+
+    monkeypatch.setenv(exclusive.LOCK_VARIABLE, str(tmp_path / "lock"))
+    monkeypatch.setattr(measures.time, "sleep", lambda _: None)
+    exclusive.share()
+    while_timed = []
+    measures.time_in_turns({"ours": lambda: while_timed.append(can_lock(fcntl.LOCK_SH))}, 1)
+    assert while_timed == [False]
+    assert can_lock(fcntl.LOCK_SH) and not can_lock(fcntl.LOCK_EX)
