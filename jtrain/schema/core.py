@@ -46,7 +46,7 @@ class HostsConfig(Section):
     id: NonNegativeInt | None = None
     """This host's number, from 0."""
     bind: str | None = None
-    """Where host 0 listens, if not at `hosts.coordinator`. With neither, JAX listens on every interface."""
+    """Where host 0 listens, if not at `hosts.coordinator`. With neither, it listens at its machine's own name."""
     detect: bool = False
     """Let JAX find the cluster on Slurm or Cloud TPU, which may query a metadata server."""
 
