@@ -100,6 +100,10 @@ def saved_steps(folder):
     return sorted(int(path.name) for path in (folder / "checkpoints").glob("*") if path.name.isdecimal())
 
 
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def latest_weights(folder):
     return jtrain.load(folder, checkpoint="latest").weights()
 

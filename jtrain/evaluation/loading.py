@@ -10,7 +10,7 @@ from jtrain.config.trust import trusting
 from jtrain.contract import checks
 from jtrain.errors import InputError
 from jtrain.evaluation.evaluator import Evaluator
-from jtrain.evaluation.run import Run, apply_overrides
+from jtrain.evaluation.run import Run, check_changes
 from jtrain.logging_guard import keep_root_logger
 from jtrain.runtime import hosts, memory
 from jtrain.runtime.devices import Devices
@@ -48,7 +48,8 @@ def load(
     with trusting(trust_code):
         resolve_config(record.config, overrides)  # This refuses code inside a pack that only the overrides name.
         saved = resolve_config(record.config, moved)
-    config, record = apply_overrides(saved, record, overrides or {})
+    config = resolve_config(saved, overrides)
+    check_changes(saved, config, record)
     hosts.connect(config.settings.hosts)
     recipe = config.create_recipe(record.assets, versions=record.versions)
     recipe.folder = SparingFolder(source.name)

@@ -169,7 +169,7 @@ class Run:
             if not changes:
                 return
             config = resolve_config(nest({**self._config.values, **changes}))
-            _check_changes(self._config, config, self._record)
+            check_changes(self._config, config, self._record)
             recipe = self._recipe
             if isinstance(recipe, DatasetRecipe) and all(name.startswith(recipe.host_keys) for name in changes):
                 self._recipe = recipe.with_host_keys(config.to_config_dict())
@@ -200,16 +200,8 @@ class Run:
         return Evaluator(recipe, self._evaluator.devices, self._evaluator.batch_size), {"test": source}
 
 
-def apply_overrides(
-    saved: ResolvedConfig, record: RunRecord, overrides: Mapping[str, Any]
-) -> tuple[ResolvedConfig, RunRecord]:
-    """Return a trained model's changed config, and its record. Refuse to change a key that training fixed."""
-    config = resolve_config(saved, overrides)
-    _check_changes(saved, config, record)
-    return config, record
-
-
-def _check_changes(before: ResolvedConfig, config: ResolvedConfig, record: RunRecord) -> None:
+def check_changes(before: ResolvedConfig, config: ResolvedConfig, record: RunRecord) -> None:
+    """Refuse a trained model's new `config` if it changes a key that training fixed."""
     for name, value in config.values.items():
         may_change = config.keys[name].in_eval or name in record.left_out
         if value != before.values.get(name) and not may_change:

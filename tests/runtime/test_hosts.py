@@ -16,6 +16,7 @@ from tests.faults import start_faulty
 from tests.support import (
     EVERYTHING_ON,
     assert_same_bits,
+    contents,
     finish,
     latest_weights,
     rows,
@@ -67,10 +68,6 @@ def run(folder, code=0, **options):
 def assert_same_run(folder, unbroken):
     assert_same_bits(latest_weights(folder), latest_weights(unbroken))
     assert rows_without_speeds(folder) == rows_without_speeds(unbroken)
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def seeing(stand_in, folder):

@@ -12,7 +12,7 @@ import jtrain
 from jtrain.storage import checkpoint_writer
 from jtrain.storage.checkpoint_writer import CheckpointWriter
 from jtrain.training import loop, profiling
-from tests.support import assert_same_bits, latest_weights, saved_steps, toy
+from tests.support import assert_same_bits, contents, latest_weights, saved_steps, toy
 
 KEYS = {"steps": 4, "eval_every": 2, "checkpoint__keep": 1}
 
@@ -22,10 +22,6 @@ def plain(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")
     jtrain.train(toy(**KEYS), folder)
     return folder
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("name", ["[2024] scans", "a\\b *?{c}\n|#%20 é", os.fsdecode(b"caf\xe9"), "x.__lock"])

@@ -25,6 +25,7 @@ from tests.support import (
     EVERYTHING_ON,
     TOY,
     assert_same_bits,
+    contents,
     finish,
     flags,
     latest_weights,
@@ -57,10 +58,6 @@ def assert_same_run(folder, unbroken):
     assert_same_bits(latest_weights(folder), latest_weights(unbroken))
     assert rows_without_speeds(folder) == rows_without_speeds(unbroken)
     assert jtrain.load(folder).step == jtrain.load(unbroken).step
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def test_a_run_killed_again_and_again_ends_with_the_same_bits(unbroken, tmp_path):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from jtrain.errors import InputError
+from jtrain.system_text import as_system_path
 
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _UNDECODED = re.compile("[\udc80-\udcff]+")
@@ -74,17 +75,8 @@ def spell_path(written: str, folder: str) -> list[str]:
     # A backslash is usually Windows' slash, but it may be part of a name.
     for spelling in dict.fromkeys([written.replace("\\", "/"), written]):
         for form in dict.fromkeys([spelling, normalise(spelling), unicodedata.normalize("NFD", spelling)]):
-            paths.append(os.path.join(folder, _as_file_name(form)))
+            paths.append(os.path.join(folder, as_system_path(form)))
     return paths
-
-
-def _as_file_name(written: str) -> str:
-    """A name that the locale cannot encode is stored as UTF-8."""
-    try:
-        os.fsencode(written)
-    except UnicodeEncodeError:
-        return os.fsdecode(written.encode(errors="surrogatepass"))
-    return written
 
 
 def uses_spreadsheet_quotes(path: str, lines: Iterable[str]) -> bool:
