@@ -1,6 +1,9 @@
 """AudioCaption's CNN10 with an attention GRU, at its sizes and settings. Needs a GPU to train.
 
 jtrain train --config=caption_clotho --config.data.train=clotho_captions_development.csv --config.data.audio=development
+
+The original's DCASE 2021 entry starts from a CNN10 that was pretrained on AudioSet, and this from random weights.
+To follow it, download that file and add --config.start.encoder=cnn10_unbalanced.pth.
 """
 
 from ml_collections import ConfigDict

@@ -2,6 +2,8 @@
 
 jtrain train --config=caption_clotho_scst --config.init_from=runs/caption_clotho \\
     --config.data.train=clotho_captions_development.csv --config.data.audio=development
+
+The original's DCASE 2021 entry starts from a run whose encoder was pretrained: see `caption_clotho`.
 """
 
 from ml_collections import ConfigDict

@@ -1,4 +1,4 @@
-"""The original's engine, of residual modules, at a small size. Takes a quarter of an hour on a laptop.
+"""The original's engine, of residual modules, at a small size. Takes minutes on a laptop.
 
 jtrain train --config=clevr_engine_small
 
@@ -12,13 +12,14 @@ import jtrain
 
 def get_config() -> ConfigDict:
     config = jtrain.get_config("clevr_engine")
-    config.steps = 20_000
+    config.steps = 12_000
     config.batch_size = 64
     config.data.update(demo_examples=64_000, demo_grid=4)
 
     config.model.engine.update(modules="residual", width=32, kernel=3)
     config.model.classifier.update(projection=64, pool=4, hidden=[128], norm=True)
 
-    config.optimizer.update(name="muon", learning_rate=4e-3, beta2=0.99, schedule="linear")
+    # At 4e-3, two seeds in three stay near 70%.
+    config.optimizer.update(name="muon", learning_rate=1.5e-3, beta2=0.99, schedule="linear")
     config.optimizer.groups = [{"match": "^engine/(first|second|merge)/", "stacked": True}]
     return config

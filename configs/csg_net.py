@@ -22,6 +22,6 @@ def get_config() -> ConfigDict:
     # Each of the original's trajectories is three batches, one of each length. Here every batch has all three.
     config.optimizer.update(name="adam", learning_rate=1e-3, clip_norm=20.0, accumulate=3 * NUM_TRAJ)
     config.plateau.update(metric="iou", patience=8, factor=0.2)
-    config.early_stopping.update(metric="loss", patience=12)
+    config.early_stopping.update(metric="loss", patience=3)
     config.checkpoint.metric = "loss"
     return config

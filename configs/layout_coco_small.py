@@ -18,7 +18,10 @@ def get_config() -> ConfigDict:
     config.data.update(max_tokens=18, buckets=2)
     config.model.bert = "sentence-transformers/all-MiniLM-L6-v2@1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
     config.model.update(canvas=28, channels=[16, 32], decoder_hidden=64, grid=7)
-    config.model.additions = True
+    config.model.update(additions=True, inventory=6, head="box")
+    config.loss.update(class_weight=1.0, inventory_weight=2.0, position_weight=40.0, scale_weight=40.0)
+    # F3 prefers recall, so it is highest with many unlikely objects. At 0.5, only likely ones are placed.
+    config.decode.threshold = 0.1
 
     config.optimizer.update(name="adam", learning_rate=2e-3, clip_norm=5.0)
     config.optimizer.update(schedule="step", decay_factor=0.5, decay_every=400, warmup_steps=50)

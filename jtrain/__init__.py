@@ -25,12 +25,13 @@ from jtrain.errors import BadInputError, InputError, TrainingError
 from jtrain.lazy_names import lazy_names
 
 if TYPE_CHECKING:
+    from jtrain.api.ensemble import Ensemble
     from jtrain.api.own_loop import batches, create_state, save
     from jtrain.api.run import Run, load
     from jtrain.api.train import train
     from jtrain.config.loading import default_config, get_config
     from jtrain.contract.dataset_recipe import DatasetRecipe
-    from jtrain.contract.recipe import Assets, Batch, Infer, Outputs, Part, Recipe, Rounds, Row, Step
+    from jtrain.contract.recipe import Assets, Batch, Infer, Member, Outputs, Part, Recipe, Rounds, Row, Step
     from jtrain.contract.terms import Term, Terms
     from jtrain.data.source import Example, Source
     from jtrain.evaluation.prediction import Request, predict_in_order
@@ -48,10 +49,12 @@ __all__ = [
     "Batch",
     "Config",
     "DatasetRecipe",
+    "Ensemble",
     "Example",
     "Gallery",
     "Infer",
     "InputError",
+    "Member",
     "Outputs",
     "Part",
     "Picture",

@@ -95,7 +95,7 @@ def _run(given: list[str], literal: list[str]) -> None:
     if (rest and rest[0].startswith("--") and rest[0] != "--help") or (overrides and not rest):
         rest = ["train", *rest]
     if rest[:1] == ["predict"]:
-        rest, flags = split_overrides(rest, "--", but=("--checkpoint", "--average", "--help"))
+        rest, flags = split_overrides(rest, "--", but=("--checkpoint", "--average", "--with", "--ensemble", "--help"))
         overrides |= {f"predict.{name}": value for name, value in flags.items()}
     options = _parser().parse_args(rest + literal)
     options.has_accelerator = plugins.may_use_accelerator()
@@ -139,17 +139,25 @@ def _parser() -> argparse.ArgumentParser:
             )
         return sub
 
+    def add_ensemble_flags(sub: argparse.ArgumentParser) -> None:
+        others = "average the probabilities with those of this run or RUN@STEP; it may be repeated"
+        sub.add_argument("--with", dest="others", action="append", default=[], metavar="RUN", help=others)
+        best = "average the probabilities of each run's best K checkpoints"
+        sub.add_argument("--ensemble", type=int, metavar="K", help=best)
+
     workdir = "the run folder; default: runs/NAME, or runs/NAME-demo on demo data"
     train = add("train", _train, "train a model, or resume a run")
     train.add_argument("--workdir", metavar="RUN", help=workdir)
     profile = "write a JAX profiler trace of these steps, such as 100:110; default: five early ones"
     train.add_argument("--profile", nargs="?", const=True, metavar="FROM:TO", help=profile)
     evaluate = add("eval", _evaluate, "print validation or test metrics as one JSON object", on_run=True)
+    add_ensemble_flags(evaluate)
     evaluate.add_argument("--split", choices=("valid", "test"), default="valid", help="default: valid")
     evaluate.add_argument(
         "--predictions", metavar="FILE", help="for each example's result; default: RUN/predictions.jsonl"
     )
     predict = add("predict", _predict, "print a JSON line for each input", on_run=True)
+    add_ensemble_flags(predict)
     predict.add_argument("inputs", metavar="INPUT", nargs="+", help="files or folders")
     predict.epilog = f"--NAME VALUE is short for --config.predict.NAME=VALUE; a boolean needs no value. {epilog}"
     preview = add("preview", _preview, "draw training batches as the model sees them")
@@ -236,18 +244,12 @@ def _workdir(options: argparse.Namespace, config: Any) -> str:
     return options.workdir or find_run(options.config) or os.path.join("runs", name)
 
 
-def _load(options: argparse.Namespace, overrides: dict[str, Any]) -> "jtrain.Run":
-    run = jtrain.load(options.run, checkpoint=options.checkpoint, average=options.average, overrides=overrides)
-    if run.step is not None and options.checkpoint in ("best", "latest") and "@" not in options.run:
-        logger.info("Using the %s checkpoint, step %d.", options.checkpoint, run.step)
-    return run
-
-
 def _train(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     jtrain.train(options.checked, _workdir(options, options.checked))
 
 
 def _evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
+    from jtrain.commands.opening import open_members
     from jtrain.storage.output_file import NamedFile, OutputFile
     from jtrain.storage.outputs import default_rows_file
     from jtrain.storage.run_folder import RunFolder
@@ -256,18 +258,20 @@ def _evaluate(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     if options.predictions:
         results = NamedFile(options.predictions, "--predictions")
         results.check()
-    elif not pretrained.is_named(options.run):  # That folder is part of the package, and is never written to.
+    # A pretrained model's folder is part of the package, and an ensemble's results are not those of its first run.
+    elif not (pretrained.is_named(options.run) or options.others or options.ensemble):
         results = default_rows_file(RunFolder.for_reading(options.run))
-    print_row(_load(options, overrides).evaluate(results, split=options.split))
+    print_row(open_members(options, overrides).evaluate(results, split=options.split))
 
 
 def _predict(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     from tqdm import tqdm
 
+    from jtrain.commands.opening import open_members
     from jtrain.evaluation.prediction import PlainRow, name_input
 
     failures, first = 0, ""
-    for row in _load(options, overrides).stream(options.inputs):
+    for row in open_members(options, overrides).stream(options.inputs):
         # On a terminal, a progress bar has to make way.
         with tqdm.external_write_mode() if sys.stdout.isatty() else contextlib.nullcontext():
             if not isinstance(row, PlainRow):
@@ -295,7 +299,9 @@ def _import(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 
 
 def _export(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
-    _load(options, overrides).export(options.folder)
+    from jtrain.commands.opening import open_run
+
+    open_run(options.run, options, overrides).export(options.folder)
 
 
 def _pack(options: argparse.Namespace, overrides: dict[str, Any]) -> None:

@@ -21,6 +21,7 @@ _INSTALLS = {
         ["numpy==1.26.4", "gdown", "six", "shapely", "prefetch_generator", "h5py"],
         ["--no-deps", "vietocr==0.3.13", "imgaug==0.4.0"],
     ],
+    "timm": [["torch==2.14.1", "torchvision==0.29.1", "timm==1.1.0", "transformers==5.27.1"]],
     "rapidocr": [["rapidocr==3.10.0", "onnxruntime"]],
     "kraken": [["kraken==7.1.1", "torch==2.9.1", "torchvision==0.24.1"]],
 }

@@ -37,7 +37,8 @@ def compile_update(job: Job, batch: HostBatch) -> tuple[Callable[[], None], floa
 
     def update() -> None:
         nonlocal state
-        state, report = jax.block_until_ready(program(state, job.devices.put_for_training(batch)))
+        state, report = program(state, job.devices.put_for_training(batch))
+        # All results of a program are ready at once, and asking each of a thousand arrays takes milliseconds.
         assert not report.skipped
 
     return update, seconds

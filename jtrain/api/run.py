@@ -2,18 +2,16 @@
 
 import contextlib
 import copy
-import functools
 import itertools
-import os
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
-import numpy as np
 from ml_collections import ConfigDict
 
+from jtrain.api import scoring
 from jtrain.config.exporting import record_for_export
 from jtrain.config.loading import resolve_config, with_rivals_unset
 from jtrain.config.resolved import ResolvedConfig
@@ -25,17 +23,17 @@ from jtrain.data.source import Example
 from jtrain.errors import InputError
 from jtrain.evaluation.evaluator import Evaluator, kind_of
 from jtrain.evaluation.loading import Choice, TrainedModel, check_changes, devices_for, open_model
-from jtrain.evaluation.prediction import SecondLook, is_file_content
+from jtrain.evaluation.prediction import SecondLook
 from jtrain.evaluation.scored_sets import Scored, ScoredSets
 from jtrain.logging_guard import keep_root_logger
-from jtrain.runtime import hosts, memory
+from jtrain.runtime import memory
 from jtrain.runtime.mesh import build_mesh
 from jtrain.schema.core import MODEL_AXIS
 from jtrain.schema.keys import Role, flatten, nest
 from jtrain.storage import weights
 from jtrain.storage.checkpoints import reader as checkpoints
 from jtrain.storage.export import write_export
-from jtrain.storage.outputs import SparingFolder, writing_rows
+from jtrain.storage.outputs import SparingFolder
 from jtrain.storage.run_folder import PathLike, RunFolder
 from jtrain.storage.weights import Weights
 
@@ -149,23 +147,14 @@ class Run:
             >>> [row["class"] for row in jtrain.load("runs/xor").predict(["0,1", [1, 1]])]
             ['different', 'equal']
         """
-        return list(self.stream(_as_many(inputs)))
+        return list(self.stream(scoring.as_many(inputs)))
 
     def stream(self, inputs: Iterable[Any]) -> Iterator[Row]:
         """Yield the rows of `predict` as they are ready, without holding all inputs in memory."""
         self._follow_config()
         with self._config_lock:  # Another thread may be halfway through a change.
             recipe, evaluator, variables = self._recipe, self._evaluator, self._variables
-        count = 0
-
-        def infer(examples: Sequence[Example], lengths: Sequence[int] = ()) -> list[Example]:
-            nonlocal count
-            first = count
-            count += len(examples)
-            return evaluator.infer(variables, examples, lengths, first)
-
-        with checks.reporting_user_errors(type(recipe)), memory.explaining("predicting"):
-            yield from recipe.predict(inputs, infer)
+        yield from scoring.stream_rows(recipe, evaluator, variables, inputs)
 
     def warm_up(self, samples: Any = ()) -> None:
         """Compile now, so that `predict` need not, however many inputs it is given.
@@ -209,21 +198,12 @@ class Run:
             predictions: A file to write each example's result to, as JSON Lines.
             split: "valid" for the validation data, or "test" for `data.test`.
         """
-        if split not in ("valid", "test"):
-            raise InputError(f"split is {split!r}, but must be valid or test.")
+        scoring.check_split(split)
         self._follow_config()
         with keep_root_logger(), checks.reporting_user_errors(type(self._recipe)):
-            scored, evaluator = self._sets_to_score(split), self._evaluator
-            if scored.recipe is not self._recipe:
-                evaluator = Evaluator(scored.recipe, evaluator.devices, evaluator.batch_size)
-            with contextlib.ExitStack() as stack:
-                write_rows = (
-                    stack.enter_context(writing_rows(predictions)) if predictions and hosts.is_first() else None
-                )
-                evaluation = evaluator.evaluate(self._variables, scored.sources, scored.overlaps, write_rows=write_rows)
-            for source, outputs in evaluation.sets.values():
-                hosts.on_first(functools.partial(scored.recipe.write_results, source, outputs))
-        return evaluation.metrics
+            scored = self._sets_to_score(split)
+            evaluator = self._evaluator if scored.recipe is self._recipe else self._evaluator.for_recipe(scored.recipe)
+            return scoring.score_sets(scored, evaluator, self._variables, predictions)
 
     def weights(self) -> Weights:
         """Return the variables as NumPy arrays, under the paths that an export uses, such as `params/output/kernel`."""
@@ -240,6 +220,12 @@ class Run:
         self._follow_config()
         tensors = self.weights()
         write_export(RunFolder(folder), record_for_export(self._config, self._record), tensors, self._programs(tensors))
+
+    def _trained_model(self) -> TrainedModel:
+        """Return what `config` now describes."""
+        self._follow_config()
+        with self._config_lock:
+            return TrainedModel(self._config, self._record, self._evaluator, self._variables, self.step)
 
     def _programs(self, tensors: Weights) -> Iterator[tuple[str, bytes]]:
         """An exported program is for one device, on which the model's sharding constraints do nothing."""
@@ -262,7 +248,7 @@ class Run:
 
     def _prepared(self, inputs: Any) -> list[Example]:
         """Return the examples that `predict` makes of some inputs. Only the recipe knows how, so it must predict."""
-        inputs = list(_as_many(inputs))
+        inputs = list(scoring.as_many(inputs))
         if not inputs:
             return []
         recipe = copy.copy(self.recipe)
@@ -347,8 +333,3 @@ def load(
     """
     with trusting(trust_code):
         return Run(open_model(RunFolder.for_reading(folder), overrides, checkpoint, average))
-
-
-def _as_many(inputs: Any) -> Iterable[Any]:
-    is_one = isinstance(inputs, str | np.ndarray | Mapping | os.PathLike) or is_file_content(inputs)
-    return inputs if isinstance(inputs, Iterable) and not is_one else [inputs]

@@ -144,7 +144,9 @@ def _named_functions(values: Mapping[str, Any], keys: Mapping[str, Key], overrid
     own = {name: value for name, value in values.items() if name not in overrides}
     names = [own.get("optimizer.name")]
     names += [group.get("name") for group in own.get("optimizer.groups", ())]
-    names += [value for name, value in own.items() if Role.IMPORTED in keys[name].role]
+    for name, value in own.items():
+        if Role.IMPORTED in keys[name].role:
+            names += value if isinstance(value, list) else [value]
     return [name for name in names if name and trust.is_import_path(name)]
 
 

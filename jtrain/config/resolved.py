@@ -71,6 +71,7 @@ class ResolvedConfig:
         """Instantiate the recipe. `assets` are a saved run's, and `inherited` are those of a warm start."""
         recipe = self.recipe_class(self.to_config_dict(), assets, inherited)
         recipe.settings = self.settings
+        recipe.per_device = recipe.is_per_device(self.settings)
         recipe.run_rules = rules or Rules()
         return recipe
 

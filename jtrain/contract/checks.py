@@ -175,11 +175,15 @@ def checked_infer(
     """Call `recipe.infer`, with each row's random key if it takes them, and check what it returns."""
     options = {"keys": keys} if "keys" in inspect.signature(recipe.infer).parameters else {}
     outputs = recipe.infer(nnx_state.for_recipe(recipe, variables, keys[0]), batch, **options)
+    return checked_outputs(recipe, "infer", outputs, batch)
+
+
+def checked_outputs(recipe: Recipe, method: str, outputs: dict[str, jax.Array], batch: Batch) -> dict[str, jax.Array]:
     if not isinstance(outputs, Mapping):
-        _refuse(recipe, "infer", 'must return arrays by name, as in {"logits": logits}')
+        _refuse(recipe, method, 'must return arrays by name, as in {"logits": logits}')
     for name, array in outputs.items():
         if (shape := list(getattr(array, "shape", ())))[:1] != [rows := len(batch["mask"])]:
-            _refuse(recipe, "infer", f"gives {name!r} the shape {shape}, but needs a row for each of {rows} examples")
+            _refuse(recipe, method, f"gives {name!r} the shape {shape}, but needs a row for each of {rows} examples")
     return outputs
 
 

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import jax.numpy as jnp
@@ -49,6 +49,7 @@ TUNED = "tuned"
 """The collection that holds the results of `Recipe.tune`."""
 
 SourceT = TypeVar("SourceT", bound=Source)
+RecipeT = TypeVar("RecipeT", bound="Recipe")
 
 
 class Infer(Protocol):
@@ -90,7 +91,8 @@ class Rounds(NamedTuple):
     """Training in rounds of `steps` updates, or of a duration such as "2 epochs", as self-training needs.
 
     Before each round, the core runs `Recipe.refresh` over the training data. With `reset_optimizer`, each round also
-    starts with a fresh optimiser state and schedule.
+    starts with a fresh optimiser state and schedule. With `stop_early`, early stopping ends the round and not the run,
+    and the next round takes the rest of its steps.
 
     Example:
         >>> jtrain.Rounds("2 epochs").reset_optimizer
@@ -99,6 +101,7 @@ class Rounds(NamedTuple):
 
     steps: int | str
     reset_optimizer: bool = False
+    stop_early: bool = False
 
 
 class Part(NamedTuple):
@@ -112,6 +115,22 @@ class Part(NamedTuple):
     assets: Sequence[str]
     companions: Sequence[str] = ()
     """Further top-level modules that are trained as one with it, and so come from the same run."""
+    convert: "Callable[[Any, Weights], Weights] | None" = None
+    """Lets the key name a PyTorch file too. Given the recipe and the file's tensors, it returns the part's weights."""
+
+
+class Member(NamedTuple, Generic[RecipeT]):
+    """One model of an ensemble.
+
+    Example:
+        >>> run = jtrain.load("runs/xor")
+        >>> members = [jtrain.Member(run.recipe, run.variables)] * 2
+        >>> run.recipe.infer_ensemble(members, {"x": np.float32([[0, 1]])})["y"].shape
+        (1, 2)
+    """
+
+    recipe: RecipeT
+    variables: Variables
 
 
 class Recipe(abc.ABC, Generic[SourceT]):
@@ -249,12 +268,17 @@ class Recipe(abc.ABC, Generic[SourceT]):
 
     # Optional: devices and prediction.
 
-    per_device: ClassVar[bool] = False
+    per_device: bool = False
     """Whether the compiled methods see one device's rows, and not the whole batch. That spares devices most exchanges.
 
     All that spans rows must then go through `jtrain.nn`'s collectives, as its BatchNorm and dropout do.
     The methods see whole weights, so a model that is to run split over the mesh leaves this off.
     """
+
+    @classmethod
+    def is_per_device(cls, settings: Any) -> bool:
+        """Return `per_device` for a run with these settings, where it depends on them."""
+        return cls.per_device
 
     @property
     def cpu_prediction_batch_size(self) -> int | None:
@@ -347,7 +371,27 @@ class Recipe(abc.ABC, Generic[SourceT]):
         """Return those of the parameters' paths, below `params/`, that must not be trained."""
         return ()
 
+    # Optional: ensembles.
+
+    ensemble_keys: ClassVar[Sequence[str]] = ()
+    """Prefixes of the keys that decide what the examples and the outputs are, and so must agree among the members."""
+
+    ensemble_assets: ClassVar[Sequence[str]] = ("",)
+    """Prefixes of the names of such assets. By default, all must agree."""
+
+    def infer_ensemble(self, members: "Sequence[Member]", batch: Batch) -> dict[str, Array]:
+        """Return what `infer` does, from the members' mean probabilities. This recipe is the first member's."""
+        raise NotImplementedError
+
+    def tune_ensemble(self, tuned: Sequence[Example]) -> Example:
+        """Return an ensemble's values of the collection `tuned`, given each member's."""
+        return tuned[0]
+
     # Optional: the update rule.
+
+    def layer_depths(self, paths: Collection[str]) -> Mapping[str, int]:
+        """Number the layer of each of the parameters' paths, from the input on, for `optimizer.layer_decay`."""
+        return {}
 
     def build_optimizer(self, schedule: "optax.Schedule") -> "optax.GradientTransformation | None":
         """Return a whole Optax transformation to use instead of `optimizer.name`, with its own rate and weight decay.

@@ -63,6 +63,10 @@ class Evaluator:
         # Programs that span devices must start in the same order on each, whichever threads call them.
         self._turn = threading.Lock() if devices.count > 1 else contextlib.nullcontext()
 
+    def for_recipe(self, recipe: Recipe) -> "Evaluator":
+        """Return an evaluator of the same model whose hooks are those of `recipe`."""
+        return self if recipe is self.recipe else Evaluator(recipe, self.devices, self.batch_size)
+
     @memory.explaining("evaluating")
     def evaluate(
         self,

@@ -137,19 +137,25 @@ def _read_export(folder: RunFolder, templates: Variables) -> Variables:
     return weights.as_variables(tensors)
 
 
-def _read_average(
-    folder: RunFolder, templates: Variables, criterion: Criterion, count: int, devices: Devices
-) -> Variables:
-    """Average the parameters and BatchNorm's statistics. All else, such as tuned thresholds, is the best one's."""
+def best_steps(folder: RunFolder, criterion: Criterion, count: int, option: str) -> list[int]:
+    """Return the steps of a run's best checkpoints, best first. `option` names what has asked for `count` of them."""
     metrics = checkpoints.saved_metrics(folder)
     scored = {step: found for step, found in metrics.items() if math.isfinite(criterion.cost(found))}
     steps = criterion.rank(scored or metrics)[:count]
     if len(steps) < count:
         kind = f"checkpoints with a {criterion.metric}" if scored else "checkpoints"
         raise InputError(
-            f"average is {count}, but the {kind} that {folder} has kept number {len(steps)}. "
+            f"{option} is {count}, but the {kind} that {folder} has kept number {len(steps)}. "
             "checkpoint.keep says how many a run keeps."
         )
+    return steps
+
+
+def _read_average(
+    folder: RunFolder, templates: Variables, criterion: Criterion, count: int, devices: Devices
+) -> Variables:
+    """Average the parameters and BatchNorm's statistics. All else, such as tuned thresholds, is the best one's."""
+    steps = best_steps(folder, criterion, count, "average")
     logger.info("Averaging the checkpoints of steps %s.", ", ".join(map(str, steps)))
     read = functools.partial(checkpoints.read_weights_at, folder, templates=templates)
     best = weights.by_path(devices.fetch_weights(read(steps[0])))

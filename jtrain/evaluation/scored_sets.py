@@ -51,12 +51,7 @@ class ScoredSets:
         """Return the validation sets, unless their scores would mislead."""
         self._require_validation_paths()
         sources = self._read_validation()
-        overlaps = {}
-        for name, source in sources.items():
-            split = source.as_split()
-            if split is not None:
-                overlaps[name] = self._count_overlap("overlap", self._training, split)
-        return Scored(self._recipe, sources, overlaps)
+        return Scored(self._recipe, sources, self.overlaps_with(sources, is_test=False))
 
     def test(self) -> Scored:
         """Return the test set."""
@@ -66,13 +61,19 @@ class ScoredSets:
         source = recipe.test_data()
         if source is None:
             recipe, source = self._test_as_validation()
-        overlap = {}
-        split = source.as_split()
-        if split is not None:
-            overlap = self._count_overlap("overlap", self._training, split)
-            if self._data.train or self._data.valid:
-                overlap |= self._count_overlap("valid_overlap", self._first_validation, split)
-        return Scored(recipe, {"test": source}, {"test": overlap})
+        return Scored(recipe, {"test": source}, self.overlaps_with({"test": source}, is_test=True))
+
+    def overlaps_with(self, sources: Mapping[str, Source], is_test: bool) -> dict[str, dict[str, int]]:
+        """Count the rows of each set that the model was trained on and, in a test set, that chose its checkpoint."""
+        overlaps = {}
+        for name, source in sources.items():
+            split = source.as_split()
+            if split is None:
+                continue
+            overlaps[name] = self._count_overlap("overlap", self._training, split)
+            if is_test and (self._data.train or self._data.valid):
+                overlaps[name] |= self._count_overlap("valid_overlap", self._first_validation, split)
+        return overlaps
 
     def _require_validation_paths(self) -> None:
         if not self._recipe.has_demo_data:

@@ -18,20 +18,24 @@ if TYPE_CHECKING:
     from jtrain.nn.collectives import device_count, device_index, gather_rows, row_keys, sum_over_devices
     from jtrain.nn.decoding.autoregressive import Decoded, Sampled, beam_search, greedy, sample, shift_right, tile_beams
     from jtrain.nn.decoding.ctc import ctc_decode, ctc_loss
+    from jtrain.nn.decoding.ensembles import log_mean, mean_decoder, mean_logits
     from jtrain.nn.layers.backbones import Densenet121, Resnet
     from jtrain.nn.layers.conv import Conv, DepthwiseConv
+    from jtrain.nn.layers.convnext import Convnext
     from jtrain.nn.layers.dropout import Dropout
     from jtrain.nn.layers.norm import BatchNorm
     from jtrain.nn.layers.pooling import pool
     from jtrain.nn.layers.recurrent import AdditiveAttention, Gru, Lstm, bidirectional
     from jtrain.nn.layers.transformer import Decoder, Encoder, TransformerSpec, add_position_encoding
     from jtrain.nn.layers.vgg import Vgg, length_mask
+    from jtrain.nn.layers.vit import Vit
     from jtrain.nn.losses import smoothed_cross_entropy
 
 __all__ = [
     "AdditiveAttention",
     "BatchNorm",
     "Conv",
+    "Convnext",
     "Decoded",
     "Decoder",
     "Densenet121",
@@ -44,6 +48,7 @@ __all__ = [
     "Sampled",
     "TransformerSpec",
     "Vgg",
+    "Vit",
     "add_position_encoding",
     "beam_search",
     "bidirectional",
@@ -54,6 +59,9 @@ __all__ = [
     "gather_rows",
     "greedy",
     "length_mask",
+    "log_mean",
+    "mean_decoder",
+    "mean_logits",
     "pool",
     "row_keys",
     "sample",

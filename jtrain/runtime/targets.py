@@ -14,7 +14,7 @@ from jtrain.errors import InputError, name_extra
 from jtrain.runtime.plugins import CUDA_PACKAGES
 
 _GPUS_IN_A_HOST = 8
-# Autotuning needs a real GPU, and without it Triton's tiles fail on some products.
+# Autotuning needs a real GPU. Triton's products are off in a real run too.
 _WITHOUT_AUTOTUNING = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 

@@ -134,6 +134,8 @@ class OptimizerConfig(Section):
     """The learning rate at the peak of the schedule."""
     base_batch_size: Count | None = None
     """The batch that the learning rates suit. They are scaled to the run's: linearly for `sgd`, else by the root."""
+    layer_decay: Annotated[Positive, Rule(lambda share: share <= 1, "at most 1")] = 1.0
+    """Each layer's learning rate, as a share of the next layer's. The recipe says what a layer is."""
     accumulate: Count = 1
     """Gradient accumulation: the number of micro-batches in one update."""
     weight_decay: NonNegative = 0.0
@@ -211,7 +213,8 @@ class OptimizerConfig(Section):
 
 def check_group(group: Mapping[str, Any]) -> dict[str, Any]:
     """Check an entry of `optimizer.groups` against the optimiser's own keys."""
-    keys, shared = declared_keys(OptimizerConfig), ("accumulate", "base_batch_size", "groups", "ema_decay")
+    keys = declared_keys(OptimizerConfig)
+    shared = "accumulate", "base_batch_size", "groups", "ema_decay", "layer_decay"
     hints = {"match": str, "frozen": bool} | {name: key.hint for name, key in keys.items() if name not in shared}
     unknown = sorted(group.keys() - hints.keys())
     if unknown:

@@ -53,7 +53,7 @@ class Job:
         devices: Sequence[Any] = (),
     ) -> None:
         config = resolve_config(config)
-        per_device = config.recipe_class.per_device
+        per_device = config.recipe_class.is_per_device(config.settings)
         self.devices = Devices(config.settings, devices, per_device, lambda: self._model.annotations)
         self.config = config = settle_batch_size(config, self.devices.batch_shards, saved)
         self.settings = config.settings
@@ -103,6 +103,7 @@ class Job:
             self.recipe.run_rules.is_strict,
             in_steps=lambda duration: round(self._in_steps(duration, length)),
             origin=origin,
+            depths=self.recipe.layer_depths(by_path(params)),
         )
 
     @functools.cached_property

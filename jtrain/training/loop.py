@@ -52,6 +52,7 @@ class Loop:
         self._state = state
         self._awaits_evaluation = start.awaits_evaluation
         self._is_saved = start.is_saved
+        self._has_round_stopped = False
         self.step = int(state.step)
         self._meter = StepMeter(start.unlogged, count_workers(self._config.data.workers), job.devices.peak_flops)
         self._progress = Progress(self.step, job.steps)
@@ -61,7 +62,7 @@ class Loop:
         jit = functools.partial(job.devices.jit, out_shardings=job.devices.shardings(state), donate=True)
         self._after_eval = jit(functools.partial(steps.after_eval, config=self._config), optimise=False)
         self._refresh = jit(steps.refresh_step)
-        self._reset_optimizer = jit(steps.reset_optimizer)
+        self._reset_for_round = jit(steps.reset_for_round)
 
     def run(self) -> None:
         """Train until the last step or early stopping. After a signal or an error, save what is sound and raise."""
@@ -134,7 +135,7 @@ class Loop:
         return int(min(step for step in (*edges, *due) if step > self.step))
 
     def _update(self, call: range, stack: DeviceBatch, examples: int) -> None:
-        if self._job.rounds and self._is_due(self._job.rounds.steps):
+        if self._job.rounds and (self._has_round_stopped or self._is_due(self._job.rounds.steps)):
             self._begin_round()
         flops = self._calls.flops(stack)
         if flops is None:
@@ -251,15 +252,17 @@ class Loop:
         return evaluation.metrics
 
     def _has_stopped_early(self) -> bool:
+        """Tell whether early stopping ends the run. Where it ends only a round, note that for the next update."""
         settings = self._config.early_stopping
         bad_evaluations = int(self._state.early_stopping.bad_evaluations)
-        stopped = settings.metric is not None and bad_evaluations >= settings.patience
-        if stopped:
-            logger.info(
-                "Stopped early at step %d: %s has not improved in %d evaluations.",
-                *(self.step, settings.metric, bad_evaluations),
-            )
-        return stopped
+        if settings.metric is None or bad_evaluations < settings.patience:
+            return False
+        self._has_round_stopped = bool(self._job.rounds and self._job.rounds.stop_early)
+        logger.info(
+            "%s early at step %d: %s has not improved in %d evaluations.",
+            *("A round ends" if self._has_round_stopped else "Stopped", self.step, settings.metric, bad_evaluations),
+        )
+        return not self._has_round_stopped
 
     def _save(self, metrics: dict[str, float] | None = None) -> None:
         if self._is_saved:
@@ -306,6 +309,6 @@ class Loop:
             for batch in batches:
                 self._state = jax.block_until_ready(self._refresh(self._state, batch))
                 poll()
-        if job.rounds and job.rounds.reset_optimizer:
-            self._state = self._reset_optimizer(self._state)
+        self._state = self._reset_for_round(self._state)
+        self._has_round_stopped = False
         self._meter.restart_clock()

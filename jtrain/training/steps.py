@@ -120,8 +120,14 @@ def refresh_step(state: TrainState, batch: Batch) -> TrainState:
     return state.replace(collections=state.collections | changed)
 
 
-def reset_optimizer(state: TrainState) -> TrainState:
-    """Restart the optimiser, the learning-rate schedule and the plateau rule, for a new round."""
+def reset_for_round(state: TrainState) -> TrainState:
+    """Restart what the recipe's `Rounds` ask for: early stopping, and the optimiser with its schedule and plateau."""
+    rounds = state.job.rounds
+    assert rounds is not None
+    if rounds.stop_early:
+        state = state.replace(early_stopping=BestMetric.fresh())
+    if not rounds.reset_optimizer:
+        return state
     opt_state = state.tx.init(state.optimizer.trainable(state.params))
     return state.replace(
         opt_state=opt_state, updates=jnp.int32(0), rate_scale=jnp.float32(1), plateau=BestMetric.fresh()

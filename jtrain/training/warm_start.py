@@ -25,7 +25,7 @@ def create_recipe(config: ResolvedConfig) -> Recipe:
     inherited = Assets()
     rules = Rules()
     for key, source in config.warm_starts.items():
-        if key in parts or _is_folder(source):
+        if _is_run(source, parts.get(key)):
             record = RunFolder.for_reading(source).read_record()
             inherited |= {name: x for name, x in record.assets.items() if key not in parts or name in parts[key].assets}
             # If this run's data includes that run's, holding out other rows would validate on rows already trained on.
@@ -40,7 +40,7 @@ def starting_weights(recipe: Recipe, fresh: Weights, starts: Mapping[str, str]) 
     to_fill: set[str] = set()
     for key, source in starts.items():
         part = recipe.start_keys.get(key)
-        if part or (key == "init_from" and _is_folder(source)):
+        if key != "pretrained" and _is_run(source, part):
             model = open_model(RunFolder.for_reading(source))
             loaded = _select(by_path(model.evaluator.devices.fetch_weights(model.variables)), part)
             if part and not loaded:
@@ -48,6 +48,10 @@ def starting_weights(recipe: Recipe, fresh: Weights, starts: Mapping[str, str]) 
             adapted = recipe.adapt_weights(loaded, model.record.assets, fresh)
             given |= adapted
             to_fill.update(_select(fresh, part), adapted)
+        elif part and part.convert:
+            converted = part.convert(recipe, read_pytorch(source).tensors)
+            given |= converted
+            to_fill.update(_select(fresh, part), converted)
         elif recipe.starts_from_backbones:
             imported = recipe.import_weights(read_pytorch(hub.weights_file(source)).tensors)
             given |= imported
@@ -100,5 +104,7 @@ def _merge(fresh: Weights, given: Weights, source: str) -> Weights:
     return fresh | taken
 
 
-def _is_folder(source: str) -> bool:
+def _is_run(source: str, part: Part | None) -> bool:
+    if part:
+        return not (part.convert and os.path.isfile(source))
     return not (os.path.isfile(source) or hub.is_repo_id(source))

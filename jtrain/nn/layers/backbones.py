@@ -1,20 +1,21 @@
-"""ImageNet backbones: ResNet and DenseNet-121, without their classifiers.
+"""The base classes of image backbones, and ResNet and DenseNet-121 without their classifiers.
 
 The layers have torchvision's names, dots included, so that its weights and lists of layer names can be used here.
 """
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
+from jtrain.nn.backbone_sizes import RESNET_BLOCKS
 from jtrain.nn.cpu_kernels.max_pool import stem_pool
 from jtrain.nn.layers.conv import Conv
+from jtrain.nn.layers.dropout import Dropout
 from jtrain.nn.layers.norm import BatchNorm, Moments, gain_and_shift, scale_and_shift
 from jtrain.nn.layers.pooling import pool
 from jtrain.nn.layers.remat import remat_if
-from jtrain.nn.resnet_blocks import RESNET_BLOCKS
 
 _BOTTLENECK_RESNETS = ("resnet50", "resnet101")
 _DENSENET_121_LAYERS = (6, 12, 24, 16)
@@ -23,7 +24,7 @@ Maps = Float[Array, "b h w c"]
 
 
 class Backbone(nn.Module):
-    """The base class of networks that turn normalised images into feature maps of 1/32 their height and width.
+    """The base class of networks that turn normalised images into features, or maps of 1/32 their height and width.
 
     Call one as `backbone(images, mask, training=...)`. `mask` is False for the examples that only pad the batch.
     """
@@ -32,6 +33,16 @@ class Backbone(nn.Module):
     """The stem's channel count. All other layers scale with it."""
     dtype: DTypeLike = jnp.float32
     remat: bool = False
+    drop_path: float = 0.0
+    """How often training drops the last residual branch of an example. The rate falls to 0 at the first branch."""
+
+    @nn.nowrap
+    def drop(self, branch: Float[Array, "b *rest"], name: str, share: float, training: bool) -> Float[Array, "b *rest"]:
+        """Apply stochastic depth (Huang et al., 2016) to a branch that lies at this share of the network's depth."""
+        if not (training and self.drop_path * share):
+            return branch
+        ones = jnp.ones((len(branch), *[1] * (branch.ndim - 1)), branch.dtype)
+        return branch * Dropout(self.drop_path * share, name=name)(ones, training=True)
 
     @nn.nowrap
     def conv(self, x: Maps, name: str, features: int, size: int, stride: int = 1) -> Maps:
@@ -40,6 +51,37 @@ class Backbone(nn.Module):
     @nn.nowrap
     def norm(self, x: Maps, name: str, mask: Bool[Array, " b"], training: bool) -> Maps:
         return BatchNorm(name=name)(x, mask[:, None, None], training=training)
+
+
+class NormedBackbone(Backbone):
+    """The layers that ViT and ConvNeXt share. Both use LayerNorm, and their residual streams are float32."""
+
+    epsilon: float = 1e-6
+
+    @nn.nowrap
+    def dense(self, x: Float[Array, "*b in"], name: str, features: int) -> Float[Array, "*b out"]:
+        return nn.Dense(features, dtype=self.dtype, kernel_init=nn.initializers.truncated_normal(0.02), name=name)(x)
+
+    @nn.nowrap
+    def layer_norm(self, x: Float[Array, "*b d"], name: str) -> Float[Array, "*b d"]:
+        # A pretrained network has channels far from 0, where a variance from one pass loses digits.
+        return nn.LayerNorm(self.epsilon, use_fast_variance=False, name=name)(x)
+
+    @nn.nowrap
+    def mlp(self, x: Float[Array, "*b d"], name: str, hidden: int) -> Float[Array, "*b d"]:
+        expanded = self.dense(x, f"{name}.fc1", hidden)
+        # `nn.gelu` goes through erfc, which takes several times as long on a CPU.
+        wide = expanded.astype(jnp.float32)
+        activated = 0.5 * wide * (1 + lax.erf(wide * 0.5**0.5))
+        return self.dense(activated, f"{name}.fc2", x.shape[-1])
+
+    @nn.nowrap
+    def project_patches(self, x: Maps, name: str, features: int, side: int) -> Maps:
+        """Apply a convolution whose stride is its size, as one matrix product."""
+        batch, height, width, channels = x.shape
+        rows, columns = height // side, width // side
+        patches = x[:, : rows * side, : columns * side].reshape(batch, rows, side, columns, side * channels)
+        return self.dense(patches.swapaxes(2, 3).reshape(batch, rows, columns, -1), name, features).astype(jnp.float32)
 
 
 class Resnet(Backbone):
@@ -60,7 +102,7 @@ class Resnet(Backbone):
 
     @nn.compact
     def __call__(self, x: Maps, mask: Bool[Array, " b"], *, training: bool) -> Maps:
-        def block(net: Resnet, x: Maps, name: str, width: int, stride: int) -> Maps:
+        def block(net: Resnet, x: Maps, name: str, width: int, stride: int, share: float) -> Maps:
             layers = [(width, 3, stride), (width, 3, 1)]
             if net.kind in _BOTTLENECK_RESNETS:
                 layers = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
@@ -71,13 +113,16 @@ class Resnet(Backbone):
             if stride > 1 or branch.shape[-1] != x.shape[-1]:
                 x = net.conv(x, f"{name}.downsample.0", branch.shape[-1], 1, stride)
                 x = net.norm(x, f"{name}.downsample.1", mask, training)
-            return nn.relu(x + branch)
+            return nn.relu(x + net.drop(branch, f"{name}.drop", share, training))
 
         x = stem_pool(nn.relu(self.norm(self.conv(x, "conv1", self.width, 7, 2), "bn1", mask, training)))
-        apply = remat_if(self.remat, block, static=(2, 3, 4))
-        for stage, blocks in enumerate(RESNET_BLOCKS[self.kind][: self.stages]):
+        apply = remat_if(self.remat, block, static=(2, 3, 4, 5))
+        depths = RESNET_BLOCKS[self.kind]
+        for stage, blocks in enumerate(depths[: self.stages]):
             for index in range(blocks):
-                x = apply(self, x, f"layer{stage + 1}.{index}", self.width << stage, 2 if stage and not index else 1)
+                stride = 2 if stage and not index else 1
+                share = (sum(depths[:stage]) + index) / (sum(depths) - 1)
+                x = apply(self, x, f"layer{stage + 1}.{index}", self.width << stage, stride, share)
         return x
 
 
@@ -142,8 +187,3 @@ class Densenet121(Backbone):
             for norm in norms:
                 norm.track(whole)
         return x
-
-
-def build_backbone(name: str, width: int, dtype: DTypeLike, remat: bool) -> Backbone:
-    """Return the backbone called `name`, which is a key of `RESNET_BLOCKS` or `densenet121`."""
-    return Densenet121(width, dtype, remat) if name == "densenet121" else Resnet(width, dtype, remat, name)

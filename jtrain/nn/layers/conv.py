@@ -3,7 +3,7 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
@@ -39,7 +39,10 @@ class Conv(nn.Module):
         # The CPU kernels choose a method from the sizes, which an exported program does not know.
         is_exported = any(map(jax.export.is_symbolic_dim, x.shape))
         if self.size == (1, 1):
-            y = (jnp.matmul if is_exported else pointwise_conv)(subsample(x, self.stride), kernel[0, 0])
+            if self.stride > 1:
+                # XLA's GPU compiler aborts when it fuses a strided slice into a Triton product.
+                x = lax.optimization_barrier(subsample(x, self.stride))
+            y = (jnp.matmul if is_exported else pointwise_conv)(x, kernel[0, 0])
         else:
             y = (xla_convolve if is_exported else convolve)(x, kernel, self.stride)
         if self.use_bias:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from jtrain.errors import InputError
 from jtrain.schema.core import Config, SplitConfig
-from jtrain.schema.keys import FIXED, IN_EVAL, ON_RESUME, DataPath, FileName, OutputPath, Role, Section, TrainingPath
+from jtrain.schema.keys import FIXED, IN_EVAL, ON_RESUME, TRAINING_PATH, DataPath, FileName, OutputPath, Role, Section
 from jtrain.schema.types import (
     Count,
     Fraction,
@@ -19,6 +19,8 @@ from jtrain.schema.types import (
 )
 
 _REWARD = Rule(lambda name: name in ("cider", "spider") or ":" in name, "cider, spider or package.module:function")
+_Function = Annotated[str, Rule(lambda name: ":" in name, "package.module:function")]
+_Paths = Annotated[str | tuple[str, ...] | None, TRAINING_PATH]
 
 # AudioCaption's values for each network, which stand in for the keys of `model` that are not set.
 _ORIGINAL: dict[str, dict[str, Any]] = {
@@ -33,8 +35,10 @@ _ORIGINAL: dict[str, dict[str, Any]] = {
 class CaptionDataConfig(SplitConfig):
     """`train`, `valid` and `test` name caption files. These keys say where the audio is, and how to read both."""
 
-    audio: TrainingPath = None
-    """The audio: a folder, an .h5 file, a .csv list or a Kaldi .scp file. By default, it is beside the captions."""
+    train: _Paths = None  # type: ignore[assignment]
+    """The training captions: one file, or a list of them. Without it, the recipe trains on its demo data."""
+    audio: _Paths = None
+    """A folder, or an .h5, .csv or .scp file: one, or one for each of `data.train`. By default, beside each."""
     valid_audio: DataPath = None
     """The audio for `data.valid`, if that is not in `data.audio`."""
     test_audio: DataPath = None
@@ -57,6 +61,29 @@ class CaptionDataConfig(SplitConfig):
     """The most disk space, in GB, for the cache of log-mel features and scans, which all runs share. 0 turns it off."""
     demo_examples: Count = 3000
     """The number of training clips in the demo data."""
+
+    def sets(self, name: str) -> list[tuple[str, str | None]]:
+        """Return each caption file of `data.NAME`, with where the config says that its audio is."""
+        files = _listed(getattr(self, name))
+        places = _listed(None if name == "train" else getattr(self, f"{name}_audio")) or _listed(self.audio)
+        if len(places) == 1:
+            return [(file, places[0]) for file in files]
+        if files and places and name == "train":
+            return list(zip(files, places, strict=True))
+        return [(file, None) for file in files]
+
+
+def _listed(paths: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (paths,) if isinstance(paths, str) else paths or ()
+
+
+class StartConfig(Section):
+    """A warm start for one part of the network."""
+
+    role = Role.WARM_START
+
+    encoder: str | None = None
+    """A run, an export, or AudioCaption's or PANNs' file of weights, to take the encoder from."""
 
 
 class AudioConfig(Section):
@@ -181,6 +208,12 @@ class MetricsConfig(Section):
 
     spice: bool = False
     """Also compute `spice` and `spider`, which need Java and the extra `spice`."""
+    own: Annotated[_Function | tuple[_Function, ...] | None, Role.IMPORTED] = None
+    """Functions of your own, which score the generated captions against the references. Higher must be better."""
+
+    @property
+    def functions(self) -> tuple[str, ...]:
+        return _listed(self.own)
 
 
 class PredictConfig(Section):
@@ -198,6 +231,7 @@ class CaptionConfig(Config):
     defaults: ClassVar = {"checkpoint": {"metric": "cider"}}
 
     data: CaptionDataConfig
+    start: StartConfig
     audio: AudioConfig
     augment: AugmentConfig
     model: ModelConfig
@@ -226,6 +260,10 @@ class CaptionConfig(Config):
             raise InputError("The transformer's width, model.embedding, must be even and a multiple of model.heads.")
         if data.audio and not (data.train or data.valid or data.test):
             raise InputError("data.audio is set, but there are no captions. Name their file in data.train.")
+        if data.train and len(_listed(data.audio)) not in (0, 1, len(_listed(data.train))):
+            raise InputError("data.audio must name one place, or one for each file of data.train.")
+        if len(set(_listed(data.train))) < len(_listed(data.train)):
+            raise InputError("data.train lists a file twice.")
         for name in ("valid", "test"):
             if getattr(data, f"{name}_audio") and not getattr(data, name):
                 raise InputError(f"data.{name}_audio is set, but there are no captions. Name them in data.{name}.")

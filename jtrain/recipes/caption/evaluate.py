@@ -2,11 +2,11 @@
 
 import logging
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jtrain.contract.recipe import Outputs, Row
-from jtrain.recipes.caption import metrics, spice
-from jtrain.recipes.caption.data.captions import detokenize
+from jtrain.recipes.caption import metrics, own_metrics, spice
+from jtrain.recipes.caption.data.captions import Words, detokenize
 from jtrain.recipes.caption.data.source import ClipSource
 from jtrain.recipes.caption.predict import describe, output_words
 
@@ -21,9 +21,13 @@ def score(source: ClipSource, outputs: Outputs) -> dict[str, float]:
         logger.warning("cider is undefined on one clip, where every phrase has weight 0. Use bleu_4 or more clips.")
     scores = metrics.score_captions(candidates, references)
     if source.settings.metrics.spice:
-        each = spice.score_spice([*map(" ".join, candidates)], [[*map(" ".join, texts)] for texts in references])
+        each = spice.score_spice(*_as_text(candidates, references))
         scores["spice"] = statistics.fmean(each)
         scores["spider"] = (scores["cider"] + scores["spice"]) / 2
+    for path in source.settings.metrics.functions:
+        own = own_metrics.score(path, *_as_text(candidates, references))
+        # aac-metrics has its own BLEU, which must not take the place of the one that ranks checkpoints.
+        scores |= {f"own_{name}" if name in {*scores, "loss", "count"} else name: x for name, x in own.items()}
     return scores
 
 
@@ -38,3 +42,7 @@ def results(source: ClipSource, outputs: Outputs) -> Iterator[Row]:
             **describe(output, source.vocabulary, language),
             "cider": cider.score(output_words(output, source.vocabulary), clip.captions) if len(outputs) > 1 else None,
         }
+
+
+def _as_text(candidates: list[list[str]], references: Sequence[Sequence[Words]]) -> tuple[list[str], list[list[str]]]:
+    return [*map(" ".join, candidates)], [[*map(" ".join, texts)] for texts in references]

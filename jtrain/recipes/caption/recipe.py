@@ -3,7 +3,7 @@
 import io
 import logging
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from jax import Array
 from jaxtyping import PRNGKeyArray
 
 from jtrain.contract.dataset_recipe import DatasetRecipe
-from jtrain.contract.recipe import Assets, Batch, Directions, Infer, Outputs, Row, Step
+from jtrain.contract.recipe import Assets, Batch, Directions, Infer, Member, Outputs, Part, Row, Step
 from jtrain.contract.terms import Terms
 from jtrain.data.dataset import DEMO
 from jtrain.data.formats.word_vectors import read_word_vectors
@@ -22,20 +22,20 @@ from jtrain.data.source import Example
 from jtrain.data.splits import Split
 from jtrain.data.vocabulary import Vocabulary
 from jtrain.errors import InputError, list_some
-from jtrain.recipes.caption import evaluate, losses, spice
-from jtrain.recipes.caption.compat.torch_import import convert_audiocaption
+from jtrain.recipes.caption import evaluate, losses, own_metrics, spice
+from jtrain.recipes.caption.compat.torch_import import convert_audiocaption, convert_encoder
 from jtrain.recipes.caption.config import CaptionConfig
 from jtrain.recipes.caption.data.audio import AudioFile
 from jtrain.recipes.caption.data.audio_index import AudioIndex
 from jtrain.recipes.caption.data.captions import Captions, read_captions, read_vocabulary
-from jtrain.recipes.caption.data.dataset import ClipDataset
+from jtrain.recipes.caption.data.dataset import CaptionedAudio, ClipDataset
 from jtrain.recipes.caption.data.demo import MAX_EVAL_CLIPS, DemoAudio
 from jtrain.recipes.caption.data.frontend import FrontEnd
 from jtrain.recipes.caption.data.loader import FeatureLoader
 from jtrain.recipes.caption.data.preprocess import Preprocessor, fit_scaler
 from jtrain.recipes.caption.data.source import ClipSource
 from jtrain.recipes.caption.figures import draw_example, draw_results
-from jtrain.recipes.caption.models.decoding import BoundModel
+from jtrain.recipes.caption.models.decoding import BoundModel, search_together
 from jtrain.recipes.caption.models.model import TOKEN_AXES, WORD_VECTORS, Captioner, build_model
 from jtrain.recipes.caption.predict import predict_clips, silent_clips
 from jtrain.recipes.caption.rewards import Reward
@@ -59,25 +59,40 @@ class CaptionRecipe(DatasetRecipe[CaptionConfig, ClipDataset, ClipSource]):
     schema = CaptionConfig
     per_device = True
     host_keys = ("predict.",)
-    metrics: ClassVar[Directions] = {"wer": "min", **dict.fromkeys(_SCORES, "max")}
+    start_keys: ClassVar = {
+        "start.encoder": Part(
+            "encoder", ("scaler", "hearing"), convert=lambda recipe, tensors: convert_encoder(tensors, recipe.settings)
+        )
+    }
+    ensemble_keys = ("data.language",)
+    ensemble_assets = ("vocabulary", "scaler", "hearing")
+
+    @property
+    def metrics(self) -> Directions:  # type: ignore[override]
+        own = map(own_metrics.metric_name, self.settings.metrics.functions)
+        return {**dict.fromkeys((*_SCORES, *own), "max"), "wer": "min"}
 
     def read_dataset(self, name: str, path: str) -> ClipDataset:
         data = self.settings.data
-        captions, own = self._read_captions(path), {"valid": data.valid_audio, "test": data.test_audio}.get(name)
-        location = own or data.audio or data.root or os.path.dirname(path)
-        index = AudioIndex(location, data.root, adds_suffixes=self.run_rules.completes_suffixes)
-        return ClipDataset(name, path, self._loader, captions, index.find)
+        parts = []
+        for file, audio in data.sets(name):
+            captions = self._read_captions(file)
+            location = audio or data.root or os.path.dirname(file)
+            index = AudioIndex(location, data.root, adds_suffixes=self.run_rules.completes_suffixes)
+            parts.append(CaptionedAudio(captions, index.find))
+        return ClipDataset(name, " and ".join(file for file, _ in data.sets(name)), self._loader, parts)
 
     def demo_dataset(self, name: str) -> ClipDataset:
         count = self.settings.data.demo_examples
         audio = [DemoAudio(name, number) for number in range(count if name == "train" else min(count, MAX_EVAL_CLIPS))]
         clips = [x.clip() for x in audio]
-        return ClipDataset(name, DEMO, self._loader, (clips, []), lambda clip: audio[clip.line - 1])
+        return ClipDataset(name, DEMO, self._loader, [CaptionedAudio((clips, []), lambda clip: audio[clip.line - 1])])
 
     def make_source(self, split: Split[ClipDataset]) -> ClipSource:
         settings, dataset = self.settings, split.dataset
         if settings.metrics.spice:
             spice.check_installed()
+        own_metrics.check_importable(settings.metrics.functions)
         if silent := [dataset.place(row) for row in split.rows if dataset.scan.is_silent[row]]:
             logger.warning("These clips of %s are silent, and are used anyway: %s", dataset.origin, list_some(silent))
         reward_vocabulary = self._reward.vocabulary if split.name == "train" and settings.reinforce.reward else None
@@ -101,9 +116,17 @@ class CaptionRecipe(DatasetRecipe[CaptionConfig, ClipDataset, ClipSource]):
         return terms, changed
 
     def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
-        model, decode = BoundModel(self.model, variables), self.settings.decode
-        encoded, _ = model.encode(batch)
-        decoded = model.search(encoded, batch["mask"], decode.max_length, decode.beam)
+        return self.infer_ensemble([Member(self, variables)], batch)
+
+    def infer_ensemble(self, members: Sequence[Member["CaptionRecipe"]], batch: Batch) -> dict[str, Array]:
+        """The attention that the report shows is the first member's."""
+        if len({recipe.settings.architecture.stride for recipe, _ in members}) > 1:
+            raise InputError("The members of an ensemble must pool time by the same factor, in model.pools.")
+        decode = self.settings.decode
+        models = [BoundModel(recipe.model, variables) for recipe, variables in members]
+        encodings = [(model, model.encode(batch)[0]) for model in models]
+        decoded = search_together(encodings, batch["mask"], decode.max_length, decode.beam)
+        model, encoded = encodings[0]
         _, attention = model.teacher_force(encoded, decoded.tokens)
         return decoded._asdict() | ({} if attention is None else {"attention": attention.astype(jnp.float32)})
 
@@ -118,7 +141,8 @@ class CaptionRecipe(DatasetRecipe[CaptionConfig, ClipDataset, ClipSource]):
         keys = {f"audio.{key}": value for key, value in vars(settings.audio).items()}
         keys["data.standardise"] = settings.data.standardise
         if flags := [f"--config.{key}={was}" for key, was in inherited.get("hearing", {}).items() if keys[key] != was]:
-            raise InputError(f"{settings.init_from} was trained on other audio features. Pass {' '.join(flags)}.")
+            start = settings.start.encoder or settings.init_from
+            raise InputError(f"{start} was trained on other audio features. Pass {' '.join(flags)}.")
         vector_size = self._word_vectors[WORD_VECTORS].shape[1] if self._word_vectors else inherited.get("vector_size")
         if settings.data.standardise and not scaler:
             scaler = fit_scaler(self.splits.train)
@@ -141,7 +165,7 @@ class CaptionRecipe(DatasetRecipe[CaptionConfig, ClipDataset, ClipSource]):
         data, rate = self.settings.data, self.settings.audio.rate
         if data.train:
             audio = self.splits.train.dataset.audio[self.splits.train.rows[0]]
-            return audio.path if isinstance(audio, AudioFile) else str(data.audio)
+            return audio.path if isinstance(audio, AudioFile) else str(data.sets("train")[0][1])
         soundfile.write(content := io.BytesIO(), DemoAudio("valid", 0).samples(rate), rate, format="WAV")
         return folder.write("sample.wav", content.getvalue())
 
@@ -189,7 +213,10 @@ class CaptionRecipe(DatasetRecipe[CaptionConfig, ClipDataset, ClipSource]):
         if known.tokens and self.settings.reinforce.reward:
             return known  # A new word's untrained row would only add noise to the samples.
         # This reads the caption file and not the data set, since `jtrain import` must work without the audio.
-        clips = self._read_captions(data.train)[0] if data.train else self.splits.dataset("train").clips
+        if data.train:
+            clips = [clip for file, _ in data.sets("train") for clip in self._read_captions(file)[0]]
+        else:
+            clips = self.splits.dataset("train").clips
         return known.extended((word for clip in clips for words in clip.captions for word in words), data.min_count)
 
     @cached_property

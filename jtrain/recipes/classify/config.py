@@ -3,15 +3,22 @@
 from typing import Annotated, ClassVar, Literal
 
 from jtrain.errors import InputError
+from jtrain.nn.backbone_sizes import BACKBONES
 from jtrain.schema.core import Config, ImageSplitConfig
-from jtrain.schema.keys import FIXED, IN_EVAL, ON_RESUME, DataPath, FileName, OutputPath, Section
-from jtrain.schema.types import Count, Fraction, Positive, Probability, Rule, at_least, between
+from jtrain.schema.keys import FIXED, IN_EVAL, ON_RESUME, DataPath, FileName, OutputPath, Role, Section
+from jtrain.schema.types import Count, Fraction, NonNegative, Positive, Probability, Rule, at_least, between
 
 DENSE_METRICS = ("auroc_dense", "auprc_dense", "pearson", "spearman")
+IMAGENET_MEAN = 0.485, 0.456, 0.406
+IMAGENET_DEVIATION = 0.229, 0.224, 0.225
 
 _Names = Annotated[tuple[str, ...], Rule(lambda x: len(set(x)) == len(x), """all different, as in "['cat', 'dog']\"""")]
 _Filter = Annotated[str | None, Rule(lambda text: "=" in text, "COLUMN=VALUE, with commas between several values")]
 _PER_CHANNEL = Rule(lambda values: len(values) in (1, 3) and max(values) <= 1, "one or three of them, at most 1")
+_BACKBONE = Rule(
+    lambda name: name == "auto" or name in BACKBONES or ":" in name,
+    "auto, package.module:Class, or timm's name of a ResNet, DenseNet, ViT or ConvNeXt, such as convnext_tiny",
+)
 
 
 class ClassifyDataConfig(ImageSplitConfig):
@@ -43,10 +50,10 @@ class ClassifyDataConfig(ImageSplitConfig):
     """The length in pixels that each image's short side is scaled to."""
     crop: Annotated[int | None, at_least(32)] = None
     """The side of the square crop, which is random in training and otherwise centred. By default, `data.size`."""
-    mean: Annotated[tuple[Probability, ...], _PER_CHANNEL, FIXED] = (0.485, 0.456, 0.406)
-    """The mean that is subtracted from pixels in the range 0 to 1. The default is ImageNet's."""
-    deviation: Annotated[tuple[Positive, ...], _PER_CHANNEL, FIXED] = (0.229, 0.224, 0.225)
-    """The standard deviation that pixels are divided by, after subtracting `data.mean`. The default is ImageNet's."""
+    mean: Annotated[tuple[Probability, ...], _PER_CHANNEL, FIXED] = IMAGENET_MEAN
+    """The mean that is subtracted from pixels in the range 0 to 1. Pretrained weights' own replaces this default."""
+    deviation: Annotated[tuple[Positive, ...], _PER_CHANNEL, FIXED] = IMAGENET_DEVIATION
+    """The standard deviation that pixels are then divided by. Pretrained weights' own replaces this default."""
 
     @property
     def has_dense_set(self) -> bool:
@@ -69,21 +76,29 @@ class AugmentConfig(Section):
     """The largest change in contrast, as a share."""
     sharpness: Fraction = 0.0
     """The largest change in sharpness, as a share."""
+    mixup: NonNegative = 0.0
+    """Blend each image and its labels with a random other, by a share from Beta(mixup, mixup). 0 turns it off."""
 
 
 class ModelConfig(Section):
     """The backbone, its starting weights, and which layers are trained."""
 
-    backbone: Literal["resnet10", "resnet18", "resnet50", "resnet101", "densenet121"] = "resnet18"
-    """The network that computes the features."""
+    backbone: Annotated[str, _BACKBONE, Role.IMPORTED] = "resnet18"
+    """The network that computes the features. `auto` is the one that the starting weights describe."""
     width: Annotated[int, at_least(2)] = 64
-    """The stem's channel count. All other layers scale with it, and pretrained weights need 64."""
+    """A ResNet's or DenseNet's stem channels. All other layers scale with it, and pretrained weights need 64."""
     pretrained: FileName = None
-    """A weight file or Hugging Face name to start from, when `data.train` is set and `init_from` is not."""
+    """A weight file, folder or Hugging Face name to start from, if `data.train` is set and `init_from` is not."""
     fine_tune: str = "all"
     """What is trained: `all`, or layers by their PyTorch names, as in `head` or `layer4,head`."""
     frozen_batch_norm: bool = False
     """Make BatchNorm use its running statistics in training too, and never update them."""
+    drop_path: Fraction = 0.0
+    """How often training skips the last residual branch of an image. The rate falls to 0 at the first branch."""
+
+    @property
+    def is_imported(self) -> bool:
+        return ":" in self.backbone
 
 
 class LossConfig(Section):
@@ -91,6 +106,10 @@ class LossConfig(Section):
 
     uncertain: Literal["ignore", "zeros", "ones", "three_class"] = "ignore"
     """How an uncertain label, -1, is trained: not at all, as 0, as 1, or as a third class."""
+    label_smoothing: Fraction = 0.0
+    """The share of each training label that is spread evenly over the classes, or over a finding's outcomes."""
+    class_weights: Literal["balanced"] | tuple[Positive, ...] | None = None
+    """In training, each class's weight or that of each finding's positives. `balanced` makes up for their rarity."""
 
 
 class MetricsConfig(Section):
@@ -111,6 +130,8 @@ class PredictConfig(Section):
 
     role = IN_EVAL
 
+    embeddings: bool = False
+    """Add each image's `embedding`: the backbone's features, which the head classifies."""
     maps: bool = False
     """Write a class activation map for each finding, or for the likeliest class."""
     output: OutputPath = None
@@ -133,6 +154,8 @@ class ClassifyConfig(Config):
         data = self.data
         if data.crop and data.crop > data.size:
             raise InputError("data.crop is larger than data.size. Lower it, or set it to None.")
+        if self.model.frozen_batch_norm and self.model.drop_path:
+            raise InputError("model.frozen_batch_norm runs the backbone as in evaluation. Set model.drop_path to 0.")
         if data.votes and (self.loss.uncertain != "ignore" or data.tasks):
             raise InputError("Votes are of one task and are never uncertain. Unset data.tasks and loss.uncertain.")
         if not data.votes and (data.dense or set(DENSE_METRICS) & set(self.watched_metrics.values())):

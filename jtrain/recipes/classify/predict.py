@@ -47,6 +47,8 @@ def predict_images(
 
         def finish(output: Example) -> Row:
             fields = describe(output, tasks)
+            if "embedding" in output:
+                fields["embedding"] = output["embedding"].tolist()
             if maps:
                 fields["maps"] = {}
                 mapped = [fields["class"]] if tasks.exclusive else tasks.names

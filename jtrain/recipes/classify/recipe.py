@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,16 +15,16 @@ from jaxtyping import PRNGKeyArray
 
 from jtrain.contract.checks import variable_shapes
 from jtrain.contract.dataset_recipe import DatasetRecipe
-from jtrain.contract.recipe import TUNED, Assets, Batch, Directions, Infer, Outputs, Row, Step
-from jtrain.contract.terms import Terms
-from jtrain.data.formats import images, records
+from jtrain.contract.recipe import TUNED, Assets, Batch, Directions, Infer, Member, Outputs, Row, Step
+from jtrain.contract.terms import Term, Terms
+from jtrain.data.formats import hub, images, records
 from jtrain.data.source import Example
 from jtrain.data.splits import Split
 from jtrain.errors import InputError, list_some
-from jtrain.nn.layers.backbones import build_backbone
+from jtrain.nn.backbone_sizes import BATCH_NORM_BACKBONES
 from jtrain.recipes.classify import evaluate, figures
 from jtrain.recipes.classify.compat import torch_import
-from jtrain.recipes.classify.config import DENSE_METRICS, ClassifyConfig
+from jtrain.recipes.classify.config import DENSE_METRICS, IMAGENET_DEVIATION, IMAGENET_MEAN, ClassifyConfig
 from jtrain.recipes.classify.data.bit_depth import fit_bit_depth
 from jtrain.recipes.classify.data.classes import ClassFolders, TfdsClasses
 from jtrain.recipes.classify.data.dataset import LabelledImages, Tasks, refuse_respellings, task_key
@@ -32,10 +33,12 @@ from jtrain.recipes.classify.data.packed import PackedTable, as_records
 from jtrain.recipes.classify.data.preprocess import choose_loader
 from jtrain.recipes.classify.data.source import ImageSource
 from jtrain.recipes.classify.data.table import ImageTable
-from jtrain.recipes.classify.losses import classification_loss, log_odds
-from jtrain.recipes.classify.models.model import Classifier
+from jtrain.recipes.classify.losses import balanced_weights, classification_loss, log_odds, mean_log_odds
+from jtrain.recipes.classify.models.model import Classification, Classifier, build_backbone, layer_depths
+from jtrain.recipes.classify.models.networks import Network, has_description, read_network
 from jtrain.recipes.classify.predict import predict_images
 from jtrain.reporting.pictures import Gallery, Picture
+from jtrain.schema.types import as_json
 from jtrain.storage.outputs import OutputFolder
 from jtrain.storage.run_folder import RunFolder
 from jtrain.storage.weights import Variables, Weights, by_path, move_rows
@@ -46,9 +49,10 @@ _HIGHER_IS_BETTER = ("auroc", "auprc", "f1", "precision", "recall", "accuracy", 
 
 
 class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource]):
-    """A ResNet or DenseNet that is trained on findings, classes or raters' votes. See docs/classify.md.
+    """An image backbone that is trained on findings, classes or raters' votes. See docs/classify.md.
 
-    Its assets are `tasks` and, if it is trained on 16-bit images, their `bit_depth`.
+    Its assets are `tasks` and, where they apply, the `bit_depth` of 16-bit images, the `class_weights`, and the
+    `network` that pretrained weights have described.
     """
 
     schema = ClassifyConfig
@@ -56,6 +60,17 @@ class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource])
     metrics: ClassVar[Directions] = {**dict.fromkeys(_HIGHER_IS_BETTER, "max"), "log_loss": "min"}
     starts_from_backbones = True
     new_modules = ("head",)
+    ensemble_keys = ("data.size", "data.crop", "data.bit_depth")
+    ensemble_assets = ("tasks", "bit_depth")
+
+    @classmethod
+    def is_per_device(cls, settings: ClassifyConfig) -> bool:
+        return not settings.model.is_imported  # Flax's own BatchNorm and dropout need the whole batch.
+
+    @functools.cached_property
+    def network(self) -> Network:
+        described = self.assets.get("network")
+        return Network(**described) if described else Network.named(self.settings.model.backbone)
 
     @functools.cached_property
     def tasks(self) -> Tasks:
@@ -117,43 +132,83 @@ class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource])
         return sources
 
     def build_model(self) -> Classifier:
-        model, three_class = self.settings.model, self.settings.loss.uncertain == "three_class"
+        three_class = self.settings.loss.uncertain == "three_class"
         if three_class and self.tasks.exclusive:
             raise InputError("loss.uncertain=three_class is for findings, and this data has classes.")
-        backbone = build_backbone(model.backbone, model.width, self.dtype, self.settings.remat)
-        return Classifier(backbone, len(self.tasks.names) * (3 if three_class else 1))
+        return Classifier(
+            build_backbone(self.network, self.settings), len(self.tasks.names) * (3 if three_class else 1)
+        )
 
     def init(self, key: PRNGKeyArray) -> Variables:
-        variables = self.model.init(key, jnp.zeros((1, 32, 32, 3)), jnp.ones(1, bool), training=False)
+        images = jnp.zeros((1, self._side, self._side, 3))
+        variables = self.model.init(key, images, jnp.ones(1, bool), training=False)
         return {**variables, TUNED: {"thresholds": jnp.zeros(len(self.tasks.names))}}
 
-    def _apply(self, variables: Variables, batch: Batch, training: bool) -> Any:
-        """Normalise the images and run the model. Return its logits and maps, and its BatchNorm statistics."""
+    def classify(
+        self, variables: Variables, batch: Batch, key: PRNGKeyArray | None = None
+    ) -> tuple[Classification, Variables]:
+        """Normalise the images and run the model, as in training if there is a `key`. Also return its statistics."""
         data = self.settings.data
-        pixels = (batch["image"].astype(jnp.float32) / 255 - jnp.array(data.mean)) / jnp.array(data.deviation)
-        return self.model.apply(variables, pixels, batch["mask"], training=training, mutable=["batch_stats"])
+        mean = self.network.mean if data.mean == IMAGENET_MEAN else data.mean
+        deviation = self.network.deviation if data.deviation == IMAGENET_DEVIATION else data.deviation
+        pixels = (batch["image"].astype(jnp.float32) / 255 - jnp.array(mean)) / jnp.array(deviation)
+        rngs = {} if key is None else {"dropout": key}
+        mutable = sorted(variables.keys() - {"params", TUNED})
+        return self.model.apply(variables, pixels, batch["mask"], training=bool(rngs), rngs=rngs, mutable=mutable)
 
     def loss(self, variables: Variables, batch: Batch, step: Step) -> tuple[Terms, Variables]:
-        (logits, _), stats = self._apply(variables, batch, step.training and not self.settings.model.frozen_batch_norm)
+        settings = self.settings.loss
+        is_training = step.training and not self.settings.model.frozen_batch_norm
+        outputs, statistics = self.classify(variables, batch, step.key if is_training else None)
         weights = jnp.where(batch["mask"], batch["weight"], 0)
-        loss = classification_loss(logits, batch["labels"], weights, self.tasks.exclusive, self.settings.loss.uncertain)
-        return {"loss": loss}, stats
+        # Validation has the plain loss, so that runs with other smoothing or weights can be compared.
+        options = (settings.label_smoothing, self.assets.get("class_weights", 1.0)) if step.training else ()
+
+        def loss_on(labels: Array, weights: Array) -> Term:
+            return classification_loss(
+                outputs.logits, labels, weights, self.tasks.exclusive, settings.uncertain, *options
+            )
+
+        if "share" not in batch:
+            return {"loss": loss_on(batch["labels"], weights)}, statistics
+        own = loss_on(batch["labels"], weights * (1 - batch["share"]))
+        other = loss_on(batch["other_labels"], weights * batch["share"])
+        return {"loss": Term(own.total + other.total, own.count + other.count)}, statistics
 
     def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
-        (logits, maps), _ = self._apply(variables, batch, training=False)
-        outputs = {"logits": log_odds(logits, self.tasks.exclusive, self.settings.loss.uncertain)}
+        return self.infer_ensemble([Member(self, variables)], batch)
+
+    def infer_ensemble(self, members: Sequence[Member["ClassifyRecipe"]], batch: Batch) -> dict[str, Array]:
+        logits, features, maps = [], [], []
+        for recipe, variables in members:
+            outputs, _ = recipe.classify(variables, batch)
+            logits.append(log_odds(outputs.logits, self.tasks.exclusive, recipe.settings.loss.uncertain))
+            features.append(outputs.features)
+            if outputs.maps is not None:
+                # The map of a class shows its own logit. Subtracting the other classes' would only blur it.
+                maps.append(log_odds(outputs.maps, False, recipe.settings.loss.uncertain))
+        results = {"logits": mean_log_odds(logits)}
+        if self.settings.predict.embeddings:
+            results["embedding"] = jnp.concatenate(features, -1)
         if self.settings.predict.maps:
-            # The map of a class shows its own logit. Subtracting the other classes' would only blur it.
-            outputs["maps"] = log_odds(maps, False, self.settings.loss.uncertain)
-        return outputs
+            if len(maps) < len(members):
+                raise InputError("--maps needs a backbone that gives feature maps. A ViT gives one vector.")
+            results["maps"] = jnp.mean(jnp.stack([jax.image.resize(x, maps[0].shape, "linear") for x in maps]), 0)
+        return results
+
+    def tune_ensemble(self, tuned: Sequence[Example]) -> Example:
+        return {"thresholds": np.asarray(mean_log_odds([jnp.asarray(own["thresholds"]) for own in tuned]))}
 
     def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[Row]:
         maps = OutputFolder(self.settings.predict.output, self.folder) if self.settings.predict.maps else None
         return predict_images(inputs, infer, self.settings, self.tasks, self.image_rules, maps)
 
     def prediction_examples(self) -> Iterable[Example]:
-        side = self.settings.data.crop or self.settings.data.size
-        return [{"image": np.zeros((side, side, 3), np.uint8)}]
+        return [{"image": np.zeros((self._side, self._side, 3), np.uint8)}]
+
+    @property
+    def _side(self) -> int:
+        return self.settings.data.crop or self.settings.data.size
 
     def fit_assets(self, inherited: Assets) -> Assets:
         data = self.settings.data
@@ -163,7 +218,39 @@ class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource])
             bits = measured or inherited.get("bit_depth")
             if bits:
                 assets["bit_depth"] = bits
+        if network := self._described_network(inherited):
+            assets["network"] = as_json(network._asdict())
+        if self.settings.loss.class_weights is not None:
+            assets["class_weights"] = self._class_weights()
         return assets
+
+    def _described_network(self, inherited: Assets) -> Network | None:
+        """Return the network as a new run's start describes it. None leaves it to `model.backbone`."""
+        backbone = self.settings.model.backbone
+        if self.settings.model.is_imported:
+            return None
+        if "network" in inherited:
+            return Network(**inherited["network"]) if backbone in ("auto", inherited["network"]["name"]) else None
+        if backbone in BATCH_NORM_BACKBONES:
+            return None
+        source = self.settings.init_from or self._pretrained_source
+        if source and not inherited and has_description(source):
+            return read_network(source)
+        if backbone != "auto":
+            return None
+        if source:
+            raise InputError(f"model.backbone is auto, but {source} does not describe its network. Name that there.")
+        logger.info("No pretrained weights apply, so the backbone is a new resnet18.")
+        return Network.named("resnet18")
+
+    def _class_weights(self) -> list[float]:
+        given, names = self.settings.loss.class_weights, self.tasks.names
+        if not isinstance(given, tuple):
+            train = self.splits.train
+            return balanced_weights(train.dataset.counts(train.rows).sum(0), self.tasks.exclusive)
+        if len(given) != len(names):
+            raise InputError(f"loss.class_weights needs {len(names)} numbers, for {list_some(names)} in that order.")
+        return list(given)
 
     def score(self, source: ImageSource, outputs: Outputs) -> dict[str, float]:
         return evaluate.score(source, outputs)
@@ -190,6 +277,11 @@ class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource])
         return folder.write("sample.png", images.encode_png(demo.image(0)))
 
     def pretrained(self) -> str | None:
+        source = self._pretrained_source
+        return hub.model_weights(source) if source and os.path.isdir(os.path.expanduser(source)) else source
+
+    @property
+    def _pretrained_source(self) -> str | None:
         return self.settings.model.pretrained if self.settings.data.train else None  # The demo needs no download.
 
     def adapt_weights(self, weights: Weights, assets: Assets, fresh: Weights) -> Weights:
@@ -214,8 +306,11 @@ class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource])
     def frozen(self, paths: Collection[str]) -> set[str]:
         return torch_import.frozen_paths(self.settings.model.fine_tune, paths)
 
+    def layer_depths(self, paths: Collection[str]) -> Mapping[str, int]:
+        return layer_depths(paths)
+
     def import_weights(self, tensors: Weights) -> Weights:
-        weights = torch_import.convert_state_dict(tensors, by_path(variable_shapes(self)), self.settings.model.backbone)
+        weights = torch_import.convert_state_dict(tensors, by_path(variable_shapes(self)), self.network)
         return weights | {f"{TUNED}/thresholds": np.zeros(len(self.tasks.names), np.float32)}
 
     def records(self) -> dict[str, Iterable[records.Record]]:

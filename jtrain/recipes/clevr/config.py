@@ -3,7 +3,7 @@
 from typing import Annotated, ClassVar, Literal
 
 from jtrain.errors import InputError
-from jtrain.nn.resnet_blocks import RESNET_BLOCKS
+from jtrain.nn.backbone_sizes import RESNET_BLOCKS
 from jtrain.recipes.clevr.programs import MAX_TOKENS
 from jtrain.schema.core import Config, ImageSplitConfig
 from jtrain.schema.keys import (

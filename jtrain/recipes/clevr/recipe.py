@@ -13,13 +13,26 @@ from jax import Array
 from jaxtyping import PRNGKeyArray
 
 from jtrain.contract.dataset_recipe import DatasetRecipe
-from jtrain.contract.recipe import Assets, Batch, Directions, Infer, Outputs, Part, Row, Step, Variables, Weights
+from jtrain.contract.recipe import (
+    Assets,
+    Batch,
+    Directions,
+    Infer,
+    Member,
+    Outputs,
+    Part,
+    Row,
+    Step,
+    Variables,
+    Weights,
+)
 from jtrain.contract.terms import Terms
 from jtrain.data.formats.images import encode_png
 from jtrain.data.formats.word_vectors import read_word_vectors
 from jtrain.data.source import Example
 from jtrain.data.vocabulary import Vocabulary
 from jtrain.errors import InputError
+from jtrain.nn.decoding.ensembles import mean_logits
 from jtrain.recipes.clevr import evaluate, figures, losses, predict, programs, warm_start
 from jtrain.recipes.clevr.compat import torch_import
 from jtrain.recipes.clevr.config import ClevrConfig
@@ -55,6 +68,7 @@ class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
         "start.engine": Part("engine", ("functions", "answers", "from_pixels", "image_shape"), companions=("reader",)),
         "start.generator": Part("generator", ("words", "functions")),
     }
+    ensemble_keys = ("model.architecture", "model.task", "model.mask.size", "features.", "data.demo_grid")
     # A start may lack a whole network. `adapt_weights` checks that each one that it has fits.
     new_modules = ("generator", "engine", "baseline", "reader")
 
@@ -132,15 +146,21 @@ class ClevrRecipe(DatasetRecipe[ClevrConfig, QuestionDataset, QuestionSource]):
         return losses.answer_terms(self.model, variables, images.with_image(batch), step, self.settings)
 
     def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
+        return self.infer_ensemble([Member(self, variables)], batch)
+
+    def infer_ensemble(self, members: Sequence[Member["ClevrRecipe"]], batch: Batch) -> dict[str, Array]:
+        """The generators write one program together, and every engine runs it."""
         model, batch, outputs = self.model, images.with_image(batch), {}
         if model.generator and "question" in batch:
-            found = model.bind_generator(variables).search(batch, self.settings.decode)
+            first, *others = (x.model.bind_generator(variables) for x, variables in members if x.model.generator)
+            found = first.search(batch, self.settings.decode, others)
             outputs = {"program": found.tokens, "truncated": found.truncated}
         elif model.engine:
             outputs = {"program": batch["program"]}
         if not (model.engine or model.baseline):
             return outputs
-        logits, _ = model.answer(variables, batch, outputs["program"] if model.engine else batch["question"])
+        ids = outputs["program"] if model.engine else batch["question"]
+        logits = mean_logits([recipe.model.answer(variables, batch, ids)[0] for recipe, variables in members])
         if not self.settings.predicts_masks:
             return outputs | {"scores": logits}
         outputs |= losses.compare_masks(logits, batch)

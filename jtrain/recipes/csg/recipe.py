@@ -1,7 +1,7 @@
 """The CSG recipe, which connects its data, networks and search to the core."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import flax.linen as nn
@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import PRNGKeyArray
 
 from jtrain.contract.dataset_recipe import DatasetRecipe
-from jtrain.contract.recipe import Assets, Batch, Directions, Infer, Outputs, Rounds, Row, Step
+from jtrain.contract.recipe import Assets, Batch, Directions, Infer, Member, Outputs, Rounds, Row, Step
 from jtrain.contract.terms import Term, Terms
 from jtrain.data.source import Example
 from jtrain.data.splits import Split
@@ -47,6 +47,8 @@ class CsgRecipe(DatasetRecipe[CsgConfig, CsgDataset, CsgSource]):
     schema = CsgConfig
     per_device = True
     host_keys = ("predict.",)
+    ensemble_keys = ("data.grid",)
+    ensemble_assets = ("vocabulary",)
     metrics: ClassVar[Directions] = dict.fromkeys(("iou", "iou_plus_one", "token_accuracy", "valid_programs"), "max")
 
     def read_dataset(self, name: str, path: str) -> CsgDataset:
@@ -109,8 +111,12 @@ class CsgRecipe(DatasetRecipe[CsgConfig, CsgDataset, CsgSource]):
         return {"loss": loss, "token_accuracy": Term.of(scores.is_correct, is_label, 0)} | terms, dict(changed)
 
     def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
+        return self.infer_ensemble([Member(self, variables)], batch)
+
+    def infer_ensemble(self, members: Sequence[Member], batch: Batch) -> dict[str, Array]:
         config, solids = self.settings.decode, batch["solid"] if "solid" in batch else self._render(batch["tokens"])
-        best = decoding.rerank_by_iou(decoding.decode(self.model, variables, solids, batch["mask"], config), solids)
+        models = [(recipe.model, variables) for recipe, variables in members]
+        best = decoding.rerank_by_iou(decoding.decode(models, solids, batch["mask"], config), solids)
         programs = decoding.refine(renderer.to_instructions(best.tokens), solids, config.refine, on_vocabulary=False)
         rendered = renderer.render(programs, self.settings.data.grid)
         return {
@@ -156,13 +162,14 @@ class CsgRecipe(DatasetRecipe[CsgConfig, CsgDataset, CsgSource]):
 
     def rounds(self) -> Rounds | None:
         steps = self.settings.self_training.round_steps
-        return Rounds(steps, reset_optimizer=True) if steps else None
+        return Rounds(steps, reset_optimizer=True, stop_early=True) if steps else None
 
     def refresh(self, variables: Variables, batch: Batch) -> Variables:
         """Decode a batch of shapes, and store each program whose IoU beats that shape's best so far."""
         settings, solids, table = self.settings, batch["solid"], variables[BEST]
         config = dataclasses.replace(settings.decode, max_length=settings.data.max_tokens + 1, grammar=True)
-        best = decoding.rerank_by_iou(decoding.decode(self.model, variables, solids, batch["mask"], config), solids)
+        beams = decoding.decode([(self.model, variables)], solids, batch["mask"], config)
+        best = decoding.rerank_by_iou(beams, solids)
         programs = renderer.to_instructions(best.tokens)
         programs = decoding.refine(programs, solids, settings.self_training.refine, on_vocabulary=True)
         new = {"tokens": decoding.to_tokens(programs), "iou": renderer.program_iou(programs, solids)}

@@ -88,12 +88,14 @@ def render_primitives(primitives: Int[Array, "*n 6"], grid: int) -> Solids:
     kind, x, y, z, size, height = (primitives[..., part, None, None] for part in range(6))
     shift = (SIDE // grid).bit_length() - 1
     coordinates = jnp.arange(grid) << shift
-    dx, dy = abs(coordinates[:, None] - x), abs(coordinates - y)
-    dz_squared = (size - 1) ** 2 - dx**2 - dy**2
+    # Squares are compared, since CUDA's assembler may drop an integer's `abs` inside a maximum. An H100 showed that.
+    dx_squared, dy_squared = (coordinates[:, None] - x) ** 2, (coordinates - y) ** 2
+    dz_squared = (size - 1) ** 2 - dx_squared - dy_squared
     # A GPU's square root may be slightly low. Adding 0.5 keeps that of a perfect square from being rounded down.
     half = jnp.sqrt(jnp.maximum(dz_squared, 0) + 0.5).astype(jnp.int32)
     half = jnp.where(kind == SPHERE, half, (jnp.where(kind == CUBE, size, height) - 1) >> 1)
-    is_hit = jnp.where(kind == CUBE, jnp.maximum(dx, dy) <= half, dz_squared >= 0) & (kind < UNION)
+    is_in_square = (half >= 0) & (dx_squared <= half**2) & (dy_squared <= half**2)
+    is_hit = jnp.where(kind == CUBE, is_in_square, dz_squared >= 0) & (kind < UNION)
     low, high = -((half - z) >> shift), jnp.where(is_hit, jnp.minimum(((z + half) >> shift) + 1, grid), 0)
     return jnp.stack([_low_bits(high - start) & ~_low_bits(low - start) for start in range(0, grid, _WORD)], -1)
 

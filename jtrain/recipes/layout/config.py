@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from jtrain.errors import InputError
 from jtrain.schema.core import Config, SplitConfig
 from jtrain.schema.keys import FIXED, IN_EVAL, DataPath, FileName, OutputPath, Section, TrainingPath
-from jtrain.schema.types import Count, Fraction, NonNegative, Seed, at_least, between
+from jtrain.schema.types import Count, Fraction, NonNegative, Probability, Seed, at_least, between
 
 INSTANCES_KEYS = {"train": "instances", "valid": "valid_instances", "test": "test_instances"}
 """For each key of `data` that names a captions file, the key that names its instances file."""
@@ -61,6 +61,8 @@ class ModelConfig(Section):
     """`grid` classifies a box's cell, scale and aspect ratio. `box` regresses its four coordinates."""
     additions: bool = False
     """Add what a small model needs and Text2Scene lacks: position embeddings, class counts and scaled attention."""
+    inventory: Annotated[int, between(0, 100)] = 0
+    """Predict up to so many objects of each class from the sentence alone, and place the likeliest first."""
 
 
 class LossConfig(Section):
@@ -68,6 +70,8 @@ class LossConfig(Section):
 
     class_weight: NonNegative = 8.0
     """The weight of the cross-entropy of an object's class."""
+    inventory_weight: NonNegative = 1.0
+    """The weight of the inventory's cross-entropy, which is summed over the classes and counts."""
     position_weight: NonNegative = 2.0
     """The weight of the cell's cross-entropy or, with the box head, of the squared errors of x and y."""
     scale_weight: NonNegative = 1.0
@@ -89,6 +93,8 @@ class DecodeConfig(Section):
 
     max_length: Annotated[int, between(1, 101)] = 10
     """The number of decoding steps. Each adds one object or ends the layout."""
+    threshold: Probability | None = None
+    """End when no object is likelier than this. By default, 0.5 with an inventory, else when the end is likeliest."""
     temperature: NonNegative = 0.0
     """0 decodes greedily. Above 0, the class is sampled, and with the grid head so is the box."""
     seed: Seed = 0

@@ -1,7 +1,10 @@
 """The prediction and attention losses, and the accuracies and box errors that the same forward pass gives."""
 
+import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
+from jaxtyping import Float
 
 from jtrain.contract.recipe import Batch
 from jtrain.contract.terms import Term, Terms
@@ -41,6 +44,14 @@ def prediction_terms(
     errors = jnp.square(boxes - batch["boxes"])
     terms |= {f"{name}_accuracy": Term.of(is_correct[..., n], masks[..., n], 0) for n, name in enumerate(COLUMNS)}
     return terms | {f"{name}_mse": Term.of(errors[..., n], is_object, 0) for n, name in enumerate(COORDINATES)}
+
+
+def inventory_term(logits: Float[Array, "b classes counts"], batch: Batch, weight: float) -> Term:
+    """Return the cross-entropy of whether each scene has more than 0, 1, ... objects of each class."""
+    _, classes, counts = logits.shape
+    totals = jax.nn.one_hot(batch["rows"][..., 0], classes).sum(1)
+    losses = optax.sigmoid_binary_cross_entropy(logits, totals[..., None] > jnp.arange(counts))
+    return Term.of(losses[:, FIRST_CLASS:].sum((1, 2)), batch["mask"], weight)
 
 
 def attention_terms(what: WhatOutput, batch: Batch, weights: LossConfig) -> Terms:

@@ -1,7 +1,7 @@
 """The layout recipe, which trains Text2Scene to turn a sentence into object boxes."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -12,7 +12,7 @@ from jaxtyping import Float, PRNGKeyArray
 
 from jtrain.contract.checks import variable_shapes
 from jtrain.contract.dataset_recipe import DatasetRecipe
-from jtrain.contract.recipe import Assets, Batch, Directions, Infer, Outputs, Row, Step
+from jtrain.contract.recipe import Assets, Batch, Directions, Infer, Member, Outputs, Row, Step
 from jtrain.contract.terms import Terms
 from jtrain.data.formats import hub
 from jtrain.data.formats.word_vectors import read_word_vectors
@@ -50,6 +50,8 @@ class LayoutRecipe(DatasetRecipe[LayoutConfig, SceneDataset, SceneSource]):
         **{f"{name}_mse": "min" for name in losses.COORDINATES},
     }
     starts_from_backbones = True
+    ensemble_keys = ("data.max_tokens", "model.grid", "model.head", "model.inventory")
+    ensemble_assets = ("categories", "vocabulary", "tokenizer")
 
     def read_dataset(self, name: str, path: str) -> SceneDataset:
         data, key = self.settings.data, INSTANCES_KEYS[name]
@@ -68,7 +70,7 @@ class LayoutRecipe(DatasetRecipe[LayoutConfig, SceneDataset, SceneSource]):
         return True
 
     def make_source(self, split: Split[SceneDataset]) -> SceneSource:
-        return SceneSource(split, self.tokenizer, self.model.grid, self.settings.data)
+        return SceneSource(split, self.tokenizer, self.model.grid, self.settings)
 
     def build_model(self) -> LayoutModel:
         return build_model(self.settings, self.assets)
@@ -82,15 +84,26 @@ class LayoutRecipe(DatasetRecipe[LayoutConfig, SceneDataset, SceneSource]):
         text = model.encode(batch["tokens"], batch["length"], step.training)
         history = rows = batch["rows"]
         if step.training and not config.teacher_forcing:
-            history = decoding.decode(self.model, *lax.stop_gradient((variables, text)), rows.shape[1]).rows
+            reader = decoding.Reader(self.model, *lax.stop_gradient((variables, text)))
+            history = decoding.decode([reader], rows.shape[1]).rows
         what, where = model.teacher_force(text, history, rows[..., 0])
         terms = losses.prediction_terms(model, what, where, batch, config)
+        if self.settings.model.inventory:
+            inventory = model.predict_inventory(text)
+            terms["inventory_loss"] = losses.inventory_term(inventory, batch, config.inventory_weight)
         return terms | losses.attention_terms(what, batch, config), {}
 
     def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
-        config, text = self.settings.decode, self.model.bind(variables).encode(batch["tokens"], batch["length"])
+        return self.infer_ensemble([Member(self, variables)], batch)
+
+    def infer_ensemble(self, members: Sequence[Member["LayoutRecipe"]], batch: Batch) -> dict[str, Array]:
+        config = self.settings.decode
+        readers = [
+            decoding.Reader(x.model, variables, x.model.bind(variables).encode(batch["tokens"], batch["length"]))
+            for x, variables in members
+        ]
         keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(np.uint32(config.seed)), batch["draw"])
-        decoded = decoding.decode(self.model, variables, text, config.max_length, config.temperature, keys)._asdict()
+        decoded = decoding.decode(readers, config.max_length, config.temperature, keys, config.threshold)._asdict()
         confidence = jnp.take_along_axis(decoded.pop("class_probabilities"), decoded["rows"][..., :1], -1)
         return decoded | {"confidence": confidence[..., 0]}
 

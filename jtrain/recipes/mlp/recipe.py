@@ -1,14 +1,29 @@
 """The recipe `mlp`: a row of numbers in, and a class or a number out. It uses public names alone."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jtrain import Assets, Batch, DatasetRecipe, Example, Infer, InputError, Row, Step, Term, Terms, Variables, Weights
+from jtrain import (
+    Assets,
+    Batch,
+    DatasetRecipe,
+    Example,
+    Infer,
+    InputError,
+    Member,
+    Outputs,
+    Row,
+    Step,
+    Term,
+    Terms,
+    Variables,
+    Weights,
+)
 from jtrain.data import NumericTable, Split, read_numeric
 from jtrain.recipes.mlp.config import MlpConfig
 from jtrain.recipes.mlp.data.dataset import TableDataset, choose_columns
@@ -24,7 +39,7 @@ class MlpRecipe(DatasetRecipe[MlpConfig, TableDataset, TableSource]):
 
     schema = MlpConfig
     per_device = True
-    metrics: ClassVar = {"accuracy": "max"}
+    metrics: ClassVar = {"accuracy": "max", "rmse": "min"}
 
     @functools.cached_property
     def columns(self) -> Columns:
@@ -65,6 +80,15 @@ class MlpRecipe(DatasetRecipe[MlpConfig, TableDataset, TableSource]):
 
     def infer(self, variables: Variables, batch: Batch) -> dict[str, Any]:
         return {"y": self.model.apply(variables, batch["x"])}
+
+    def infer_ensemble(self, members: Sequence[Member], batch: Batch) -> dict[str, Any]:
+        return {"y": jnp.stack([recipe.infer(variables, batch)["y"] for recipe, variables in members]).mean(0)}
+
+    def score(self, source: TableSource, outputs: Outputs) -> dict[str, float]:
+        found, true = np.stack([output["y"] for output in outputs.values()]), source.y[list(outputs)]
+        if self.columns.classes:
+            return {"accuracy": true[np.arange(len(true)), found.argmax(1)].mean(dtype=float)}
+        return {"rmse": np.sqrt(np.square(found - true).mean(dtype=float)) * self.columns.scale[-1]}
 
     def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[Row]:
         return predict_rows(inputs, infer, self.settings.data, self.columns)

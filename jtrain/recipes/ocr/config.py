@@ -140,8 +140,8 @@ class ModelConfig(Section):
 
     architecture: Literal["compact", "vietocr", "ppocr"] = "compact"
     """`compact` is a small network with CTC and an attention decoder. The others are VietOCR's and PP-OCRv6's."""
-    pretrained: FileName = None
-    """For `ppocr`, the weights and sizes to start from: a Hugging Face name, a folder or an ONNX file."""
+    pretrained: Annotated[FileName, ON_RESUME] = None
+    """A Hugging Face name or a path: PP-OCRv6's weights and sizes for `ppocr`, or ImageNet's for VietOCR's VGG."""
     backbone: Literal["vgg", "resnet"] = "vgg"
     """The convolutional network. `resnet` needs the `vietocr` architecture."""
     head: Literal["transformer", "seq2seq"] = "transformer"
@@ -284,8 +284,8 @@ class OcrConfig(Config):
             raise InputError("model.channels, model.depths and model.pools need one entry for each stage.")
         if model.head == "transformer" and model.features % model.heads:
             raise InputError("model.features must be a multiple of model.heads.")
-        if model.pretrained and not model.is_ppocr:
-            raise InputError("model.pretrained needs model.architecture=ppocr. Other models start from init_from.")
+        if model.pretrained and not model.is_ppocr and (model.is_compact or model.backbone != "vgg"):
+            raise InputError("model.pretrained is for PP-OCRv6 and VietOCR's VGG. Other models start from init_from.")
         if model.is_ppocr and data.height != PPOCR_HEIGHT:
             raise InputError(f"PP-OCRv6 needs data.height={PPOCR_HEIGHT}.")
         if model.is_ppocr and (self.decoding_method != "ctc" or model.guided or not self.has_ctc):

@@ -12,8 +12,9 @@ from jax import Array
 from jaxtyping import PRNGKeyArray
 from ml_collections import ConfigDict
 
+from jtrain.contract.checks import variable_shapes
 from jtrain.contract.dataset_recipe import DatasetRecipe
-from jtrain.contract.recipe import TUNED, Assets, Batch, Directions, Infer, Outputs, Row, Step
+from jtrain.contract.recipe import TUNED, Assets, Batch, Directions, Infer, Member, Outputs, Row, Step
 from jtrain.contract.terms import Terms
 from jtrain.data.formats.images import encode_png
 from jtrain.data.formats.records import Record
@@ -23,6 +24,7 @@ from jtrain.data.splits import Split
 from jtrain.data.vocabulary import PAD, Vocabulary
 from jtrain.errors import InputError
 from jtrain.nn.decoding.ctc import likeliest_tokens
+from jtrain.nn.decoding.ensembles import log_mean
 from jtrain.recipes.ocr import calibration, evaluate, figures, losses, predict
 from jtrain.recipes.ocr.compat import jax_export, ppocr_import, torch_import, vietocr_yaml
 from jtrain.recipes.ocr.config import PPOCR_HEIGHT, OcrConfig
@@ -34,7 +36,7 @@ from jtrain.recipes.ocr.data.preprocess import Preprocessor
 from jtrain.recipes.ocr.data.source import LineSource, fit_narrowing, fit_steps, fit_stretch
 from jtrain.recipes.ocr.data.synthetic import demo, rendered
 from jtrain.recipes.ocr.data.tokenizer import Tokenizer
-from jtrain.recipes.ocr.models.decoding import decode_frames
+from jtrain.recipes.ocr.models.decoding import Reader, decode_frames
 from jtrain.recipes.ocr.models.likelihood import text_log_probability
 from jtrain.recipes.ocr.models.model import TOKEN_AXES, Recogniser, build_model, build_ppocr
 from jtrain.recipes.ocr.models.ppocr_sizes import SMALL, Sizes
@@ -62,6 +64,11 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
     per_device = True
     model: Recogniser
     host_keys = ("predict.",)
+    ensemble_keys = (
+        *("data.height", "data.min_width", "data.max_width", "data.width_step", "data.right_to_left"),
+        *("data.rotate_tall", "data.trim", "data.straighten", "model.architecture", "model.pools"),
+    )
+    ensemble_assets = ("vocabulary", "stretch", "normalise", "order")
     metrics: ClassVar[Directions] = {"cer": "min", "wer": "min", "exact": "max", "per_char": "max"}
 
     def read_dataset(self, name: str, path: str) -> LineDataset:
@@ -95,7 +102,7 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
         if self.settings.model.needs_pretrained and not self.settings.init_from:
             raise InputError(
                 "The config asks for pretrained weights, and jtrain does not download VietOCR's. Pass their file as "
-                "--config.init_from=FILE, or start from random weights with --config.model.needs_pretrained=False."
+                "--config.init_from=FILE, or do without them, by --config.model.needs_pretrained=False."
             )
 
     def build_model(self) -> Recogniser:
@@ -116,14 +123,24 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
         return losses.compute_loss(self.model, variables, batch, step, self.settings)
 
     def infer(self, variables: Variables, batch: Batch) -> dict[str, Array]:
-        model = self.model.bind(variables)
-        frames = model.encoder(batch["image"], batch["width"], training=False)
-        decoded = decode_frames(model, frames, batch["mask"], self.settings)
+        return self.infer_ensemble([Member(self, variables)], batch)
+
+    def infer_ensemble(self, members: Sequence[Member["OcrRecipe"]], batch: Batch) -> dict[str, Array]:
+        """The words' boxes and the warnings come from the first member's frames."""
+        readers = []
+        for recipe, variables in members:
+            model = recipe.model.bind(variables)
+            encoded = model.encoder(batch["image"], batch["width"], training=False)
+            readers.append(Reader(model, recipe.settings, encoded))
+        frames = readers[0].frames
+        decoded = decode_frames(readers, batch["mask"])
         outputs = decoded._asdict()
         if frames.ctc_logits is not None and self.settings.has_ctc:
             outputs["frame_tokens"] = jnp.where(frames.mask, likeliest_tokens(frames.ctc_logits), PAD)
-            if self.settings.decoding_method == "ctc":
-                outputs["log_probability"] = text_log_probability(frames.ctc_logits, frames.mask, decoded)
+        by_ctc = [x.frames.ctc_logits for x in readers if x.config.decoding_method == "ctc"]
+        if len(by_ctc) == len(readers):
+            of_members = [text_log_probability(x, frames.mask, decoded) for x in by_ctc if x is not None]
+            outputs["log_probability"] = log_mean(of_members)
         if "screen" in self.assets:
             screen = {name: np.array(x, np.float32) for name, x in self.assets["screen"].items()}
             outputs["kinds"] = jax.nn.softmax(screen_logits(screen, screen_inputs(frames), frames.mask))
@@ -203,6 +220,9 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
         return by_path(self._untuned) | moved
 
     def initial_weights(self) -> Weights:
+        model = self.settings.model
+        if model.pretrained and not model.is_ppocr and self._has_own_lines and not self.settings.init_from:
+            return torch_import.read_imagenet_vgg(model.pretrained, model.depths, by_path(variable_shapes(self)))
         if not self._pretrained:
             return {}
         shapes = by_path(jax.eval_shape(self.init, jax.random.key(0)))
@@ -278,7 +298,7 @@ class OcrRecipe(DatasetRecipe[OcrConfig, LineDataset, LineSource]):
     @functools.cached_property
     def _pretrained(self) -> ppocr_import.Pretrained | None:
         """PP-OCRv6's file, if a new run starts from it. The demo needs no download."""
-        source = self.settings.model.pretrained
+        source = self.settings.model.pretrained if self.settings.model.is_ppocr else None
         is_new = not (self.saved_assets or self.inherited_assets)
         return ppocr_import.read_ppocr(source) if source and is_new and self._has_own_lines else None
 

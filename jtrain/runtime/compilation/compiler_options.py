@@ -35,10 +35,12 @@ def _cpu_options(count: int) -> dict[str, Any]:
 
 
 def _gpu_options(deterministic: bool) -> dict[str, Any]:
+    # Tuning Triton's products takes most of the compiling, and some strided inputs make that compiler abort.
+    options: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
     if not deterministic:
-        return {}
+        return options
     # The cache of tuned kernels is not keyed by the first option, so it could supply an ordinary run's kernels.
-    return {"xla_gpu_deterministic_ops": True, "xla_gpu_per_fusion_autotune_cache_dir": ""}
+    return options | {"xla_gpu_deterministic_ops": True, "xla_gpu_per_fusion_autotune_cache_dir": ""}
 
 
 @functools.cache

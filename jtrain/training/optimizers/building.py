@@ -77,11 +77,13 @@ def build_optimizer(
     *,
     in_steps: Callable[[int | str], int] = int,
     origin: int = 0,
+    depths: Mapping[str, int] | None = None,
 ) -> Optimizer:
     """Build the optimiser for parameters shaped like `params`, with schedules that last `steps` updates.
 
     The parameters at the paths `frozen` are not trained, whatever their group. `own_rule` is the recipe's hook.
     `in_steps` converts the config's durations. The schedules begin at the update `origin`.
+    `depths` number each parameter's layer, for `layer_decay`.
     With `is_strict`, an optimiser from elsewhere is refused if it would ignore a part of the config.
     """
     declared = {f"group_{index}": group for index, group in enumerate(config.groups)}
@@ -108,10 +110,13 @@ def build_optimizer(
 
     def transformation(given: Hyperparameters) -> optax.GradientTransformation:
         rules = {group: rule(given, group) for group in used}
-        return optax.named_chain(
+        stages = [
             ("clip", optax.partition(clips, traverse_util.unflatten_dict(clipped_with, sep="/"))),
             ("update", optax.partition(rules, traverse_util.unflatten_dict(groups, sep="/"))),
-        )
+        ]
+        if config.layer_decay < 1:
+            stages.append(("layers", _scale_by_layer(config.layer_decay, depths, groups)))
+        return optax.named_chain(*stages)
 
     hyperparameters = Hyperparameters(
         np.float32(steps),
@@ -178,6 +183,17 @@ def _assign(paths: Iterable[str], groups: Mapping[str, Mapping[str, Any]]) -> di
                 f"Paths look like {nearest(group['match'], assigned)}."
             )
     return assigned
+
+
+def _scale_by_layer(
+    decay: float, depths: Mapping[str, int] | None, paths: Iterable[str]
+) -> optax.GradientTransformation:
+    """Scale the updates of the parameters at `paths` by `decay`, once for each layer that follows theirs."""
+    if not depths:
+        raise InputError("optimizer.layer_decay needs a recipe that numbers its layers. Use optimizer.groups instead.")
+    last = max(depths.values())
+    factors = traverse_util.unflatten_dict({path: decay ** (last - depths.get(path, last)) for path in paths}, sep="/")
+    return optax.stateless(lambda updates, _: jax.tree.map(jnp.multiply, updates, factors))
 
 
 def _clip(norm: float | None) -> optax.GradientTransformation:

@@ -48,7 +48,7 @@ def test_features_logits_loss_and_gradient_norms(name, tmp_path):
 
     def loss(params, variables, images):
         real = np.ones(len(images), bool)
-        (logits, _), kept = model.apply(
+        (logits, _, _), kept = model.apply(
             variables | {"params": params},
             images,
             real,

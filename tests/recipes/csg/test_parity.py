@@ -109,7 +109,7 @@ def test_the_loss_of_mixed_lengths_and_its_gradients(case):
 def test_decoding_without_the_grammar(case, kind):
     width, length = 1 if kind == "greedy" else case.manifest["beam_width"], case.manifest["decode_steps"]
     config = DecodeConfig(beam=width, max_length=length, grammar=False)
-    found = jax.jit(lambda *inputs: decoding.decode(case.recipe.model, *inputs, config))(
+    found = jax.jit(lambda own, *inputs: decoding.decode([(case.recipe.model, own)], *inputs, config))(
         case.variables, case.solids, case.mask
     )
     expected = case.joined(f"{kind}_tokens").reshape(-1, length)

@@ -130,7 +130,7 @@ def test_the_grammar_makes_an_untrained_networks_beams_valid_and_the_best_fit_wi
         variables, mask = recipe.init(init_key(0)), jnp.ones(3, bool)
         variables["params"]["output"]["bias"] = jnp.zeros(STOP + 1).at[STOP].set(-20)
         configs = [DecodeConfig(beam=6, max_length=7, grammar=grammar) for grammar in (False, True)]
-        free, constrained = (decoding.decode(recipe.model, variables, solids, mask, config) for config in configs)
+        free, constrained = (decoding.decode([(recipe.model, variables)], solids, mask, config) for config in configs)
         return (
             free,
             constrained,

@@ -17,7 +17,7 @@ from benchmarks.peers.layout_train import FactoredText2Scene, Text2Scene
 from jtrain.contract.recipe import Step
 from jtrain.contract.terms import MetricAccumulator
 from jtrain.main import main
-from jtrain.recipes.layout.models.decoding import decode
+from jtrain.recipes.layout.models.decoding import Reader, decode
 from jtrain.recipes.layout.models.model import start_row
 from jtrain.recipes.layout.recipe import LayoutRecipe
 from jtrain.storage.weights import as_variables
@@ -139,7 +139,7 @@ def test_greedy_decoding(case):
     @jax.jit
     def run(variables):
         text = case.recipe.model.apply(variables, case.batch["tokens"], case.batch["length"], method="encode")
-        return decode(case.recipe.model, variables, text, case.greedy_inds.shape[1])
+        return decode([Reader(case.recipe.model, variables, text)], case.greedy_inds.shape[1])
 
     decoded = run(case.variables)
     np.testing.assert_array_equal(decoded.rows, case.greedy_inds)

@@ -11,7 +11,7 @@ import jtrain
 from jtrain.contract.recipe import Step
 from jtrain.data.pipeline.batches import stack
 from jtrain.main import main
-from jtrain.recipes.layout.models.decoding import decode
+from jtrain.recipes.layout.models.decoding import Reader, decode
 from jtrain.recipes.layout.models.layers import TiledConv
 from jtrain.recipes.layout.recipe import LayoutRecipe
 from jtrain.storage.weights import as_variables
@@ -152,7 +152,7 @@ def test_without_teacher_forcing_the_loss_uses_the_models_own_choices(run):
     @jax.jit
     def measure(batch):
         text = free.model.apply(variables, batch["tokens"], batch["length"], method="encode")
-        own = decode(free.model, variables, text, 3).class_probabilities.argmax(-1)
+        own = decode([Reader(free.model, variables, text)], 3).class_probabilities.argmax(-1)
         terms = [recipe.loss(variables, batch, Step(True, jax.random.key(0)))[0] for recipe in (forced, free)]
         return (own == batch["rows"][..., 0]).sum(), terms
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jtrain.data import cache
+from jtrain.data.bad_rows import BadRow
 from jtrain.data.dataset import Dataset, Digests, GroupKeys, Rows, digests
 from jtrain.errors import BadInputError, InputError, LostInputError
 from jtrain.recipes.caption.data.audio import Audio
@@ -29,34 +30,34 @@ class AudioScan(NamedTuple):
     """Each mel band's sum and sum of squares."""
 
 
+class CaptionedAudio(NamedTuple):
+    """The clips and bad rows of one caption file, and how to find their audio."""
+
+    captions: Captions
+    find: Callable[[Clip], Audio]
+    """Returns a clip's audio, or raises `BadInputError`."""
+
+
 class ClipDataset(Dataset):
     """One row for each clip that has audio. Making one reads the audio that is new or changed since the last time.
 
     Args:
         name: The split, as in `data.NAME`.
-        origin: The caption file.
+        origin: The caption files.
         loader: Computes and caches the features.
-        captions: The clips and bad rows of that file.
-        find: Returns a clip's audio, or raises `BadInputError`.
+        parts: What each of those files holds.
     """
 
     noun = "clips"
     min_held_out = 2  # CIDEr is undefined on one clip.
 
-    def __init__(
-        self, name: str, origin: str, loader: FeatureLoader, captions: Captions, find: Callable[[Clip], Audio]
-    ) -> None:
-        self.origin, self._loader, (listed, bad_rows) = origin, loader, captions
-        self.clips, self.audio, missing = [], [], []
-        for clip in listed:
-            try:
-                self.audio.append(find(clip))
-                self.clips.append(clip)
-            except BadInputError as error:
-                missing.append(clip.bad_row(f"{clip.name} {error}"))
-        if missing and not self.clips:
-            key = "audio" if name == "train" else f"{name}_audio"
-            raise InputError(f"{missing[0]}. No clip of that file was found. Say where they are in data.{key}.")
+    def __init__(self, name: str, origin: str, loader: FeatureLoader, parts: Sequence[CaptionedAudio]) -> None:
+        self.origin, self._loader = origin, loader
+        self.clips: list[Clip] = []
+        self.audio: list[Audio] = []
+        bad_rows: list[BadRow] = []
+        for part in parts:
+            bad_rows += self._add(part, name)
         dtypes = np.int32, np.uint64, bool, (float, (2, loader.front_end.mels))
         self.scan = AudioScan(*(np.zeros(len(self), dtype) for dtype in dtypes))
         stamps = digests(audio.stamp() for audio in self.audio)
@@ -65,7 +66,22 @@ class ClipDataset(Dataset):
         key = f"audio scan {name} {origin} {loader.front_end}"
         errors = cache.scan(key, origin, self.scan, measure, stamps, loader.workers, loader.cache_gb)
         unreadable = [self.clips[row].bad_row(f"{self.audio[row]} {cause}", row) for row, cause in errors.items()]
-        self.bad_rows = bad_rows + missing + unreadable
+        self.bad_rows = bad_rows + unreadable
+
+    def _add(self, part: CaptionedAudio, name: str) -> list[BadRow]:
+        """Add the clips of one file that have audio, and return its bad rows."""
+        listed, bad_rows = part.captions
+        missing = []
+        for clip in listed:
+            try:
+                self.audio.append(part.find(clip))
+                self.clips.append(clip)
+            except BadInputError as error:
+                missing.append(clip.bad_row(f"{clip.name} {error}"))
+        if missing and len(missing) == len(listed):
+            key = "audio" if name == "train" else f"{name}_audio"
+            raise InputError(f"{missing[0]}. No clip of that file was found. Say where they are in data.{key}.")
+        return bad_rows + missing
 
     def __len__(self) -> int:
         return len(self.clips)

@@ -1,5 +1,6 @@
 """Running the decoder: teacher forcing, scheduled sampling, greedy or beam search, and sampling."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ from jtrain.nn.decoding.autoregressive import (
     tile_beams,
     without_marks,
 )
+from jtrain.nn.decoding.ensembles import mean_decoder
 from jtrain.nn.lean_scan import Keep, Scan, lean_scan, plain_scan
 from jtrain.recipes.caption.models.decoders import Context, GruDecoder
 from jtrain.recipes.caption.models.encoders import EncoderOutput
@@ -60,8 +62,7 @@ class BoundModel(NamedTuple):
 
     def search(self, encoded: EncoderOutput, mask: Bool[Array, " b"], length: int, beam: int = 1) -> Decoded:
         """Find the most likely captions of up to `length` tokens. Rows where `mask` is false are not decoded."""
-        next_scores, cache = self._step_function(tile_beams(encoded, beam), length)
-        return search(without_marks(next_scores), cache, jnp.where(mask, length, 0), length, START, END, beam)
+        return search_together([(self, encoded)], mask, length, beam)
 
     def sample(self, encoded: EncoderOutput, key: PRNGKeyArray, length: int, temperature: float) -> Sampled:
         """Draw one caption for each clip, with a log-probability that can be differentiated."""
@@ -93,3 +94,12 @@ class BoundModel(NamedTuple):
     def _apply(self, method: str, stream: Int[Array, ""] | int, *arguments: Any, **options: Any) -> Any:
         rngs = {} if self.key is None else {"dropout": jax.random.fold_in(self.key, stream)}
         return self.model.apply(self.variables, *arguments, method=method, training=bool(rngs), rngs=rngs, **options)
+
+
+def search_together(
+    members: Sequence[tuple[BoundModel, EncoderOutput]], mask: Bool[Array, " b"], length: int, beam: int
+) -> Decoded:
+    """Search by the mean of several models' probabilities, each with its own encoding of the clips."""
+    decoders = [model._step_function(tile_beams(encoded, beam), length) for model, encoded in members]
+    next_scores, cache = mean_decoder([(without_marks(step), cache) for step, cache in decoders])
+    return search(next_scores, cache, jnp.where(mask, length, 0), length, START, END, beam)

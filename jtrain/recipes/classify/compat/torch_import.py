@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from jtrain.errors import InputError, nearest
+from jtrain.recipes.classify.compat.timm_import import convert_normed_backbone
+from jtrain.recipes.classify.models.networks import Network
 from jtrain.storage.torch_import import StateDictConverter
 from jtrain.storage.weights import Weights, check_fit
 
@@ -15,7 +17,7 @@ _MOCO = "encoder_q."
 _HEADS = ("fc", "classifier")
 
 
-def convert_state_dict(tensors: Weights, expected: Mapping[str, Any], backbone: str) -> Weights:
+def convert_state_dict(tensors: Weights, expected: Mapping[str, Any], network: Network) -> Weights:
     """Rename and reshape PyTorch tensors to fit the model, whose shapes by path are `expected`.
 
     The whole backbone must fit, since part of another network is no better a start than random weights.
@@ -25,6 +27,22 @@ def convert_state_dict(tensors: Weights, expected: Mapping[str, Any], backbone: 
         logger.info("This is a MoCo checkpoint. Only the backbone of its query encoder is used.")
         query = {name.removeprefix(_MOCO): x for name, x in tensors.items() if name.startswith(_MOCO)}
         tensors = {name: x for name, x in query.items() if name.partition(".")[0] not in _HEADS}
+    if ":" in network.name:  # A user's module has no PyTorch twin, so its file has Flax's own paths.
+        converted = {name.replace("/", "/backbone/", 1): x for name, x in tensors.items()}
+    elif network.sizes:
+        converted = convert_normed_backbone(tensors)
+    else:
+        converted = _convert_torchvision(tensors)
+    remedy = "Set model.backbone to their network, or to auto if they have a config.json."
+    found, wanted = ({path: x for path, x in side.items() if "/backbone/" in path} for side in (converted, expected))
+    if not found.keys() & wanted.keys():
+        first = next(iter(tensors), "missing")
+        raise InputError(f"None of these weights fits {network.name}: the first is {first}. {remedy}")
+    check_fit(found, wanted, "The weight file's backbone", f"Are they a {network.name}'s? {remedy}")
+    return converted
+
+
+def _convert_torchvision(tensors: Weights) -> Weights:
     converter = StateDictConverter({_torchvision_name(name): x for name, x in tensors.items()})
     # MoCo-CXR gives a ResNet a head of its own, and leaves ImageNet's inside the backbone, unused.
     if "fc.weight" in tensors and "model.fc.weight" in tensors:
@@ -32,15 +50,7 @@ def convert_state_dict(tensors: Weights, expected: Mapping[str, Any], backbone: 
     for head in _HEADS:
         converter.dense(head, "head")
     converter.backbone("backbone/")
-    converted = converter.result()
-    found, wanted = ({path: x for path, x in side.items() if "/backbone/" in path} for side in (converted, expected))
-    if not found.keys() & wanted.keys():
-        raise InputError(
-            f"None of these weights fits {backbone}: the first is {next(iter(tensors), 'missing')}. "
-            "They must have torchvision's names, and model.backbone must be their network."
-        )
-    check_fit(found, wanted, "The weight file's backbone", f"Is it a {backbone}? Set model.backbone to its network.")
-    return converted
+    return converter.result()
 
 
 def _torchvision_name(name: str) -> str:

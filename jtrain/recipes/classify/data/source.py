@@ -22,6 +22,9 @@ class ImageSource(SplitSource[LabelledImages]):
     With raters, training draws one vote at random each time. Evaluation takes the mean of the votes as the label and
     their number as the weight, which gives the same loss as scoring each vote.
 
+    With `augment.mixup`, a training example also has the `other_labels` of the image that is blended in, and that
+    image's `share`. It is drawn from the whole split, so an example does not depend on its batch or its device.
+
     Creating a source warns of tasks that lack positives or negatives. The validation and test sources have
     `averaged_tasks`, the positions of the tasks that the mean metrics average over.
     """
@@ -45,6 +48,15 @@ class ImageSource(SplitSource[LabelledImages]):
         return self.read_batch([index], [rng])[0]
 
     def read_batch(self, indices: Sequence[int], rngs: Sequence[np.random.Generator | None]) -> list[Example]:
+        examples = self._read(indices, rngs)
+        alpha = self.config.augment.mixup
+        training_rngs = [rng for rng in rngs if rng]
+        if not (alpha and training_rngs):
+            return examples
+        others = self._read([int(rng.integers(len(self))) for rng in training_rngs], training_rngs)
+        return list(map(_blend, examples, others, [rng.beta(alpha, alpha) for rng in training_rngs]))
+
+    def _read(self, indices: Sequence[int], rngs: Sequence[np.random.Generator | None]) -> list[Example]:
         images = self.dataset.pixels(self.rows[list(indices)].tolist(), self._whole if rngs[0] else self._centre)
         return list(map(self._to_example, indices, images, rngs))
 
@@ -60,6 +72,15 @@ class ImageSource(SplitSource[LabelledImages]):
             image = augment(image, self.dataset.scan.sizes[row], self.config, rng)
         image = image if image.ndim == 3 else np.stack([image] * 3, axis=-1)
         return {"image": image, "labels": labels, "weight": np.array(weight, np.float32)}
+
+
+def _blend(example: Example, other: Example, share: float) -> Example:
+    """Apply mixup (Zhang et al., 2018). The labels stay apart, since one may be uncertain where the other is not."""
+    import cv2
+
+    share = min(share, 1 - share)  # The distribution is symmetric, and this leaves the example the larger part.
+    image = cv2.addWeighted(example["image"], 1 - share, other["image"], share, 0)
+    return example | {"image": image, "other_labels": other["labels"], "share": np.array(share, np.float32)}
 
 
 def _averaged_tasks(config: ClassifyConfig, names: list[str]) -> list[int]:

@@ -1,5 +1,6 @@
 """The program generator, which translates a question into a program."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -13,6 +14,7 @@ from jtrain.contract.recipe import Batch, Variables
 from jtrain.data.vocabulary import END, START
 from jtrain.nn.decoding import autoregressive
 from jtrain.nn.decoding.autoregressive import Cache, Decoded, MarkedScores, Sampled
+from jtrain.nn.decoding.ensembles import mean_decoder
 from jtrain.nn.layers.recurrent import LstmState
 from jtrain.nn.lean_scan import Keep, lean_scan
 from jtrain.recipes.clevr.config import DecodeConfig, TextConfig
@@ -58,12 +60,12 @@ class BoundGenerator(NamedTuple):
     def teacher_force(self, questions: Ids, previous: Ids) -> Float[Array, "b l v"]:
         return self._apply("__call__", 0, questions, previous)
 
-    def search(self, batch: Batch, decode: DecodeConfig) -> Decoded:
-        """Decode the batch's questions, greedily or by beam search."""
+    def search(self, batch: Batch, decode: DecodeConfig, others: Sequence["BoundGenerator"] = ()) -> Decoded:
+        """Decode the batch's questions, greedily or by beam search, and in an ensemble with any `others`."""
         limits = jnp.where(batch["mask"], decode.max_length, 0)
-        next_scores, cache = self._decoder(batch["question"], decode.beam, 1)
-        unmarked = autoregressive.without_marks(next_scores)
-        return autoregressive.search(unmarked, cache, limits, decode.max_length, START, END, decode.beam)
+        decoders = [generator._decoder(batch["question"], decode.beam, 1) for generator in (self, *others)]
+        next_scores, cache = mean_decoder([(autoregressive.without_marks(step), cache) for step, cache in decoders])
+        return autoregressive.search(next_scores, cache, limits, decode.max_length, START, END, decode.beam)
 
     def sample(self, questions: Ids, key: PRNGKeyArray, length: int, temperature: float) -> Sampled:
         """Sample programs, with their log-probabilities, for REINFORCE."""

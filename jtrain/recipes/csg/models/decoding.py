@@ -4,6 +4,7 @@
 `refine` is a local search that moves and resizes that program's primitives, and uses no network.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -13,7 +14,8 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from jtrain.nn.decoding.autoregressive import beam_search, greedy, tile_beams
+from jtrain.nn.decoding.autoregressive import Cache, NextScores, beam_search, greedy, tile_beams
+from jtrain.nn.decoding.ensembles import mean_decoder
 from jtrain.recipes.csg import language
 from jtrain.recipes.csg.config import DecodeConfig
 from jtrain.recipes.csg.language import CYLINDER, PRIMITIVES, SIDE, START, STOP, TOKENS, UNION
@@ -34,19 +36,33 @@ class Hypotheses(NamedTuple):
     truncated: Bool[Array, " b"]
 
 
-def decode(model: nn.Module, variables: Variables, solids: Solids, mask: Mask, config: DecodeConfig) -> Hypotheses:
-    """Return `config.beam` programs for each shape, in adjacent rows and with the most likely first."""
-    width, length = config.beam, config.max_length
-    encoded = tile_beams(model.apply(variables, solids, mask, method="encode"), width)
+def decode(
+    models: Sequence[tuple[nn.Module, Variables]], solids: Solids, mask: Mask, config: DecodeConfig
+) -> Hypotheses:
+    """Return `config.beam` programs for each shape, in adjacent rows and with the most likely first.
 
-    def next_scores(previous: Int[Array, " rows"], position: Int[Array, ""], cache: Any) -> tuple[Array, Any]:
+    Several models' probabilities are averaged at each token.
+    """
+    width, length = config.beam, config.max_length
+
+    def decoder(model: nn.Module, variables: Variables) -> tuple[NextScores, Cache]:
+        encoded = tile_beams(model.apply(variables, solids, mask, method="encode"), width)
+
+        def step(previous: Int[Array, " rows"], position: Int[Array, ""], state: Cache) -> Any:
+            return model.apply(variables, encoded, previous, state, method="step")
+
+        return step, model.apply(variables, encoded, method="initial_state")
+
+    unconstrained, first_states = mean_decoder([decoder(*model) for model in models])
+
+    def next_scores(previous: Int[Array, " rows"], position: Int[Array, ""], cache: Cache) -> tuple[Array, Cache]:
         depth = cache[0] + (previous < PRIMITIVES) - ((previous >= PRIMITIVES) & (previous < STOP))
-        scores, state = model.apply(variables, encoded, previous, cache[1], method="step")
+        scores, states = unconstrained(previous, position, cache[1])
         if config.grammar:
             scores = jax.nn.log_softmax(jnp.where(_grammar_mask(depth, length - 1 - position), scores, -jnp.inf))
-        return scores, (depth, state)
+        return scores, (depth, states)
 
-    cache = jnp.zeros(len(solids) * width, jnp.int32), model.apply(variables, encoded, method="initial_state")
+    cache = jnp.zeros(len(solids) * width, jnp.int32), first_states
     arguments = next_scores, cache, jnp.where(mask, length, 0), length, START, STOP
     decoded = greedy(*arguments) if width == 1 else beam_search(*arguments, width, keep_all=True)
     is_token = jnp.arange(length) < decoded.lengths[:, None]

@@ -35,6 +35,10 @@ class Layout(NamedTuple):
         x, y, _, height = self.boxes.T
         return self.select(np.lexsort((self.classes, x, -(y + 0.5 * height))))
 
+    def numbers(self) -> Int[np.ndarray, " n"]:
+        """Return how many objects of its class come before each object."""
+        return np.tril(self.classes[:, None] == self.classes, -1).sum(1)
+
     def corners(self) -> Float[np.ndarray, "n 4"]:
         """Return each box's left, top, right and bottom, clipped to the square."""
         centres, sizes = np.hsplit(self.boxes, 2)

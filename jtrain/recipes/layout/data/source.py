@@ -8,7 +8,7 @@ from jaxtyping import Int
 from jtrain.data.pipeline.buckets import choose_boundaries
 from jtrain.data.source import Example
 from jtrain.data.splits import Split, SplitSource
-from jtrain.recipes.layout.config import LayoutDataConfig
+from jtrain.recipes.layout.config import LayoutConfig
 from jtrain.recipes.layout.data.dataset import SceneDataset
 from jtrain.recipes.layout.data.grid import END, Grid
 from jtrain.recipes.layout.data.tokenization import Tokenizer
@@ -21,8 +21,10 @@ class SceneSource(SplitSource[SceneDataset]):
         items: For each example, its scene and the index of its caption.
     """
 
-    def __init__(self, split: Split[SceneDataset], tokenizer: Tokenizer, grid: Grid, config: LayoutDataConfig) -> None:
+    def __init__(self, split: Split[SceneDataset], tokenizer: Tokenizer, grid: Grid, settings: LayoutConfig) -> None:
         super().__init__(split)
+        config = settings.data
+        self._has_inventory = bool(settings.model.inventory)
         self._tokenizer, self._grid, self._max_objects = tokenizer, grid, config.max_objects
         scenes, is_training = self.dataset.select(self.rows), split.name == "train"
         self.items = [(scene, n) for scene in scenes for n in range(1 if is_training else len(scene.captions))]
@@ -36,7 +38,12 @@ class SceneSource(SplitSource[SceneDataset]):
     def example(self, index: int, rng: np.random.Generator | None) -> Example:
         scene, number = self.items[index]
         caption = scene.captions[number if rng is None else rng.integers(len(scene.captions))]
-        classes, true_boxes = (part[: self._max_objects] for part in scene.layout)
+        layout = scene.layout
+        if self._has_inventory:
+            # An inventory places the classes in any order, and mostly the first of each before any second one.
+            ties = np.arange(len(layout.classes)) if rng is None else rng.random(len(layout.classes))
+            layout = layout.select(np.lexsort((ties, layout.numbers())))
+        classes, true_boxes = layout.select(slice(self._max_objects))
         shape, count = (self._padded_steps[index], 4), len(classes)
         rows, boxes = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
         rows[:count, 0], rows[:count, 1:], rows[count, 0] = classes, self._grid.quantise(true_boxes), END

@@ -26,6 +26,8 @@ from jtrain.recipes.layout.models.layers import ConvGru, SpatialAttention, Tiled
 WORD_VECTORS = "params/text/words/embedding"
 
 _POSITION_INIT = nn.initializers.normal(0.5)
+_RARE = nn.initializers.constant(-5.0)
+"""The first log-odds of an entry of the inventory. A scene has few of them."""
 
 
 class DecoderState(NamedTuple):
@@ -138,6 +140,13 @@ class LayoutModel(nn.Module):
         self.rnn = remat_if(self.remat, ConvGru)(hidden, self.dtype)
         self.what = WhatDecoder(self.classes, config, self.dtype)
         self.where = remat_if(self.remat, WhereDecoder)(self.classes, config, self.dtype)
+        if config.inventory:
+            entries = self.classes, config.inventory
+            self.inventory = nn.DenseGeneral(entries, kernel_init=nn.initializers.zeros, bias_init=_RARE)
+
+    def predict_inventory(self, text: EncoderOutput) -> Float[Array, "b classes counts"]:
+        """Return the log-odds that the scene has more than 0, 1, ... objects of each class."""
+        return self.inventory(text.keys.sum(1, jnp.float32) / jnp.maximum(text.mask.sum(1, keepdims=True), 1))
 
     def encode(self, tokens: Int[Array, "b s"], lengths: Int[Array, " b"], training: bool = False) -> EncoderOutput:
         """Encode the sentences. A summary of another width than the ConvGRU's is projected to that width."""
@@ -185,7 +194,10 @@ class LayoutModel(nn.Module):
     def __call__(
         self, tokens: Int[Array, "b s"], lengths: Int[Array, " b"], rows: Int[Array, "b t 4"]
     ) -> tuple[WhatOutput, WhereOutput]:
-        return self.teacher_force(self.encode(tokens, lengths), rows, rows[..., 0])
+        text = self.encode(tokens, lengths)
+        if self.config.inventory:
+            self.predict_inventory(text)  # This is for `init` to create its parameters.
+        return self.teacher_force(text, rows, rows[..., 0])
 
 
 def start_row(batch: int) -> Int[Array, "batch 1 4"]:

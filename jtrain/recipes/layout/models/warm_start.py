@@ -28,10 +28,14 @@ def move_class_rows(weights: Weights, fresh: Weights, old: list[str], new: list[
         ("params/what/hidden/kernel", 0, config.decoder_hidden, history),
         ("params/what/output/kernel", 1, 0, classes),
         ("params/what/output/bias", 0, 0, classes),
+        ("params/inventory/kernel", 1, 0, classes),
+        ("params/inventory/bias", 0, 0, classes),
         ("params/where/words/kernel", 0, 0, classes),
         ("params/where/convs_0/kernel", 2, config.decoder_hidden, classes),
     ):
         given = weights.pop(path, None)
+        if path not in fresh:
+            continue
         if given is not None and given.shape[axis] - len(before) == fresh[path].shape[axis] - len(after):
             weights |= move_rows({path: given}, fresh, {path: axis}, before, after, offset + FIRST_CLASS)
     return weights

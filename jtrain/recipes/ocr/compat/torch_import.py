@@ -1,18 +1,23 @@
 """Converts VietOCR's PyTorch state dict to jtrain's parameter paths and layouts."""
 
 import itertools
+import logging
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from jtrain.data.formats import hub
 from jtrain.data.vocabulary import RESERVED, UNKNOWN
 from jtrain.errors import InputError
 from jtrain.recipes.ocr.config import OcrConfig
 from jtrain.recipes.ocr.models import resnet
 from jtrain.recipes.ocr.models.model import TOKEN_AXES
-from jtrain.storage.torch_import import StateDictConverter
-from jtrain.storage.weights import Weights
+from jtrain.storage.torch_import import StateDictConverter, read_pytorch
+from jtrain.storage.weights import Weights, check_fit
+
+logger = logging.getLogger(__name__)
 
 _EMBEDDINGS = {"transformer": "transformer.embed_tgt.weight", "seq2seq": "transformer.decoder.embedding.weight"}
 _FIRST_LAYERS = {"vgg": "cnn.model.features.0.weight", "resnet": "cnn.model.conv0_1.weight"}
@@ -34,7 +39,8 @@ def convert_vietocr(tensors: Weights, config: OcrConfig) -> Weights:
     if config.model.backbone == "resnet":
         _move_resnet(converter)
     else:
-        _move_vgg(converter, config.model.depths)
+        _move_vgg(converter, config.model.depths, "cnn.model.")
+        converter.dense("cnn.model.last_conv_1x1", "encoder/project")
     converter.move(_EMBEDDINGS[config.model.head], "params/embed/embedding")
     if config.model.head == "seq2seq":
         _move_seq2seq(converter, config.model.decoder_hidden)
@@ -47,6 +53,18 @@ def convert_vietocr(tensors: Weights, config: OcrConfig) -> Weights:
             fill = -1e4 if path.endswith("bias") else 0
             weights[path] = np.insert(weights[path], UNKNOWN, fill, TOKEN_AXES[path])
     return weights
+
+
+def read_imagenet_vgg(source: str, depths: Sequence[int], expected: Mapping[str, Any]) -> Weights:
+    """Return the convolutions of torchvision's or timm's `vgg19_bn`, for a model with the `expected` shapes."""
+    tensors = read_pytorch(hub.weights_file(source)).tensors
+    converter = StateDictConverter({name: x for name, x in tensors.items() if name.startswith("features.")})
+    _move_vgg(converter, depths)
+    weights = converter.result()
+    wanted = {path: x for path, x in expected.items() if f"/{_BACKBONE}/" in path}
+    check_fit(weights, wanted, source, "Is it a vgg19_bn? To start from random weights, set model.pretrained to None.")
+    logger.info("Starting the VGG from %s.", source)
+    return {path: x.astype(wanted[path].dtype) for path, x in weights.items()}
 
 
 def _check_kind(tensors: Weights, key: str, configured: str, tensor_names: Mapping[str, str]) -> None:
@@ -72,14 +90,13 @@ def _check_vocabulary(embedding: np.ndarray | None, size: int, without_mask_id: 
     )
 
 
-def _move_vgg(converter: StateDictConverter, depths: Sequence[int]) -> None:
+def _move_vgg(converter: StateDictConverter, depths: Sequence[int], prefix: str = "") -> None:
     # torchvision numbers every convolution, BatchNorm, ReLU and pool in one sequence.
     for stage, depth in enumerate(depths):
         for layer in range(depth):
             index = 3 * (sum(depths[:stage]) + layer) + stage
-            converter.conv(f"cnn.model.features.{index}", f"{_BACKBONE}/conv_{stage}_{layer}")
-            converter.norm(f"cnn.model.features.{index + 1}", f"{_BACKBONE}/norm_{stage}_{layer}")
-    converter.dense("cnn.model.last_conv_1x1", "encoder/project")
+            converter.conv(f"{prefix}features.{index}", f"{_BACKBONE}/conv_{stage}_{layer}")
+            converter.norm(f"{prefix}features.{index + 1}", f"{_BACKBONE}/norm_{stage}_{layer}")
 
 
 def _move_resnet(converter: StateDictConverter) -> None:

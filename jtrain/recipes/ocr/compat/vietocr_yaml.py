@@ -30,6 +30,8 @@ _SECTIONS = {
     "pretrain",
     "dataset",
 }
+_IMAGENET_VGG = "timm/vgg19_bn.tv_in1k"
+"""timm's copy of the weights that VietOCR gets from torchvision."""
 _DATA_KEYS = ("data.train", "data.valid", "data.test")
 _RENAMED_KEYS = {
     "vocab": "data.vocabulary",
@@ -92,8 +94,10 @@ def translate(file: str, content: Mapping[str, Any], overrides: Mapping[str, Any
     _refuse_unknown(file, theirs)
     if ours.get("model.backbone") != "resnet":
         ours |= _read_pools(file, theirs, base.model.pools)
+        if theirs.get("cnn.pretrained"):
+            ours["model.pretrained"] = _IMAGENET_VGG
     # This is checked when a run starts, since importing, previewing and resuming need no such weights.
-    if "init_from" not in ours and (theirs.get("pretrain") or theirs.get("cnn.pretrained")):
+    if "init_from" not in ours and theirs.get("pretrain"):
         ours["model.needs_pretrained"] = True
     try:
         config = get_config(base, ours)
