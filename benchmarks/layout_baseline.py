@@ -1,10 +1,13 @@
 """Baselines without a network: a box for each class that a caption names, or that its words predict.
 
-python -m benchmarks.layout_baseline FOLDER
+python -m benchmarks.layout_baseline FOLDER [RUN...]
+
+Any runs are scored beside them, with the same tuning as the regression.
 """
 
 import argparse
 import functools
+import itertools
 import json
 from collections.abc import Callable, Sequence
 
@@ -22,7 +25,7 @@ from jtrain.recipes.layout.recipe import LayoutRecipe
 BOX = np.array([0.5, 0.6, 0.3, 0.3], np.float32)
 
 _MAX_OBJECTS = 10
-_THRESHOLDS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.5)
+_THRESHOLDS = (0.05, 0.075, 0.1, 0.125, 0.15, 0.175, 0.2, 0.3, 0.5)
 
 
 def named_classes(caption: str, categories: Sequence[str]) -> Layout:
@@ -61,8 +64,23 @@ class WordRegression:
 
 def _number_objects(layout: Layout) -> dict[tuple[int, int], np.ndarray]:
     """Return each box by its class and its number within the class."""
-    classes, boxes = layout.front_to_back()
-    return {(index, classes[:at].tolist().count(index)): boxes[at] for at, index in enumerate(classes.tolist())}
+    ordered = layout.front_to_back()
+    return dict(zip(zip(ordered.classes.tolist(), ordered.numbers().tolist(), strict=True), ordered.boxes, strict=True))
+
+
+class Network:
+    """A run's layouts. Each is decoded once to its full length, since a threshold only cuts it short."""
+
+    def __init__(self, run: str, scenes: Sequence[Scene], categories: Sequence[str]) -> None:
+        captions = [caption for scene in scenes for caption in scene.captions]
+        rows = jtrain.load(run, overrides={"decode.threshold": 0.0, "predict.write": False}).predict(captions)
+        self._objects = {caption: row["objects"] for caption, row in zip(captions, rows, strict=True)}
+        self._ids = {name: index for index, name in enumerate(categories, FIRST_CLASS)}
+
+    def __call__(self, caption: str, threshold: float) -> Layout:
+        objects = list(itertools.takewhile(lambda x: x["confidence"] > threshold, self._objects[caption]))
+        boxes = np.array([x["box"] for x in objects], np.float32).reshape(-1, 4)
+        return Layout(np.array([self._ids[x["class"]] for x in objects], int), boxes)
 
 
 def score(scenes: Sequence[Scene], categories: Sequence[str], captions: slice) -> dict[str, float]:
@@ -81,16 +99,20 @@ def main() -> None:
     description = "Score the test images, by every caption."
     parser = argparse.ArgumentParser("python -m benchmarks.layout_baseline", description=description)
     parser.add_argument("folder", help="what benchmarks.coco_splits wrote. Its validation images choose the threshold")
-    folder = parser.parse_args().folder
+    parser.add_argument("runs", metavar="RUN", nargs="*")
+    given = parser.parse_args()
+    folder = given.folder
     names = ("train", "valid", "test")
     recipe = LayoutRecipe(jtrain.get_config("layout_coco_small", {f"data.{x}": f"{folder}/{x}.json" for x in names}))
     splits = recipe.splits.train, recipe.splits.usable("valid"), recipe.splits.usable("test")
     training, valid, scored = (split.dataset.select(split.rows) for split in splits)
-    regression = WordRegression(training)
-    candidates = [functools.partial(regression, threshold=threshold) for threshold in _THRESHOLDS]
-    best = max(candidates, key=lambda predict: score_predictions(valid, predict)["unigram_f3"])
-    print(json.dumps({"baseline": "named classes"} | score(scored, recipe.categories, slice(None))))
-    print(json.dumps({"baseline": "word regression"} | best.keywords | score_predictions(scored, best)))
+    print(json.dumps({"model": "named classes"} | score(scored, recipe.categories, slice(None))))
+    models: dict[str, Callable[..., Layout]] = {"word regression": WordRegression(training)}
+    models |= {run: Network(run, valid + scored, recipe.categories) for run in given.runs}
+    for name, model in models.items():
+        candidates = [functools.partial(model, threshold=threshold) for threshold in _THRESHOLDS]
+        best = max(candidates, key=lambda predict: score_predictions(valid, predict)["unigram_f3"])
+        print(json.dumps({"model": name} | best.keywords | score_predictions(scored, best)))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,10 @@ def get_config() -> ConfigDict:
     config.steps = 800
     config.batch_size = 32
     config.log_every = 50
-    config.eval_every = config.checkpoint.every = 200
+    config.eval_every = "1 epoch"
+    config.eval_examples = 100
+    config.checkpoint.every = 200
+    config.early_stopping.update(metric="loss", patience=3)  # As in the original, this ends a round.
 
     config.data.demo_examples = 400
     config.model.update(architecture="matcher", embedding=64, decoder_hidden=128)

@@ -16,6 +16,7 @@ def test_gpus_get_the_options_that_their_run_needs_and_xla_knows_them(hosts, det
     gpus = [SimpleNamespace(platform="gpu", process_index=index % hosts) for index in range(4)]
     chosen = options.compiler_options(gpus, deterministic)
     assert "xla_gpu_shard_autotuning" not in chosen  # Sharing it out is what makes the hosts choose the same kernels.
+    assert chosen["xla_gpu_enable_triton_gemm"] is False
     assert chosen.get("xla_gpu_deterministic_ops", False) == deterministic
     assert (chosen.get("xla_gpu_per_fusion_autotune_cache_dir") == "") == deterministic
     assert jax.jit(jnp.negative).lower(1).compile(chosen)(1) == -1  # An unknown option is an error on every platform.

@@ -31,6 +31,8 @@ CASES = {
     "ocr seq2seq": ("ocr_vietocr_seq2seq", BEAM | SHARDED),
     "resnet": ("classify", ACCUMULATE),
     "densenet": ("chexpert", {"model.backbone": "densenet121"}),
+    "vit": ("classify_finetune", {"model.backbone": "vit_tiny_patch16_224", "model.drop_path": 0.3, "remat": True}),
+    "convnext": ("classify_finetune", {"model.backbone": "convnext_atto", "augment.mixup": 1.0}),
     "caption gru": ("caption", {"model.decoder": "gru", "loss.scheduled_sampling": "linear"}),
     "caption attention": ("caption_clotho", BEAM),
     "caption transformer": ("caption", BEAM | {"model.decoder": "transformer"}),
@@ -44,6 +46,7 @@ CASES = {
     "clevr baseline": ("clevr_baseline", {}),
     "layout": ("layout", {"decode.temperature": 1.0}),
     "layout bert": ("layout_coco", ACCUMULATE | {"model.head": "box", "loss.teacher_forcing": False}),
+    "layout inventory": ("layout", {"model.inventory": 2}),
     "csg net": ("csg_net", ACCUMULATE | {"decode.refine": 1}),
     "csg self-training": ("csg_self_train", {"self_training.refine": 1, "self_training.real_share": 0.5}),
     "mlp": ("fizzbuzz", ACCUMULATE),
@@ -82,7 +85,10 @@ def size(tree):
 def lower_for_accelerators(case, folder):
     for traced in trace_steps(build(case, folder, DEVICES)).values():
         for platform in ("cuda", "tpu"):
-            assert "func.func public @main" in traced.lower(lowering_platforms=(platform,)).as_text()
+            program = traced.lower(lowering_platforms=(platform,)).as_text()
+            assert "func.func public @main" in program
+            # CUDA's assembler may drop the `abs` of an integer, as it did for CSG's cubes on an H100.
+            assert not re.search(r"stablehlo\.abs .*[<x]i\d+>", program)
 
 
 @pytest.mark.parametrize("case", cases("ocr ctc", "caption cider", "csg net", "mlp"))

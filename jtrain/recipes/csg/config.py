@@ -52,7 +52,7 @@ class SelfTrainingConfig(Section):
     """Training on shapes that have no programs, with the model's own best programs as labels."""
 
     round_steps: Period | None = None
-    """The updates in each round of self-training. Setting it turns self-training on."""
+    """A round of self-training begins at each multiple of this, and after early stopping. Setting it turns them on."""
     real_share: Probability = 0.0
     """How often a program is trained on with the real shape as its input, instead of its own rendering."""
     refine: Annotated[int, between(0, 100)] = 0

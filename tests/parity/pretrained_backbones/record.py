@@ -36,7 +36,9 @@ def features(name, size):
     repo, revision = name.split("@")
     pixels = torch.tensor(picture(size)).permute(2, 0, 1)[None] / 255
     if repo.startswith("timm/"):
-        model = timm.create_model(f"hf-hub:{name}", True, num_classes=0, **({"img_size": size} if "vit" in repo else {}))
+        model = timm.create_model(
+            f"hf-hub:{name}", True, num_classes=0, **({"img_size": size} if "vit" in repo else {})
+        )
         mean, deviation = (torch.tensor(model.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
         return model.eval()((pixels - mean) / deviation)[0].detach().numpy()
     model = transformers.AutoModel.from_pretrained(repo, revision=revision).eval()

@@ -1,10 +1,14 @@
+import huggingface_hub
 import lmdb
+import numpy as np
 import pytest
+import torch
+from torch import nn
 
 import jtrain
 from jtrain.recipes.ocr.recipe import OcrRecipe
 from jtrain.schema.keys import flatten
-from tests.support import LABELS, write_lines
+from tests.support import LABELS, TINY_VIETOCR, write_lines
 
 WHOLE = """\
 vocab: 'ab''c 1'
@@ -93,9 +97,7 @@ def test_paths_start_from_the_data_root_and_fall_back_on_the_lmdb_copy(read, tmp
     assert OcrRecipe(read(f"dataset: {dataset}", {"data.root": "moved"})).training_data().texts == LABELS
 
 
-@pytest.mark.parametrize(
-    "content", ["pretrain: https://example.invalid/w.pth", "pretrain: {id_or_url: abc}", "cnn: {pretrained: True}"]
-)
+@pytest.mark.parametrize("content", ["pretrain: https://example.invalid/w.pth", "pretrain: {id_or_url: abc}"])
 def test_a_request_for_pretrained_weights_stops_a_new_run_and_both_remedies_work(read, tmp_path, content):
     overrides = {"data.train": write_lines(tmp_path)}
     with pytest.raises(jtrain.InputError, match=r"--config.init_from=FILE.*--config.model.needs_pretrained=False"):
@@ -127,3 +129,29 @@ def test_what_cannot_be_carried_over_is_refused(read, content, message):
 def test_a_quoted_number_equals_a_bare_one(tmp_path):
     (tmp_path / "quoted.yml").write_text(WHOLE.replace("d_model: 64", "d_model: '64'"))
     assert jtrain.get_config(tmp_path / "quoted.yml").model.features == 64
+
+
+def test_the_vgg_starts_from_imagenet_by_name_or_file(read, tmp_path, monkeypatch):
+    """The file is a narrow network in torchvision's layout, which is also timm's."""
+    torch.manual_seed(0)
+    first, second = ([nn.Conv2d(x, y, 3, padding=1), nn.BatchNorm2d(y), nn.ReLU()] for x, y in ((3, 8), (8, 16)))
+    network = nn.ModuleDict(
+        {"features": nn.Sequential(*first, nn.MaxPool2d(2), *second), "classifier": nn.Linear(2, 2)}
+    )
+    network["features"](torch.rand(2, 3, 8, 8))  # This moves BatchNorm's statistics.
+    torch.save(network.eval().state_dict(), file := tmp_path / "vgg.pth")
+    asked = []
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, _: asked.append(repo) or str(file))
+    keys = TINY_VIETOCR | {"data.train": write_lines(tmp_path), "data.valid_share": 0}
+    by_name = jtrain.create_state(read("cnn: {pretrained: True}", keys))
+    by_file = jtrain.create_state(jtrain.get_config("ocr_vietocr", keys | {"model.pretrained": file}))
+    images = torch.rand(1, 3, 32, 16)
+    pooled = nn.Sequential(*first, nn.AvgPool2d(2), *second, nn.AvgPool2d((4, 1)))(images).permute(0, 2, 3, 1).detach()
+    for state in (by_name, by_file):
+        vgg = state.recipe.model.bind(state.variables).encoder.backbone
+        found, _ = vgg(images.permute(0, 2, 3, 1).numpy(), np.ones((1, 16), bool), training=False)
+        np.testing.assert_allclose(found, pooled, atol=1e-5)
+    jtrain.create_state(read("cnn: {pretrained: False}", keys))
+    assert asked == ["timm/vgg19_bn.tv_in1k"]
+    with pytest.raises(jtrain.InputError, match="Is it a vgg19_bn"):
+        jtrain.create_state(read("cnn: {pretrained: True}", keys | {"model.depths": [2, 1]}))
