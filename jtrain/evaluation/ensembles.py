@@ -10,7 +10,7 @@ from jtrain.contract import nnx_state
 from jtrain.contract.checks import checked_outputs
 from jtrain.contract.per_device import ROWS, per_device
 from jtrain.contract.recipe import TUNED, Batch, Member, Recipe, Variables
-from jtrain.contract.terms import Terms
+from jtrain.contract.terms import MetricAccumulator, Terms
 from jtrain.errors import InputError
 from jtrain.evaluation.evaluator import Evaluator
 from jtrain.evaluation.loading import TrainedModel
@@ -41,6 +41,9 @@ class EnsembleEvaluator(Evaluator):
 
     def for_recipe(self, recipe: Recipe) -> Self:
         return self if recipe is self.recipe else type(self)(recipe, self.devices, self.batch_size, self._members)
+
+    def _loss_metrics(self, sums: MetricAccumulator) -> dict[str, float]:
+        return {}  # A recipe's loss is that of one model.
 
 
 def joined_variables(models: Sequence[TrainedModel]) -> Variables:

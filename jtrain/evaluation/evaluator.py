@@ -91,7 +91,7 @@ class Evaluator:
             if tune and not result.sets:
                 result.tuned.update(self.recipe.tune(source, outputs))
             outputs = {index: output | result.tuned for index, output in outputs.items()}
-            metrics = sums.means(with_loss_parts=False) | self.recipe.score(source, outputs) | {"count": len(outputs)}
+            metrics = self._loss_metrics(sums) | self.recipe.score(source, outputs) | {"count": len(outputs)}
             metrics |= overlaps.get(name, {})
             for metric, value in metrics.items():
                 result.metrics[f"{name}/{metric}" if metric in result.metrics else metric] = np.asarray(value).item()
@@ -104,6 +104,9 @@ class Evaluator:
                 result.galleries.append(Gallery(title, gallery.pictures))
             result.sets[name] = source, outputs
         return result
+
+    def _loss_metrics(self, sums: MetricAccumulator) -> dict[str, float]:
+        return sums.means(with_loss_parts=False)
 
     def single_pass(self, source: Source, limit: int | None = None) -> tuple[BatchReader, list[Indices]]:
         """Return the reader of batches that hold each example once, or `limit` of them, and each batch's examples."""

@@ -196,7 +196,7 @@ def test_mixup_blends_pixels_and_losses_by_one_share_and_only_in_training(tmp_pa
     variables = jax.jit(recipe.init)(jax.random.key(0))
     loss = jax.jit(lambda batch: recipe.loss(variables, batch, Step(True, jax.random.key(0)))[0]["loss"].mean)
     plain = {name: x for name, x in batch.items() if name != "share"} | {"labels": soft}
-    assert loss(batch) == pytest.approx(loss(plain), rel=1e-5)
+    np.testing.assert_allclose(loss(batch), loss(plain), rtol=1e-5)
 
 
 class Own(nn.Module):
