@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 import jtrain
 
+_RATE = "optimizer.learning_rate"
 _RATES = (3e-5, 1e-4, 3e-4, 1e-3)
 _SEEDS = range(3)
 _AS_IT_IS = "chexpert_small"
@@ -27,14 +28,15 @@ def train(config: ConfigDict, seed: int, folder: Path) -> jtrain.Run:
 
 
 def compare(start: str, keys: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Choose the learning rate on the first seed's validation score. Only the runs at that rate see the test set."""
+    """Unless it is given, choose the rate on the first seed's validation score. Only its runs see the test set."""
     first_seed, *other_seeds = _SEEDS
     if start == _AS_IT_IS:
         configs = [jtrain.get_config(start, keys)]
     else:
         data = jtrain.get_config(_AS_IT_IS).data
         keys = {"model.pretrained": start, "data.tasks": data.tasks, "data.blank": data.blank, "data.size": 128} | keys
-        configs = [jtrain.get_config("classify_finetune", keys | {"optimizer.learning_rate": x}) for x in _RATES]
+        rates = [keys[_RATE]] if _RATE in keys else _RATES
+        configs = [jtrain.get_config("classify_finetune", keys | {_RATE: rate}) for rate in rates]
     best = max((train(config, first_seed, folder) for config in configs), key=valid_auroc)
     runs = [best, *(train(best.config, seed, folder) for seed in other_seeds)]
     return {
