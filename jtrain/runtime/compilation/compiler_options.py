@@ -35,7 +35,7 @@ def _cpu_options(count: int) -> dict[str, Any]:
 
 
 def _gpu_options(deterministic: bool) -> dict[str, Any]:
-    # Tuning Triton's products takes most of the compiling, and some strided inputs make that compiler abort.
+    # Some strided inputs make Triton's compiler abort, and each of its products must be tuned while compiling.
     options: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
     if not deterministic:
         return options
