@@ -82,6 +82,8 @@ def assert_stores_the_released_names(name, run, folder):
         modules = (entry.rpartition("/") for entry in released["paths"])
         paths = {f"{path}/{leaf}" for path, _, leaves in modules for leaf in leaves.split(",")}
         added = {f"tuned/{x}" for x in run.assets["tuned"]} if run.config.recipe == "ocr" else set()
+        if name == "layout_coco_small":
+            added = {"params/inventory/kernel", "params/inventory/bias"}
         assert set(run.weights()) == paths | added
         assert {*json.loads((folder / "config.json").read_text("utf-8"))["assets"]} >= {*released["assets"]}
 
