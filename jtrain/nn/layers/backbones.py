@@ -3,6 +3,8 @@
 The layers have torchvision's names, dots included, so that its weights and lists of layer names can be used here.
 """
 
+from typing import Any
+
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
 from jtrain.nn.backbone_sizes import RESNET_BLOCKS
+from jtrain.nn.cpu_kernels.conv2d import pointwise_conv
 from jtrain.nn.cpu_kernels.max_pool import stem_pool
 from jtrain.nn.layers.conv import Conv
 from jtrain.nn.layers.dropout import Dropout
@@ -60,7 +63,11 @@ class NormedBackbone(Backbone):
 
     @nn.nowrap
     def dense(self, x: Float[Array, "*b in"], name: str, features: int) -> Float[Array, "*b out"]:
-        return nn.Dense(features, dtype=self.dtype, kernel_init=nn.initializers.truncated_normal(0.02), name=name)(x)
+        def product(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
+            return pointwise_conv(x, kernel)  # Its gradient spares XLA a transposed copy of the cotangent.
+
+        kernel_init = nn.initializers.truncated_normal(0.02)
+        return nn.Dense(features, dtype=self.dtype, kernel_init=kernel_init, dot_general=product, name=name)(x)
 
     @nn.nowrap
     def layer_norm(self, x: Float[Array, "*b d"], name: str) -> Float[Array, "*b d"]:

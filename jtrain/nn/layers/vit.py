@@ -71,11 +71,11 @@ class Vit(NormedBackbone):
     @nn.nowrap
     def attend(self, x: Tokens, name: str, outputs: int) -> Tokens:
         """Return the attention's output for the first `outputs` tokens."""
-        stacked = self.dense(x, f"{name}.qkv", 3 * self.width).reshape(*x.shape[:2], 3, self.heads, -1)
-        queries, keys, values = stacked.transpose(2, 0, 3, 1, 4)
+        parts = jnp.split(self.dense(x, f"{name}.qkv", 3 * self.width), 3, -1)
+        queries, keys, values = (part.reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2) for part in parts)
         scores = jnp.einsum("bhtd,bhsd->bhts", queries[:, :, :outputs] * queries.shape[-1] ** -0.5, keys)
         weights = jax.nn.softmax(scores.astype(jnp.float32)).astype(values.dtype)
-        context = jnp.einsum("bhts,bhsd->bthd", weights, values)
+        context = (weights @ values).swapaxes(1, 2)
         return self.dense(context.reshape(len(x), outputs, self.width), f"{name}.proj", self.width)
 
     @nn.nowrap
