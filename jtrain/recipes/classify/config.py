@@ -16,9 +16,14 @@ _Names = Annotated[tuple[str, ...], Rule(lambda x: len(set(x)) == len(x), """all
 _Filter = Annotated[str | None, Rule(lambda text: "=" in text, "COLUMN=VALUE, with commas between several values")]
 _PER_CHANNEL = Rule(lambda values: len(values) in (1, 3) and max(values) <= 1, "one or three of them, at most 1")
 _BACKBONE = Rule(
-    lambda name: name == "auto" or name in BACKBONES or ":" in name,
+    lambda name: name == "auto" or name in BACKBONES or is_imported(name),
     "auto, package.module:Class, or timm's name of a ResNet, DenseNet, ViT or ConvNeXt, such as convnext_tiny",
 )
+
+
+def is_imported(backbone: str) -> bool:
+    """Tell the import path of a user's module from a built-in backbone's name."""
+    return ":" in backbone
 
 
 class ClassifyDataConfig(ImageSplitConfig):
@@ -95,10 +100,6 @@ class ModelConfig(Section):
     """Make BatchNorm use its running statistics in training too, and never update them."""
     drop_path: Fraction = 0.0
     """How often training skips the last residual branch of an image. The rate falls to 0 at the first branch."""
-
-    @property
-    def is_imported(self) -> bool:
-        return ":" in self.backbone
 
 
 class LossConfig(Section):

@@ -24,7 +24,7 @@ from jtrain.errors import InputError, list_some
 from jtrain.nn.backbone_sizes import BATCH_NORM_BACKBONES
 from jtrain.recipes.classify import evaluate, figures
 from jtrain.recipes.classify.compat import torch_import
-from jtrain.recipes.classify.config import DENSE_METRICS, IMAGENET_DEVIATION, IMAGENET_MEAN, ClassifyConfig
+from jtrain.recipes.classify.config import DENSE_METRICS, IMAGENET_DEVIATION, IMAGENET_MEAN, ClassifyConfig, is_imported
 from jtrain.recipes.classify.data.bit_depth import fit_bit_depth
 from jtrain.recipes.classify.data.classes import ClassFolders, TfdsClasses
 from jtrain.recipes.classify.data.dataset import LabelledImages, Tasks, refuse_respellings, task_key
@@ -65,7 +65,7 @@ class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource])
 
     @classmethod
     def is_per_device(cls, settings: ClassifyConfig) -> bool:
-        return not settings.model.is_imported  # Flax's own BatchNorm and dropout need the whole batch.
+        return not is_imported(settings.model.backbone)  # Flax's own BatchNorm and dropout need the whole batch.
 
     @functools.cached_property
     def network(self) -> Network:
@@ -227,7 +227,7 @@ class ClassifyRecipe(DatasetRecipe[ClassifyConfig, LabelledImages, ImageSource])
     def _described_network(self, inherited: Assets) -> Network | None:
         """Return the network as a new run's start describes it. None leaves it to `model.backbone`."""
         backbone = self.settings.model.backbone
-        if self.settings.model.is_imported:
+        if is_imported(backbone):
             return None
         if "network" in inherited:
             return Network(**inherited["network"]) if backbone in ("auto", inherited["network"]["name"]) else None

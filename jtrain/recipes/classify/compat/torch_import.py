@@ -7,6 +7,7 @@ from typing import Any
 
 from jtrain.errors import InputError, nearest
 from jtrain.recipes.classify.compat.timm_import import convert_normed_backbone
+from jtrain.recipes.classify.config import is_imported
 from jtrain.recipes.classify.models.networks import Network
 from jtrain.storage.torch_import import StateDictConverter
 from jtrain.storage.weights import Weights, check_fit
@@ -27,7 +28,7 @@ def convert_state_dict(tensors: Weights, expected: Mapping[str, Any], network: N
         logger.info("This is a MoCo checkpoint. Only the backbone of its query encoder is used.")
         query = {name.removeprefix(_MOCO): x for name, x in tensors.items() if name.startswith(_MOCO)}
         tensors = {name: x for name, x in query.items() if name.partition(".")[0] not in _HEADS}
-    if ":" in network.name:  # A user's module has no PyTorch twin, so its file has Flax's own paths.
+    if is_imported(network.name):  # A user's module has no PyTorch twin, so its file has Flax's own paths.
         converted = {name.replace("/", "/backbone/", 1): x for name, x in tensors.items()}
     elif network.sizes:
         converted = convert_normed_backbone(tensors)

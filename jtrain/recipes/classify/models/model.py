@@ -15,7 +15,7 @@ from jtrain.errors import InputError
 from jtrain.nn.layers.backbones import Densenet121, Resnet
 from jtrain.nn.layers.convnext import Convnext
 from jtrain.nn.layers.vit import Vit
-from jtrain.recipes.classify.config import ClassifyConfig
+from jtrain.recipes.classify.config import ClassifyConfig, is_imported
 from jtrain.recipes.classify.models.networks import Network
 from jtrain.user_code import import_named
 
@@ -59,7 +59,7 @@ def build_backbone(network: Network, settings: ClassifyConfig) -> nn.Module:
     model = settings.model
     common: dict[str, Any] = {"dtype": jnp.dtype(settings.precision), "remat": settings.remat}
     common["drop_path"] = model.drop_path
-    if model.is_imported:
+    if is_imported(model.backbone):
         return _users_backbone(model.backbone, common)
     if network.is_vit:
         return Vit(**network.sizes, **common)
