@@ -1,10 +1,11 @@
-"""python -m benchmarks [NAME...] [--json]"""
+"""python -m benchmarks [NAME...] [--json], or python -m benchmarks survey [GROUP...] [--json]"""
 
 import argparse
 import concurrent.futures
 import json
 import multiprocessing
 import os
+import sys
 from pathlib import Path
 
 from benchmarks.speed import page
@@ -12,8 +13,24 @@ from benchmarks.speed.catalogue import BENCHMARKS, measure
 from benchmarks.support.options import PRECISIONS, Options
 
 
+def survey() -> None:
+    from benchmarks.survey import calls, table
+
+    parser = argparse.ArgumentParser("python -m benchmarks survey", description="Time all that a user calls.")
+    names = ", ".join(calls.GROUPS)
+    parser.add_argument("groups", metavar="GROUP", nargs="*", default=calls.GROUPS, help=f"of {names}; default: all")
+    parser.add_argument("--json", action="store_true", help="print one JSON line for each call and size")
+    parser.add_argument("--page", default="runs/survey.md", help="gets the table")
+    given = parser.parse_args(sys.argv[2:])
+    unknown = [name for name in given.groups if name not in calls.GROUPS]
+    if unknown:
+        parser.error(f"there is no group {unknown[0]}; choose from {names}")
+    table.run(given.groups, Path(given.page), given.json)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Time jtrain beside its peers.")
+    parser.epilog = "python -m benchmarks survey times every command and Python call."
     parser.add_argument(
         "names", metavar="NAME", nargs="*", default=[*BENCHMARKS], help=f"of {', '.join(BENCHMARKS)}; default: all"
     )
@@ -47,4 +64,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["survey"]:
+        survey()
+    else:
+        main()

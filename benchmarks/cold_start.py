@@ -35,7 +35,7 @@ RUNS: dict[str, tuple[str, dict[str, Any]]] = {
 def environment_for(tree: Path, cache: Path) -> dict[str, str]:
     """Return the variables under which a new process runs the jtrain in `tree`, with this cache and no other."""
     inherited = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
-    search_path = os.pathsep.join(filter(None, [str(tree), os.environ.get("PYTHONPATH")]))
+    search_path = os.pathsep.join(filter(None, [str(tree), str(ROOT), os.environ.get("PYTHONPATH")]))
     return inherited | {"PYTHONPATH": search_path, "JTRAIN_CACHE": str(cache)}
 
 
@@ -54,7 +54,7 @@ def train(tree: Path, config: str, keys: dict[str, Any], cache: Path) -> dict[st
     with tempfile.TemporaryDirectory() as run:
         flags = [f"--config=configs/{config}.py", f"--workdir={run}", *(f"--config.{x}={keys[x]}" for x in keys)]
         environment = environment_for(tree, cache)
-        command = [sys.executable, "-P", str(ROOT / "benchmarks/support/timed_command.py"), *flags]
+        command = [sys.executable, "-m", "benchmarks.support.timed_command", *flags]
         began = time.time()
         cpu_before = _children_cpu_seconds()
         done = subprocess.run(command, cwd=tree, env=environment, capture_output=True, text=True, check=False)

@@ -98,7 +98,6 @@ def _run(given: list[str], literal: list[str]) -> None:
         rest, flags = split_overrides(rest, "--", but=("--checkpoint", "--average", "--with", "--ensemble", "--help"))
         overrides |= {f"predict.{name}": value for name, value in flags.items()}
     options = _parser().parse_args(rest + literal)
-    options.has_accelerator = plugins.may_use_accelerator()
     with contextlib.ExitStack() as stack:
         if options.command not in (_train, _check):
             needs_device = options.command not in (_preview, _import, _export, _pack, _show)
@@ -218,17 +217,6 @@ def _config_with_data(options: argparse.Namespace, overrides: dict[str, Any]) ->
     return config
 
 
-def _config_for_scanning(options: argparse.Namespace, overrides: dict[str, Any]) -> Any:
-    """A command that is kept off the accelerator still reads with the workers that training would have beside it."""
-    from jtrain.config.loading import resolve_config
-    from jtrain.data.pipeline.workers import spare_cores
-
-    config = _config_with_data(options, overrides)
-    if options.has_accelerator and config.settings.data.workers is None:
-        return resolve_config(config, {"data.workers": spare_cores(devices=1)})
-    return config
-
-
 def _tuned_process() -> contextlib.AbstractContextManager[None]:
     from PIL import Image
 
@@ -288,7 +276,7 @@ def _predict(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 def _preview(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     from jtrain.commands.preview import preview
 
-    config = _config_for_scanning(options, overrides)
+    config = _config_with_data(options, overrides)
     print_result(preview(config, _workdir(options, config)))
 
 
@@ -307,7 +295,7 @@ def _export(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
 def _pack(options: argparse.Namespace, overrides: dict[str, Any]) -> None:
     from jtrain.commands.pack import pack
 
-    pack(_config_for_scanning(options, overrides), options.folder)
+    pack(_config_with_data(options, overrides), options.folder)
 
 
 def _check(options: argparse.Namespace, overrides: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from benchmarks.support import exclusive
 from benchmarks.support.options import Options
+from benchmarks.support.processor import processor
 
 # Each is imported only in its own process, so that the others add nothing to its memory.
 BENCHMARKS: dict[str, tuple[Any, ...]] = {
@@ -43,4 +44,5 @@ def measure(name: str, options: Options) -> dict[str, Any]:
         result["matmul_gflops"] = rate = round(measures.matmul_gflops(options.precision))
         for side in ("ours", "peer"):
             result[f"{side}_matmul_share"] = round(result["gflop"] / result[f"{side}_seconds"] / rate, 3)
-    return result | {"precision": options.precision, "ours": f"jax {jax.__version__} on {jax.devices()[0].device_kind}"}
+    ours = f"jax {jax.__version__} on {jax.devices()[0].device_kind}"
+    return result | {"precision": options.precision, "ours": ours, "processor": processor()}

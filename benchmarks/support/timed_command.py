@@ -1,6 +1,6 @@
 """Runs one command of whichever jtrain is on the path, and prints how long it spent compiling.
 
-`cold_start` runs this file by its path, beside an earlier commit too, so it uses only the command line's entry point.
+`cold_start` runs this beside an earlier commit too, so it uses only the command line's entry point.
 """
 
 import json
@@ -10,6 +10,7 @@ import time
 
 import jax
 
+from benchmarks.support.spans import covered_seconds
 from jtrain.main import main
 
 
@@ -23,18 +24,8 @@ class _FirstStep(logging.Handler):
             self.when = time.time()
 
 
-def covered_seconds(spans: list[tuple[float, float]]) -> float:
-    """Return the length of the union of these spans. Tracing one function includes tracing those that it calls."""
-    total = 0.0
-    reached = 0.0
-    for start, end in sorted(spans):
-        total += max(end - max(start, reached), 0)
-        reached = max(reached, end)
-    return total
-
-
 if __name__ == "__main__":
-    spans: list[tuple[float, float]] = []
+    spans: list[tuple[float, float]] = []  # Tracing one function includes tracing those that it calls.
 
     def note(event: str, start_time: float, end_time: float, **_: str | int) -> None:
         if event.startswith("/jax/core/compile/"):

@@ -23,7 +23,7 @@ from jaxtyping import UInt64
 from tqdm import tqdm
 
 from jtrain.data import cache_space
-from jtrain.data.pipeline.prefetch import prefetch
+from jtrain.data.pipeline.prefetch import on_all_cores
 from jtrain.errors import BadInputError, warn_once
 
 logger = logging.getLogger(__name__)
@@ -139,7 +139,8 @@ def scan(
     with contextlib.ExitStack() as stack:
         stack.callback(save)
         progress = stack.enter_context(tqdm(total=len(todo), leave=False, disable=None, delay=1))
-        for results in stack.enter_context(prefetch(measure_chunk, range(-(-len(todo) // _SCAN_CHUNK)), workers)):
+        chunks = on_all_cores(measure_chunk, math.ceil(len(todo) / _SCAN_CHUNK), workers)
+        for results in stack.enter_context(contextlib.closing(chunks)):
             for row, result in results.items():
                 if isinstance(result, str):
                     errors[row] = result

@@ -51,6 +51,11 @@ def tuned() -> Iterator[None]:
         _is_tuned = False
 
 
+def keeps_freed_memory() -> bool:
+    """Tell whether the allocator is tuned. The steps then run on a CPU."""
+    return _is_tuned and _glibc() is not None
+
+
 def release_freed_memory() -> None:
     """Return to the system what compiling or evaluating has freed, which the tuned allocator would keep."""
     libc = _glibc() if _is_tuned else None

@@ -88,7 +88,7 @@ class DataConfig(Section):
     root: DataPath = None
     """The folder that relative paths inside a data file start from. By default, that file's own folder."""
     workers: Annotated[NonNegativeInt | None, ON_RESUME] = None
-    """Processes that read data; 0 uses one thread. By default 0 on a CPU, and the spare cores beside an accelerator."""
+    """Processes that read data; 0 uses one thread. By default, the cores that the steps leave idle."""
 
 
 class SplitConfig(DataConfig):

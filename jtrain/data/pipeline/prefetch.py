@@ -1,6 +1,7 @@
 """Computing batches ahead of their use, with Grain."""
 
 import contextlib
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
@@ -9,6 +10,9 @@ from jtrain.logging_guard import keep_root_logger
 _READ_AHEAD = 8
 _READ_AHEAD_BYTES = 4_000_000_000
 _PUT_AHEAD = 2
+_TRIAL_SECONDS = 0.3
+_SECONDS_FOR_A_WORKER = 1.5
+"""The least work that repays starting a process."""
 
 
 @contextlib.contextmanager
@@ -39,6 +43,34 @@ def prefetch(
         results = _read_ahead(remote or read, items, threads, put if put_ahead else None)
         stack.callback(results.close)
         yield map(put, results) if put and not put_ahead else results
+
+
+def on_all_cores(read: Callable[[int], Any], count: int, workers: int | None) -> Generator[Any, None, None]:
+    """Yield `read(item)` for `count` items, in order, at a time when no step needs the cores.
+
+    Unless `workers` is set, this thread begins, and its speed decides how many processes the rest is worth.
+    """
+    done = 0
+    if workers is None:
+        began = time.monotonic()
+        while done < count and (not done or time.monotonic() - began < _TRIAL_SECONDS):
+            yield read(done)
+            done += 1
+        workers = _count_workers_for((time.monotonic() - began) * (count - done) / max(done, 1))
+    if not workers:
+        yield from map(read, range(done, count))
+        return
+    with prefetch(read, range(done, count), workers) as results:
+        yield from results
+
+
+def _count_workers_for(seconds: float) -> int:
+    worthwhile = int(seconds / _SECONDS_FOR_A_WORKER)
+    if worthwhile < 2:
+        return 0
+    import loky
+
+    return min(worthwhile, loky.cpu_count()) if loky.cpu_count() > 1 else 0
 
 
 def _read_ahead(

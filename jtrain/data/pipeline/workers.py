@@ -51,13 +51,8 @@ def count_workers(configured: int | None) -> int:
 
     if jax.default_backend() == "cpu":
         return 0
-    return spare_cores(jax.local_device_count())
-
-
-def spare_cores(devices: int) -> int:
-    """Return how many workers a process has beside so many accelerators."""
     # Each worker holds its own copy of the labels, and a host may run one training process for each device.
-    return min(loky.cpu_count() - 1, _MAX_DEFAULT_WORKERS_PER_DEVICE * devices)
+    return min(loky.cpu_count() - 1, _MAX_DEFAULT_WORKERS_PER_DEVICE * jax.local_device_count())
 
 
 @contextlib.contextmanager

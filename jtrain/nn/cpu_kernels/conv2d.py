@@ -128,12 +128,12 @@ def _cpu_gradients(x: Inputs, kernel: Kernel, cotangent: Outputs, stride: int) -
         col2im = jax.linear_transpose(im2col, x)
         (x_gradient,) = col2im(cotangent.reshape(-1, features) @ kernel.reshape(-1, features).T)
 
-    if stride == 1 and _suits_winograd(x, kernel):
-        transformed = sum_over_chunks(winograd.kernel_gradient, x, cotangent, _count_winograd_chunks(x, kernel))
-        return x_gradient, winograd.restore_kernel_gradient(transformed, x.shape[1])
     if stride == 1 and _suits_winograd_rows(x, kernel) and 2 * features <= kernel.shape[2]:
         chunks = count_chunks(len(x), 1.5 * x.nbytes)
         return x_gradient, sum_over_chunks(winograd_rows.kernel_gradient, x, cotangent, chunks)
+    if stride == 1 and _suits_winograd(x, kernel):
+        transformed = sum_over_chunks(winograd.kernel_gradient, x, cotangent, _count_winograd_chunks(x, kernel))
+        return x_gradient, winograd.restore_kernel_gradient(transformed, x.shape[1])
     if len(x) >= _MIN_BATCH_FOR_XLA:
         return x_gradient, _kernel_gradient(x, cotangent, kernel.shape[:2], stride)
 

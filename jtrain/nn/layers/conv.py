@@ -1,4 +1,4 @@
-"""The 2-D convolution layers, and `convolve` and `patches` for models that hold their own kernels."""
+"""The 2-D convolution layers, and the functions for models that hold their own kernels."""
 
 import flax.linen as nn
 import jax
@@ -7,10 +7,10 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
-from jtrain.nn.cpu_kernels.conv2d import convolve, patches, pointwise_conv, subsample, xla_convolve
+from jtrain.nn.cpu_kernels.conv2d import convolve, patches, pointwise_conv, subsample, window_slices, xla_convolve
 from jtrain.nn.cpu_kernels.depthwise import depthwise_convolve
 
-__all__ = ["Conv", "DepthwiseConv", "convolve", "patches"]
+__all__ = ["Conv", "DepthwiseConv", "convolve", "patches", "window_slices"]
 
 
 class Conv(nn.Module):

@@ -19,7 +19,7 @@ from jaxtyping import Float, Int, Scalar
 
 from jtrain.data.vocabulary import PAD, START
 from jtrain.nn.cpu_kernels.gradients import call_with_gradient
-from jtrain.nn.layers.conv import patches
+from jtrain.nn.layers.conv import window_slices
 
 FeatureMap = Float[Array, "rows h w c"]
 Layer = dict[str, Float[Array, "modules ..."]]
@@ -77,6 +77,7 @@ def schedule(program: Int[Array, " l"], arities: tuple[int, ...]) -> Calls:
 def execute(tables: Tables, stem: FeatureMap, programs: Int[Array, "rows l"], options: Options) -> FeatureMap:
     """Return the output of each program's outermost module. `options.lanes` must divide the rows."""
     calls = jax.vmap(schedule, (0, None))(programs, options.arities)
+    tables = tables | {name: _by_kernel_rows(tables[name], options.kernel) for name in ("first", "second")}
     if options.lanes == len(stem):
         return _run(options, tables, stem[None], jax.tree.map(lambda x: x[None], calls))[0]
     order = jnp.argsort(calls.total)
@@ -120,9 +121,8 @@ def _backward(options: Options, saved: tuple[Tables, Calls, _Tape], cotangent: A
     (tables, calls, tape), lanes = saved, jnp.arange(options.lanes)
 
     def layer_vjp(name: str, rows: Array, x: FeatureMap, grad: FeatureMap, grads: Tables) -> tuple[Tables, FeatureMap]:
-        layer = functools.partial(_conv, kernel=1 if name == "merge" else options.kernel)
-        # The layer's own output is not needed for its gradient, so the compiler drops it.
-        row_grads, grad = jax.vjp(layer, _gather(tables[name], rows), x)[1](grad)
+        kernel = 1 if name == "merge" else options.kernel
+        row_grads, grad = _conv_gradients(_gather(tables[name], rows), x, grad, kernel)
         return grads | {name: jax.tree.map(lambda a, b: a.at[rows].add(b), grads[name], row_grads)}, grad
 
     def backward_group(grads: Tables, group: Array) -> tuple[Tables, FeatureMap]:
@@ -181,11 +181,45 @@ class _Call:
         return lax.cond(self.is_binary.any(), merged, plain)
 
 
-def _conv(weights: Layer, x: FeatureMap, kernel: int) -> FeatureMap:
-    """Convolve each row with weights of its own."""
-    kernels, bias = weights["kernel"].astype(x.dtype), weights["bias"].astype(x.dtype)
-    y = patches(x, kernel, kernel, 1).reshape(len(x), -1, kernels.shape[1]) @ kernels + bias[:, None]
-    return y.reshape(*x.shape[:3], -1)
+def _by_kernel_rows(layer: Layer, size: int) -> Layer:
+    """Put the rows of each kernel side by side, as `_conv` takes them."""
+    modules, _, outputs = layer["kernel"].shape
+    kernels = layer["kernel"].reshape(modules, size, -1, outputs).swapaxes(1, 2)
+    return layer | {"kernel": kernels.reshape(modules, -1, size * outputs)}
+
+
+def _conv(weights: Layer, x: FeatureMap, size: int) -> FeatureMap:
+    """Convolve each row with weights of its own, in one matrix product.
+
+    The input is copied for each column of the kernel, and the product has a part for each of its rows. That moves
+    fewer numbers than a copy for every tap would.
+    """
+    parts = _shifted_copies(x, (1, size)) @ weights["kernel"].astype(x.dtype)
+    y = _add_shifted(parts.reshape(*x.shape[:3], size, -1), axis=1)
+    return y + weights["bias"].astype(x.dtype)[:, None, None]
+
+
+def _conv_gradients(weights: Layer, x: FeatureMap, grad: FeatureMap, size: int) -> tuple[Layer, FeatureMap]:
+    """Return the gradients of `_conv`'s weights and input. XLA runs the automatic ones a third slower on a CPU."""
+    parts_grad = _shifted_copies(grad, (size, 1), reverse=True)
+    copies_grad = jnp.einsum("rpo,rio->rpi", parts_grad, weights["kernel"].astype(x.dtype))
+    x_grad = _add_shifted(copies_grad.reshape(*x.shape[:3], size, -1), axis=2, reverse=True)
+    grads = {"kernel": _shifted_copies(x, (1, size)).swapaxes(1, 2) @ parts_grad, "bias": grad.sum((1, 2))}
+    return {name: grads[name].astype(weights[name].dtype) for name in weights}, x_grad
+
+
+def _shifted_copies(x: FeatureMap, window: tuple[int, int], reverse: bool = False) -> Float[Array, "rows h*w taps*c"]:
+    copies = window_slices(x, window, 1)
+    return jnp.concatenate(copies[::-1] if reverse else copies, -1).reshape(len(x), x.shape[1] * x.shape[2], -1)
+
+
+def _add_shifted(parts: Float[Array, "rows h w taps c"], axis: int, reverse: bool = False) -> FeatureMap:
+    """Add up the parts, each moved along an axis by its tap's distance from the middle one."""
+    taps, length = parts.shape[3], parts.shape[axis]
+    padded = jnp.pad(parts, [(taps // 2,) * 2 if index == axis else (0, 0) for index in range(parts.ndim)])
+    starts = range(taps)[::-1] if reverse else range(taps)
+    moved = [lax.slice_in_dim(padded[:, :, :, tap], start, start + length, axis=axis) for tap, start in enumerate(starts)]
+    return functools.reduce(jnp.add, moved)
 
 
 def _gather(layer: Layer, modules: Int[Array, " lanes"]) -> Layer:
