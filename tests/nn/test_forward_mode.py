@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jtrain.nn.cpu_kernels import conv2d, conv3d
+from jtrain.nn.cpu_kernels import conv2d, conv3d, linear
 from jtrain.nn.cpu_kernels.gradients import call_with_gradient
 from jtrain.nn.cpu_kernels.lstm import lstm_cell, lstm_scan
 from jtrain.nn.cpu_kernels.max_pool import stem_pool
@@ -35,7 +35,7 @@ def plain_lstm(projected, bias, kernel):
 
 
 OPERATIONS = {
-    "pointwise": (conv2d.pointwise_conv, jnp.matmul, [(2, 3, 4), (4, 5)]),
+    "pointwise": (linear.project, jnp.matmul, [(2, 3, 4), (4, 5)]),
     "conv": (conv2d.convolve, plain_conv, [(2, 4, 5, 3), (3, 3, 3, 2)]),
     "lstm": (lstm_scan, plain_lstm, [(4, 2, 12), (2, 12), (3, 12)]),
     "pool": (lambda x: pool(x, (2, 2), "max"), lambda x: plain_pool(x, 2, 2, 0), [(2, 4, 5, 3)]),

@@ -46,19 +46,6 @@ def patches(x: Inputs, height: int, width: int, stride: int) -> Float[Array, "b*
     return jnp.concatenate(window_slices(x, (height, width), stride), axis=-1).reshape(-1, height * width * x.shape[-1])
 
 
-def pointwise_conv(x: Float[Array, "*b in"], kernel: Float[Array, "in out"]) -> Float[Array, "*b out"]:
-    """Return `x @ kernel`, a 1x1 convolution, with a faster gradient."""
-    return call_with_gradient(lambda x, kernel: (x @ kernel, (x, kernel)), _pointwise_conv_bwd, x, kernel)
-
-
-def _pointwise_conv_bwd(
-    inputs: tuple[Float[Array, "*b in"], Float[Array, "in out"]], cotangent: Float[Array, "*b out"]
-) -> tuple[Float[Array, "*b in"], Float[Array, "in out"]]:
-    """With the automatic gradient, XLA computes the cotangent a second time in a slow, transposed layout."""
-    x, kernel = inputs
-    return cotangent @ kernel.T, x.reshape(-1, x.shape[-1]).T @ cotangent.reshape(-1, cotangent.shape[-1])
-
-
 def convolve(x: Inputs, kernel: Kernel, stride: int = 1) -> Outputs:
     """Return what `xla_convolve` does, up to rounding, by the fastest method for the platform and the shapes."""
 

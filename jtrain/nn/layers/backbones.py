@@ -3,8 +3,6 @@
 The layers have torchvision's names, dots included, so that its weights and lists of layer names can be used here.
 """
 
-from typing import Any
-
 import flax.linen as nn
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,9 +10,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Bool, Float
 
 from jtrain.nn.backbone_sizes import RESNET_BLOCKS
-from jtrain.nn.cpu_kernels.conv2d import pointwise_conv
 from jtrain.nn.cpu_kernels.max_pool import stem_pool
 from jtrain.nn.layers.conv import Conv
+from jtrain.nn.layers.dense import Dense
 from jtrain.nn.layers.dropout import Dropout
 from jtrain.nn.layers.norm import BatchNorm, Moments, gain_and_shift, scale_and_shift
 from jtrain.nn.layers.pooling import pool
@@ -63,11 +61,8 @@ class NormedBackbone(Backbone):
 
     @nn.nowrap
     def dense(self, x: Float[Array, "*b in"], name: str, features: int) -> Float[Array, "*b out"]:
-        def product(x: Array, kernel: Array, *_: Any, **__: Any) -> Array:
-            return pointwise_conv(x, kernel)  # Its gradient spares XLA a transposed copy of the cotangent.
-
         kernel_init = nn.initializers.truncated_normal(0.02)
-        return nn.Dense(features, dtype=self.dtype, kernel_init=kernel_init, dot_general=product, name=name)(x)
+        return Dense(features, dtype=self.dtype, kernel_init=kernel_init, name=name)(x)
 
     @nn.nowrap
     def layer_norm(self, x: Float[Array, "*b d"], name: str) -> Float[Array, "*b d"]:

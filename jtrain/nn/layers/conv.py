@@ -7,8 +7,9 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
-from jtrain.nn.cpu_kernels.conv2d import convolve, patches, pointwise_conv, subsample, window_slices, xla_convolve
+from jtrain.nn.cpu_kernels.conv2d import convolve, patches, subsample, window_slices, xla_convolve
 from jtrain.nn.cpu_kernels.depthwise import depthwise_convolve
+from jtrain.nn.cpu_kernels.linear import add_bias, project
 
 __all__ = ["Conv", "DepthwiseConv", "convolve", "patches", "window_slices"]
 
@@ -42,11 +43,11 @@ class Conv(nn.Module):
             if self.stride > 1:
                 # XLA's GPU compiler aborts when it fuses a strided slice into a Triton product.
                 x = lax.optimization_barrier(subsample(x, self.stride))
-            y = (jnp.matmul if is_exported else pointwise_conv)(x, kernel[0, 0])
+            y = (jnp.matmul if is_exported else project)(x, kernel[0, 0])
         else:
             y = (xla_convolve if is_exported else convolve)(x, kernel, self.stride)
         if self.use_bias:
-            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
+            y = add_bias(y, self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype))
         return y
 
 

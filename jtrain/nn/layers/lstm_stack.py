@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from jtrain.nn.cpu_kernels.conv2d import pointwise_conv
+from jtrain.nn.cpu_kernels.linear import project
 from jtrain.nn.cpu_kernels.lstm import Gates, GateSequence, Kernel, Outputs, lstm_cell, lstm_scan
 from jtrain.nn.lean_scan import Keep, deferred_scan
 
@@ -35,9 +35,7 @@ def layer_by_layer(projected: GateSequence, bias: Gates, kernel: Kernel, above: 
     x = lstm_scan(projected, bias, kernel)
     for layer in above:
         x = x if layer.dropout is None else x * layer.dropout
-        x = lstm_scan(
-            pointwise_conv(x, layer.input_kernel), jnp.broadcast_to(layer.bias, bias.shape), layer.state_kernel
-        )
+        x = lstm_scan(project(x, layer.input_kernel), jnp.broadcast_to(layer.bias, bias.shape), layer.state_kernel)
     return x
 
 

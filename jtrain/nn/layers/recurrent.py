@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int
 
-from jtrain.nn.cpu_kernels.conv2d import pointwise_conv
+from jtrain.nn.cpu_kernels.linear import project
 from jtrain.nn.cpu_kernels.lstm import Gates, GateSequence, LstmState, lstm_cell
 from jtrain.nn.layers.lstm_stack import UpperLayer, run_lstm_stack
 from jtrain.nn.lean_scan import Keep, deferred_scan, keep_nothing
@@ -192,7 +192,7 @@ class Lstm(_GatedRnn):
 
     def __call__(self, x: Float[Array, "s b in"]) -> Float[Array, "s b d"]:
         """Return the output at each position. Time is the first axis, so stacked layers need no transposes."""
-        return self._scan(pointwise_conv(x.astype(self.dtype), self.input_kernel.astype(self.dtype)), None, ())
+        return self._scan(project(x.astype(self.dtype), self.input_kernel.astype(self.dtype)), None, ())
 
     def run_on_embeddings(
         self,

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Bool, Float, Int
 
+from jtrain.nn.layers.dense import Dense
 from jtrain.nn.layers.dropout import Dropout
 from jtrain.nn.layers.norm import EPSILON
 from jtrain.nn.layers.remat import remat_if
@@ -39,7 +40,7 @@ class TransformerSpec:
     epsilon: float = EPSILON
 
     def dense(self, features: int, name: str | None = None) -> nn.Dense:
-        return nn.Dense(features, dtype=self.dtype, kernel_init=nn.initializers.xavier_uniform(), name=name)
+        return Dense(features, dtype=self.dtype, kernel_init=nn.initializers.xavier_uniform(), name=name)
 
     def layer_norm(self, name: str | None = None) -> nn.LayerNorm:
         return nn.LayerNorm(epsilon=self.epsilon, dtype=self.dtype, name=name)

@@ -218,7 +218,9 @@ def _add_shifted(parts: Float[Array, "rows h w taps c"], axis: int, reverse: boo
     taps, length = parts.shape[3], parts.shape[axis]
     padded = jnp.pad(parts, [(taps // 2,) * 2 if index == axis else (0, 0) for index in range(parts.ndim)])
     starts = range(taps)[::-1] if reverse else range(taps)
-    moved = [lax.slice_in_dim(padded[:, :, :, tap], start, start + length, axis=axis) for tap, start in enumerate(starts)]
+    moved = [
+        lax.slice_in_dim(padded[:, :, :, tap], start, start + length, axis=axis) for tap, start in enumerate(starts)
+    ]
     return functools.reduce(jnp.add, moved)
 
 
