@@ -6,7 +6,6 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -24,6 +23,7 @@ from jtrain.reporting.pictures import Gallery
 from jtrain.runtime import memory
 from jtrain.runtime.compilation.program import Program
 from jtrain.runtime.devices import DeviceBatch, Devices
+from jtrain.threads import starmap_in_threads
 
 T = TypeVar("T")
 
@@ -144,9 +144,13 @@ class Evaluator:
         order = np.argsort(lengths, stable=True) if lengths else np.arange(len(examples))
         in_order = plan_prediction(np.array(buckets, int)[order], self._prediction_size)
         plan = [(order[positions], rows) for positions, rows in in_order]
-        # Several hosts must all take the batches in the same order.
-        starmap = _starmap_on_two_threads if len(plan) > 1 and jax.process_count() == 1 else itertools.starmap
-        outputs = {index: output for rows in starmap(run, compiled_batches()) for index, output in rows.items()}
+        # Two batches at a time keep an accelerator's queue full, and a CPU's cores busy through a search's small steps.
+        # But several hosts must all take the batches in the same order.
+        if len(plan) > 1 and jax.process_count() == 1:
+            results = starmap_in_threads(run, compiled_batches(), threads=2)
+        else:
+            results = itertools.starmap(run, compiled_batches())
+        outputs = {index: output for rows in results for index, output in rows.items()}
         tuned = self._tuned(variables)
         return [outputs[index] | tuned for index in range(len(examples))]
 
@@ -221,20 +225,6 @@ def _one_late(items: Iterator[T]) -> Iterator[T]:
         if len(waiting) > 1:
             yield waiting.popleft()
     yield from waiting
-
-
-def _starmap_on_two_threads(function: Callable[..., Any], calls: Iterable[tuple]) -> Iterator[Any]:
-    """Two batches at a time keep an accelerator's queue full, and a CPU's cores busy through a search's small steps.
-
-    `Executor.map` would put all the batches on the devices at once.
-    """
-    in_flight = collections.deque[Future]()
-    with ThreadPoolExecutor(2) as pool:
-        for arguments in calls:
-            in_flight.append(pool.submit(function, *arguments))
-            if len(in_flight) > 3:
-                yield in_flight.popleft().result()
-        yield from (future.result() for future in in_flight)
 
 
 def _numbered(example: Example, position: int) -> Example:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +13,9 @@ from jtrain.contract.recipe import Row
 from jtrain.data.formats import images
 from jtrain.errors import BadInputError, InputError
 from jtrain.evaluation.prediction import is_file_content, read_content
+
+_LAZY_IMAGES = threading.Lock()
+"""Pillow reads a file when its pixels are first needed, and two threads may be given the same image."""
 
 
 class _Page(NamedTuple):
@@ -59,7 +63,8 @@ def open_image(item: Any, rules: images.ImageRules = images.DEFAULT_RULES) -> Im
         raise InputError(f"An input must be a path, bytes, an open file, a Pillow image or a NumPy array, not {kind}.")
     if not item.width * item.height:
         raise BadInputError("has no pixels")
-    return images.to_display_image(item, rules)
+    with _LAZY_IMAGES:
+        return images.to_display_image(item, rules)
 
 
 def _split_pages(file: Any) -> list[_Page | BadInputError]:

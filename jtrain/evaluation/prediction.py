@@ -1,15 +1,21 @@
 """A loop for a recipe's `predict`, which batches the inputs and reports those that cannot be read."""
 
+import functools
 import io
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from jtrain.contract.recipe import Infer, Row
 from jtrain.data.source import Example
 from jtrain.errors import BadInputError, InputError
+from jtrain.threads import starmap_in_threads
 
 Item = TypeVar("Item")
+
+_MAX_THREADS = 8
+"""More would wait for the GIL, and each holds a decoded input."""
 
 
 class Request(NamedTuple):
@@ -65,7 +71,11 @@ def try_to_prepare(prepare: Callable[[Row, Item], Request], name: Any, item: Ite
 
 
 def predict_in_order(
-    inputs: Iterable[tuple[Any, Item]], prepare: Callable[[Row, Item], Request], infer: Infer, chunk_size: int = 256
+    inputs: Iterable[tuple[Any, Item]],
+    prepare: Callable[[Row, Item], Request],
+    infer: Infer,
+    chunk_size: int = 256,
+    in_threads: bool = False,
 ) -> Iterator[Row]:
     """Yield a row for each input, in order, holding only `chunk_size` prepared inputs at a time.
 
@@ -75,6 +85,7 @@ def predict_in_order(
             gets an `error` and the other inputs go on.
         infer: Runs the model.
         chunk_size: Larger chunks fill batches of one shape better, and take more memory.
+        in_threads: Prepare and describe on several threads. That pays if the time goes to Pillow or NumPy.
 
     Example:
         >>> def prepare(row, text):
@@ -84,11 +95,16 @@ def predict_in_order(
         >>> list(jtrain.predict_in_order([("a", "7"), ("b", "?")], prepare, lambda examples, lengths: examples))
         [{'input': 'a', 'y': 7}, {'input': 'b', 'error': 'is no number'}]
     """
-    attempts = (try_to_prepare(prepare, name, item) for name, item in inputs)
+    threads = min(os.cpu_count() or 1, _MAX_THREADS)
+    starmap: Any = functools.partial(starmap_in_threads, threads=threads) if in_threads else itertools.starmap
+    attempts = starmap(functools.partial(try_to_prepare, prepare), inputs)
     while chunk := list(itertools.islice(attempts, chunk_size)):
         requests = {position: request for position, (_, request) in enumerate(chunk) if request}
         examples = [request.example for request in requests.values()]
         lengths = [request.length for request in requests.values()]
         outputs = dict(zip(requests, infer(examples, lengths), strict=True))
-        for position, (row, request) in enumerate(chunk):
-            yield row | request.describe(outputs[position]) if request else row
+        yield from starmap(_finish, ((*attempt, outputs.get(position)) for position, attempt in enumerate(chunk)))
+
+
+def _finish(row: Row, request: Request | None, output: Example) -> Row:
+    return row | request.describe(output) if request else row

@@ -16,6 +16,7 @@ from jtrain.data.pipeline.batches import HostBatch
 from jtrain.data.pipeline.buckets import round_up
 from jtrain.errors import InputError, warn_once
 from jtrain.nn.collectives import DEVICE_AXIS
+from jtrain.runtime import process
 from jtrain.runtime.compilation.compiler_options import compiler_options, quick_compiler_options
 from jtrain.runtime.compilation.flops import peak_flops
 from jtrain.runtime.compilation.program import Program
@@ -90,7 +91,7 @@ class Devices:
     def put(self, batch: HostBatch) -> DeviceBatch:
         """Join each host's share into one batch on the devices."""
         if self._are_all_own:
-            return jax.device_put(dict(batch), self.by_rows)
+            return self._put_by_rows(dict(batch))
         rows = self._whole_rows(len(batch["mask"]))
         return {
             name: jax.make_array_from_process_local_data(self.by_rows, share, (rows, *share.shape[1:]))
@@ -102,7 +103,7 @@ class Devices:
         if not self._pmap:
             return self.put(batch)
         shares = {name: x.reshape(self.count, -1, *x.shape[1:]) for name, x in batch.items()}
-        return jax.device_put(shares, self.by_rows)
+        return self._put_by_rows(shares)
 
     def put_on_each(self, values: Sequence[int]) -> Int32[jax.Array, "devices values"]:
         """Return an array with a row for each device, which holds the values that its host gives."""
@@ -207,6 +208,11 @@ class Devices:
             if not self._per_device:
                 stack.enter_context(tracing_on(mesh, self._config.mesh))
             yield
+
+    def _put_by_rows(self, batch: HostBatch) -> DeviceBatch:
+        placed = jax.device_put(batch, self.by_rows)
+        # A step whose batch is not ready runs on the thread that copies it, where glibc maps large blocks anew.
+        return jax.block_until_ready(placed) if process.keeps_freed_memory() else placed
 
     def _with_tracing(self, function: Callable) -> Callable:
         @functools.wraps(function)

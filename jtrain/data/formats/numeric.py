@@ -1,5 +1,6 @@
 """CSV files of numbers, with or without a header, and with decimal points or decimal commas."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -14,6 +15,8 @@ from jtrain.data.formats import tables, text
 from jtrain.errors import BadInputError, InputError, nearest
 
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_SHORT_NUMBERS = re.compile(r"([-0-9.]{1,30}( |$))+")
+"""Cells that are finite numbers if Python can read them. One match for a row is far quicker than one for each cell."""
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -57,7 +60,11 @@ class NumericTable:
         """Return the numbers in these columns of a row, or raise `BadInputError`."""
         if len(cells) < len(self.names) or any(cells[len(self.names) :]):
             raise BadInputError(f"has {len(cells)} cells, where the first row has {len(self.names)}")
-        values = [self._number(cells[column]) for column in columns]
+        chosen = [cells[column] for column in columns]
+        if not self._has_decimal_commas and _SHORT_NUMBERS.fullmatch(" ".join(chosen)):
+            with contextlib.suppress(ValueError):
+                return np.array([*map(float, chosen)])
+        values = [*map(self._number, chosen)]
         for column, value in zip(columns, values, strict=True):
             if math.isnan(value):
                 raise BadInputError(f"has {cells[column]!r} in column {self.names[column]}, not a plain number")

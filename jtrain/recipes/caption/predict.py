@@ -44,7 +44,7 @@ def predict_clips(
         example = preprocess(frames, _padded_length(len(frames), preprocess))
         return Request(example, lambda output: describe(output, vocabulary, settings.data.language))
 
-    rows = predict_in_order(_list_clips(inputs, settings.data.root), prepare, infer)
+    rows = predict_in_order(_list_clips(inputs, settings.data.root), prepare, infer, in_threads=True)
     if not settings.predict.submission:
         return rows
     file = NamedFile(settings.predict.submission, "--submission")

@@ -18,6 +18,7 @@ from jtrain.contract.recipe import Assets, Batch, Directions, Infer, Member, Out
 from jtrain.contract.terms import Terms
 from jtrain.data.dataset import DEMO
 from jtrain.data.formats.word_vectors import read_word_vectors
+from jtrain.data.pipeline.plan import SMALL_BATCH
 from jtrain.data.source import Example
 from jtrain.data.splits import Split
 from jtrain.data.vocabulary import Vocabulary
@@ -132,6 +133,10 @@ class CaptionRecipe(DatasetRecipe[CaptionConfig, ClipDataset, ClipSource]):
 
     def predict(self, inputs: Iterable[Any], infer: Infer) -> Iterator[Row]:
         return predict_clips(inputs, infer, self.settings, self._front_end, self._preprocess, self.vocabulary)
+
+    @property
+    def cpu_prediction_batch_size(self) -> int | None:
+        return SMALL_BATCH  # A larger batch is no faster, and would be another program for each length.
 
     def prediction_examples(self) -> Iterable[Example]:
         return silent_clips(self._front_end, self._preprocess)

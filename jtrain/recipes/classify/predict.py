@@ -61,4 +61,4 @@ def predict_images(
 
         return Request({"image": pixels}, finish)
 
-    return predict_in_order(image_inputs.expand(inputs), prepare, infer, chunk_size=128)
+    return predict_in_order(image_inputs.expand(inputs), prepare, infer, chunk_size=128, in_threads=True)

@@ -60,7 +60,11 @@ class Predictor:
             )
         if file:
             file.check()
-        yield from predict_in_order(self._expand(inputs), lambda row, prepare: prepare(row), self._infer)
+        # A submission is gathered in order, and ResNet's features and the modules' masks need the devices.
+        in_threads = self._recipe.assets.get("from_pixels", False) and not (file or flags.modules)
+        yield from predict_in_order(
+            self._expand(inputs), lambda row, prepare: prepare(row), self._infer, in_threads=in_threads
+        )
         if file and self._submitted:
             _write_submission(self._submitted, file)
 

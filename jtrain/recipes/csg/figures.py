@@ -70,7 +70,8 @@ def _draw_view(voxels: Bool[np.ndarray, "x y z"], colour: tuple[int, int, int]) 
     for wall in project(squares * side):
         draw.polygon(wall, "#f3f5f8", "#c4ccd6", _OVERSAMPLING)
     # The visible faces, as a voxel and an axis each, are painted from back to front.
-    faces = np.argwhere(np.stack([np.diff(voxels.astype(np.int8), 1, axis, append=0) < 0 for axis in range(3)], -1))
+    is_face = np.stack([voxels & np.diff(voxels, 1, axis, append=False) for axis in range(3)], -1)
+    faces = np.column_stack(np.unravel_index(np.flatnonzero(is_face), is_face.shape))
     faces = faces[np.argsort(faces[:, :3].sum(1), kind="stable")]
     positions, axes = faces[:, :3], faces[:, 3]
     # Nearer faces are lighter, which tells parallel ones apart.

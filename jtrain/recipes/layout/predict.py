@@ -52,7 +52,7 @@ def predict_layouts(
 
     # Only a row with an error keeps this shortened name.
     named = ((x if len(x) <= _MAX_QUOTE_LENGTH else x[:_MAX_QUOTE_LENGTH] + "…", x) for x in _read_sentences(inputs))
-    return predict_in_order(named, prepare, infer)
+    return predict_in_order(named, prepare, infer, in_threads=folder is not None)
 
 
 def list_objects(layout: Layout, categories: list[str]) -> list[Row]:

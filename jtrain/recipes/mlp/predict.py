@@ -14,6 +14,8 @@ from jtrain.recipes.mlp.config import MlpDataConfig
 from jtrain.recipes.mlp.data.demo import BITS, to_bits
 from jtrain.recipes.mlp.data.preprocess import Columns
 
+_CHUNK_SIZE = 4096
+
 
 def predict_rows(inputs: Iterable[Any], infer: Infer, config: MlpDataConfig, columns: Columns) -> Iterator[Row]:
     """Yield a row for each input, or for each line of an input that is a file."""
@@ -47,4 +49,7 @@ def predict_rows(inputs: Iterable[Any], infer: Infer, config: MlpDataConfig, col
             return {"value": float(y[0]) * columns.scale[-1] + columns.mean[-1]}
         return {"class": columns.classes[y.argmax()], "outputs": dict(zip(columns.classes, y.tolist(), strict=True))}
 
-    return predict_in_order(expand(), lambda _, read: Request({"x": columns.standardise(read())}, describe), infer)
+    def prepare(_: Row, read: Callable[[], Float[np.ndarray, " inputs"]]) -> Request:
+        return Request({"x": columns.standardise(read())}, describe)
+
+    return predict_in_order(expand(), prepare, infer, _CHUNK_SIZE)

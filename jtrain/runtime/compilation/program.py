@@ -25,11 +25,7 @@ class Program:
         return len(self._executables)
 
     def __call__(self, *arguments: Any) -> Any:
-        executable = self._executables.get(_shapes(arguments[-1])) or self.compile(*arguments)
-        if process.keeps_freed_memory():
-            # Otherwise the call would run on the thread that copies the batch, where glibc maps large blocks anew.
-            jax.block_until_ready(arguments[-1])
-        return executable(*arguments)
+        return (self._executables.get(_shapes(arguments[-1])) or self.compile(*arguments))(*arguments)
 
     def trace(self, *arguments: Any) -> jax.stages.Traced:
         """Trace the function. `pmap`'s result cannot do that itself, so it goes inside a `jit`."""
