@@ -1,6 +1,7 @@
 """python -m benchmarks.cold_start [NAME...]: what a user waits for with an empty cache, beside an earlier commit."""
 
 import argparse
+import compileall
 import contextlib
 import io
 import json
@@ -46,6 +47,9 @@ def checked_out(commit: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         with tarfile.open(fileobj=io.BytesIO(archive)) as members:
             members.extractall(folder, filter="data")
+        # An installed package has its bytecode, which Python may have been told not to write.
+        for tree in (Path(folder), ROOT):
+            compileall.compile_dir(tree / "jtrain", quiet=1)
         yield Path(folder)
 
 

@@ -24,7 +24,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
 _ROUNDS = 9
 
 
-@process.tuned()
+@process.tuned_process()
 def measure(name: str) -> dict[str, float]:
     """Return the CPU-seconds of one update, by option. All get the same rows: twice the config's batch."""
     config = jtrain.get_config(name)

@@ -24,7 +24,7 @@ _FIRST_BATCH = """
 import sys, jtrain
 from jtrain.runtime import process
 from jtrain.training.job import Job
-with process.tuned():
+with process.tuned_process():
     job = Job(jtrain.get_config("ocr", {"data.train": sys.argv[1]}))
     job.record(), job.data.reader()(0)
 """

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from jtrain.data.source import Example, Source
     from jtrain.evaluation.prediction import Request, predict_in_order
     from jtrain.reporting.pictures import Gallery, Picture
+    from jtrain.runtime.process import tuned_process
     from jtrain.schema.core import Config
     from jtrain.schema.keys import Section
     from jtrain.storage.run_folder import RunFolder
@@ -88,6 +89,7 @@ __all__ = [
     "schema",
     "train",
     "train_step",
+    "tuned_process",
 ]
 
 __getattr__, __dir__ = lazy_names(__name__)

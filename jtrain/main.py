@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     # Importing and tracing make millions of long-lived objects. Collecting as often as usual took a tenth of start-up.
-    gc.set_threshold(50_000)
+    gc.set_threshold(50_000, 50)
     atexit.register(gc.freeze)  # Otherwise Python would collect them all on its way out.
     try:
         _search_working_directory()
@@ -224,7 +224,7 @@ def _tuned_process() -> contextlib.AbstractContextManager[None]:
 
     # jtrain's own limit on an image's size is lower than Pillow's, and gives an error.
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-    return process.tuned()
+    return process.tuned_process()
 
 
 def _workdir(options: argparse.Namespace, config: Any) -> str:

@@ -53,7 +53,7 @@ def random_batch(rows: int, tokens: int) -> HostBatch:
     }
 
 
-@process.tuned()
+@process.tuned_process()
 def predict(options: Options, rows: int) -> dict[str, Any]:
     """Time prediction from Pillow images to text, through each side's own predictor."""
     config = jtrain.get_config("ocr_vietocr", {"precision": options.precision})
@@ -116,7 +116,7 @@ class _Turns(logging.Handler):
         self._began = time.perf_counter()
 
 
-@process.tuned()
+@process.tuned_process()
 def end_to_end(options: Options) -> dict[str, Any]:
     """Time `jtrain.train` against vietocr's `Trainer`, including reading and augmenting JPEG files, and logging."""
     keys: dict[str, Any] = {"model.head": "transformer", "batch_size": ROWS, "precision": options.precision}

@@ -15,7 +15,7 @@ from jtrain.runtime import process
 _BY_CTC = {"decode.method": "ctc"}
 
 
-@process.tuned()
+@process.tuned_process()
 def run(options: Options) -> dict[str, Any]:
     """Compare speed and CER. Unless `options.run` names a trained run, `ocr_print` is trained first and cached."""
     folder = options.run

@@ -64,7 +64,7 @@ def train(options: Options) -> dict[str, Any]:
     return time_updates(config, batch, other, options, 15) | {"work": work}
 
 
-@process.tuned()
+@process.tuned_process()
 def predict(options: Options) -> dict[str, Any]:
     """Both go from Pillow images to text, with the same weights."""
     file = rapidocr_copy()

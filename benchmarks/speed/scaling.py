@@ -13,7 +13,7 @@ from jtrain.runtime import process
 from jtrain.training.job import Job
 
 
-@process.tuned()
+@process.tuned_process()
 def run(options: Options) -> dict[str, Any]:
     """A CPU is split into two devices, which share its cores. There the ideal `ratio` is 1, not the device count."""
     jax.config.update("jax_num_cpu_devices", 2)

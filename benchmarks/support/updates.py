@@ -14,7 +14,7 @@ from jtrain.runtime import process
 from jtrain.training.job import Job
 
 
-@process.tuned()
+@process.tuned_process()
 def time_updates(
     config: ConfigDict, batch: HostBatch, other: peer.Peer, options: Options, rounds: int
 ) -> dict[str, Any]:

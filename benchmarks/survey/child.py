@@ -82,7 +82,14 @@ def evaluate(run: str) -> Result:
 
 
 def own_loop(config: str, keys: dict[str, Any]) -> Result:
-    """The loop of the manual, with the options that it advises for speed."""
+    """The loop of the manual, with all that it advises for speed."""
+    import jtrain
+
+    with jtrain.tuned_process():
+        return _own_loop(config, keys)
+
+
+def _own_loop(config: str, keys: dict[str, Any]) -> Result:
     import jax
 
     import jtrain

@@ -1,9 +1,11 @@
 """The survey's results, as JSON lines or as one Markdown table."""
 
+import compileall
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from benchmarks import ROOT
 from benchmarks.support.processor import processor
 from benchmarks.survey.calls import SIZES, Timing, survey
 
@@ -24,6 +26,7 @@ def format_row(group: str, call: str, by_size: Mapping[str, Timing]) -> str:
 
 def run(groups: Sequence[str], page: Path, as_json: bool) -> None:
     """Print the results as they come, and write the table to `page`."""
+    compileall.compile_dir(ROOT / "jtrain", quiet=1)  # As an installed package is.
     lines = [f"Seconds, on {processor()}.", "", HEADER]
     if not as_json:
         print(*lines, sep="\n", flush=True)

@@ -58,7 +58,7 @@ def train(
         >>> run.step
         20
     """
-    with process.tuned(), trusting(trust_code):
+    with process.tuned_process(), trusting(trust_code):
         own_callbacks = Callbacks(callbacks)
         resolved = resolve_for_training(config)
         with checks.reporting_user_errors(resolved.recipe_class), contextlib.ExitStack() as stack:

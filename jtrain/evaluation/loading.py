@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import numbers
+import os
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -22,7 +23,7 @@ from jtrain.runtime import hosts
 from jtrain.runtime.devices import Devices
 from jtrain.runtime.mesh import model_sizes
 from jtrain.schema.keys import flatten
-from jtrain.storage import weights
+from jtrain.storage import pretrained, weights
 from jtrain.storage.checkpoints import reader as checkpoints
 from jtrain.storage.checkpoints.ranking import Criterion
 from jtrain.storage.outputs import SparingFolder
@@ -74,7 +75,8 @@ def open_model(
     hosts.connect(config.settings.hosts)
     recipe = config.create_recipe(record.assets, rules=record.rules)
     recipe.folder = SparingFolder(folder.name)
-    model = checks.abstract_model(recipe)
+    is_pretrained = folder.name.startswith(os.path.join(pretrained.FOLDER, ""))
+    model = _stored_model(folder) if is_pretrained else checks.abstract_model(recipe)
     devices = devices_for(recipe, model, record)
     templates = devices.templates(model.shapes)
     step = None
@@ -102,6 +104,16 @@ def devices_for(recipe: Recipe, model: checks.AbstractModel, record: RunRecord) 
         size = max(size for size in model_sizes(jax.devices()) if settings.mesh.model % size == 0)
         settings = dataclasses.replace(settings, mesh=dataclasses.replace(settings.mesh, model=size))
     return Devices(settings, per_device=recipe.per_device, annotations=lambda: model.annotations)
+
+
+def _stored_model(folder: RunFolder) -> checks.AbstractModel:
+    """The weights that come with jtrain fit their model, so a tenth of a second need not go on tracing it."""
+    tensors = weights.read_safetensors(folder.weights_file)
+    shapes = {
+        path: jax.ShapeDtypeStruct(x.shape, np.float32 if x.dtype == np.float16 else x.dtype)
+        for path, x in tensors.items()
+    }
+    return checks.AbstractModel(weights.as_variables(shapes), annotations={})
 
 
 def _checked_choice(folder: RunFolder, choice: Any, average: Any) -> Choice:

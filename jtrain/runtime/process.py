@@ -1,4 +1,4 @@
-"""Process-wide settings. Only `jtrain.train` and the command line change them, and both restore them afterwards.
+"""Process-wide settings. `jtrain.train` and the command line change them with `tuned_process`, which restores them.
 
 Loading a model and predicting with it change none. docs/python.md says what cannot be fully restored.
 """
@@ -37,8 +37,16 @@ _is_tuned = False
 
 
 @contextlib.contextmanager
-def tuned() -> Iterator[None]:
-    """Show jtrain's messages, cache compiled programs and reuse freed memory, until the block ends. It may nest."""
+def tuned_process() -> Iterator[None]:
+    """Show jtrain's messages, cache compiled programs and reuse freed memory, as `train` does, until the block ends.
+
+    Enter it before JAX first computes anything. It may nest.
+
+    Example:
+        >>> with jtrain.tuned_process():
+        ...     jtrain.load("runs/xor").predict("0,1")[0]["class"]
+        'different'
+    """
     global _is_tuned
     if _is_tuned:
         yield

@@ -56,7 +56,7 @@ def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(is_terminal, 
     screen = io.StringIO()
     monkeypatch.setattr(screen, "isatty", lambda: is_terminal)
     monkeypatch.setattr(sys, "stderr", screen)
-    with process.tuned():
+    with process.tuned_process():
         progress = Progress(0, 100)
         progress.advance(10, ROW, 1.0)
         progress.log(10, ROW, 1.0)

@@ -12,7 +12,7 @@ from jtrain.runtime.compilation import compiled_cache
 COMPILE = """
 import jax
 from jtrain.runtime import process
-with process.tuned():
+with process.tuned_process():
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.jit(lambda x: x + 1)(1)
 """
@@ -39,7 +39,7 @@ def set_jax_folder():
 
 
 def folder_in_use():
-    with process.tuned():
+    with process.tuned_process():
         return jax.config.jax_compilation_cache_dir
 
 
@@ -47,7 +47,7 @@ def test_programs_are_cached_in_a_folder_whose_name_is_not_text(tmp_path, monkey
     """Under LC_ALL=C, that is every name that is not ASCII."""
     set_jax_folder(None)
     monkeypatch.setenv("JTRAIN_CACHE", str(folder := tmp_path / "caf\udce9"))
-    with process.tuned():
+    with process.tuned_process():
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         assert jax.jit(lambda x: x + 1)(1) == 2
     assert list(folder.glob("compiled/*-cache"))

@@ -16,7 +16,7 @@ def step(x):
     square = jax.lax.optimization_barrier(jnp.outer(x, x))
     return x + 1e-9 * (square @ square[:, :8])[:, 0], x.sum()
 
-(tuned := process.tuned()).__enter__()
+(tuned := process.tuned_process()).__enter__()
 x, report = jnp.ones(5000), None
 program = jax.jit(step, donate_argnums=0).lower(x).compile()
 before, faults = peak_resident_bytes(), resource.getrusage(0).ru_minflt

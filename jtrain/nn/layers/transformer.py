@@ -40,7 +40,9 @@ class TransformerSpec:
     epsilon: float = EPSILON
 
     def dense(self, features: int, name: str | None = None) -> nn.Dense:
-        return Dense(features, dtype=self.dtype, kernel_init=nn.initializers.xavier_uniform(), name=name)
+        # At a transformer's sizes ours gains only in bfloat16, and it takes longer to trace.
+        layer = Dense if jnp.dtype(self.dtype) == jnp.bfloat16 else nn.Dense
+        return layer(features, dtype=self.dtype, kernel_init=nn.initializers.xavier_uniform(), name=name)
 
     def layer_norm(self, name: str | None = None) -> nn.LayerNorm:
         return nn.LayerNorm(epsilon=self.epsilon, dtype=self.dtype, name=name)

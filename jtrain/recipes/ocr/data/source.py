@@ -59,7 +59,7 @@ class LineSource(SplitSource[LineDataset]):
             )
         self._loader = preprocessor.loader()
         lengths = np.array([len(label) + 1 for label in self.texts])
-        self._frames = np.array([_ctc_frames(label) for label in self.texts])
+        self._frames = _ctc_frames(self.texts)
         may_pack = split.name == "train" and config.model.is_compact and usual > 1
         if may_pack and (packing := choose_packing(widths, lengths, config, split.place)):
             self.packing, self._max_widths, self._lengths = packing, packing.max_widths, lengths
@@ -130,12 +130,17 @@ def fit_steps(real: Sequence[str], mixed: Sequence[str], config: OcrConfig) -> i
     return math.ceil(characters / per_step / 50) * 50
 
 
-def _ctc_frames(label: str) -> int:
+def _ctc_frames(labels: Sequence[str]) -> Int[np.ndarray, " n"]:
     """CTC needs a frame for each character, and a blank one between repeated characters."""
-    return len(label) + sum(map(str.__eq__, label, label[1:]))
+    lengths = np.fromiter(map(len, labels), int, len(labels))
+    codes = np.frombuffer("".join(labels).encode("utf-32-le", "surrogatepass"), np.uint32)
+    repeats = np.flatnonzero(codes[1:] == codes[:-1]) + 1
+    ends = lengths.cumsum()
+    within_labels = repeats[~np.isin(repeats, ends)]
+    return lengths + np.bincount(ends.searchsorted(within_labels), minlength=len(labels))
 
 
 def _ctc_width_ratios(split: Split[LineDataset], preprocessor: Preprocessor) -> Float[np.ndarray, " n"]:
     """Divide the width that CTC needs for each line by the width that it has. Above 1, the label does not fit."""
-    frames = np.array([_ctc_frames(label) for label in split.dataset.labels(split.rows)])
+    frames = _ctc_frames(split.dataset.labels(split.rows))
     return frames * preprocessor.config.model.stride_x / preprocessor.widths(split.dataset.scan.sizes[split.rows])
