@@ -20,8 +20,8 @@ _MIN_WINOGRAD_CHANNELS = 128
 _MIN_ROW_CHANNELS = 32
 # `winograd_rows` has six convolutions to compile, which is not worth it for a smaller layer.
 _MIN_ROW_PRODUCTS = 2**24
-# XLA's kernel gradient has the batch as its innermost loop, and is ten times slower on a single image.
-_MIN_BATCH_FOR_XLA = 6
+# XLA's kernel gradient has the batch as its innermost loop, and takes twice as long on a single image.
+_MIN_BATCH_FOR_XLA = 3
 
 Inputs = Float[Array, "b h w in"]
 Kernel = Float[Array, "kh kw in out"]
@@ -111,7 +111,7 @@ def _cpu_gradients(x: Inputs, kernel: Kernel, cotangent: Outputs, stride: int) -
     if stride == 1:
         x_gradient = _cpu_convolve(cotangent, kernel[::-1, ::-1].swapaxes(2, 3))
     else:
-        # XLA would insert zeros between the cotangent's pixels and convolve over them too.
+        # Inside a loop, such as the one over micro-batches, XLA's own takes up to eight times as long.
         col2im = jax.linear_transpose(im2col, x)
         (x_gradient,) = col2im(cotangent.reshape(-1, features) @ kernel.reshape(-1, features).T)
 

@@ -26,7 +26,9 @@ def quick_compiler_options(devices: Sequence[Any]) -> dict[str, Any]:
 
 def _cpu_options(count: int) -> dict[str, Any]:
     # YNNPACK's convolutions run at 60% of the speed of Eigen's. Leaving them off this list selects Eigen's.
-    options = {"xla_cpu_experimental_ynn_fusion_type": _YNNPACK}
+    options: dict[str, Any] = {"xla_cpu_experimental_ynn_fusion_type": _YNNPACK}
+    # Without this analysis, XLA copies every weight and both its moments before it updates them.
+    options["xla_cpu_copy_insertion_use_region_analysis"] = True
     if count > 1:
         # XLA's default CPU schedule lets a collective inside a loop race one outside it, and devices that take
         # them in different orders wait for each other for ever. This schedule runs few operations at once.
