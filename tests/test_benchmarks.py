@@ -9,13 +9,16 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks import accelerator, csg_baseline
+from benchmarks import accelerator, cpu_kernels, csg_baseline
 from benchmarks.short_runs import GROUPS
 from benchmarks.speed import input_files, input_speed, ocr_page_speed, page
 from benchmarks.speed.catalogue import BENCHMARKS
 from benchmarks.support import cpu_time, exclusive, measures
 from benchmarks.support.options import Options
 from benchmarks.support.parts import Part, run_part
+from benchmarks.support.spans import covered_seconds
+from benchmarks.survey import table
+from benchmarks.survey.calls import Timing, survey
 from jtrain.config.loading import get_config
 from jtrain.contract.registry import built_in_recipes
 from jtrain.recipes.csg import language, renderer
@@ -167,3 +170,30 @@ def test_a_benchmark_is_timed_only_while_no_other_prepares(monkeypatch, tmp_path
     measures.time_in_turns({"ours": lambda: while_timed.append(can_lock(fcntl.LOCK_SH))}, 1)
     assert while_timed == [False]
     assert can_lock(fcntl.LOCK_SH) and not can_lock(fcntl.LOCK_EX)
+
+
+def test_overlapping_spans_count_once():
+    assert covered_seconds([(5, 6), (1, 3), (2, 4), (2.5, 3)]) == 4
+
+
+def test_a_row_of_the_survey_has_both_sizes_and_the_larger_ones_memory():
+    small, large = Timing("load", 2, 1, 0.5, 10**8, 10**7), Timing("load", 20, 10.04, 5, 2 * 10**9, 10**9)
+    row = table.format_row("ocr", "load", {"small": small, "large": large})
+    assert row == "| ocr | `load` | 2.0 | 1.0 | 0.50 | 20.0 | 10.0 | 5.0 | 2.00 | 1.00 |"
+    assert table.format_row("ocr", "load", {"small": small}).endswith("| 0.50 |  |  |  | 0.10 | 0.01 |")
+
+
+@pytest.mark.slow
+def test_the_survey_makes_every_call_of_a_recipe():
+    calls = {timing.call for timing in survey("mlp", "small")}
+    assert {"jtrain train", "jtrain check", "jtrain compare", "load", "Own loop", "Run.stream"} <= calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", cpu_kernels.CASES)
+def test_a_kernel_is_timed_beside_an_operation_with_its_result(name):
+    case = cpu_kernels.CASES[name]
+    rng = np.random.default_rng(0)
+    arguments = [(0.05 * rng.random(shape)).astype(case.dtype) for shape in case.shapes]
+    ours, plain = (np.asarray(jax.jit(function)(*arguments), np.float32) for function in (case.ours, case.plain))
+    np.testing.assert_allclose(ours, plain, atol=0.01 * np.abs(plain).max())

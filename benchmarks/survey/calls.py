@@ -22,7 +22,7 @@ SIZES = ("small", "large")
 GROUPS = (*WORKLOADS, "latin_print", "import")
 
 _PACKED = ("ocr", "classify")
-_STEPS = {"small": 10, "large": 200}
+_STEPS = {"small": 10, "large": 100}
 _PAGES = {"small": 1, "large": 20}
 _LINES = {"small": 1, "large": 3000}
 

@@ -12,7 +12,8 @@ from PIL import Image, ImageDraw, ImageFont
 from jtrain.recipes.csg import language
 from jtrain.reporting.pictures import font_folder
 
-_WORDS = "a the red blue dog horse man bird sits runs under beside two three large small table rain door slowly".split()
+_NOUNS = ["dog", "horse", "man", "bird", "table", "door", "rain", "train", "kettle"]
+_WORDS = [*_NOUNS, "a", "the", "red", "blue", "sits", "runs", "under", "beside", "two", "large", "slowly"]
 _CLEVR_SIZE = (480, 320)
 _A4 = (2480, 3508)
 
@@ -67,7 +68,7 @@ def _lines(folder: Path, count: int, rng: np.random.Generator) -> Files:
 
 def _photos(folder: Path, count: int, rng: np.random.Generator) -> Files:
     for number in range(count):
-        kind = folder / _WORDS[number % 5]
+        kind = folder / _NOUNS[number % 5]
         kind.mkdir(exist_ok=True)
         _photo(rng, (500, 375)).save(kind / f"{number}.jpg")
     return Files(str(folder), [str(folder)])
@@ -96,10 +97,12 @@ def _layouts(folder: Path, count: int, rng: np.random.Generator) -> Files:
     for number, sentence in enumerate(sentences):
         annotations.append({"image_id": number, "caption": sentence})
         for box in rng.integers(60, 240, (rng.integers(1, 5), 4)).tolist():
-            annotations.append({"image_id": number, "category_id": int(rng.integers(9)), "bbox": box, "iscrowd": 0})
+            annotations.append(
+                {"image_id": number, "category_id": int(rng.integers(len(_NOUNS))), "bbox": box, "iscrowd": 0}
+            )
     content = {
         "images": [{"id": number, "width": 640, "height": 480} for number in range(count)],
-        "categories": [{"id": number, "name": name} for number, name in enumerate(_WORDS[:9])],
+        "categories": [{"id": number, "name": name} for number, name in enumerate(_NOUNS)],
         "annotations": annotations,
     }
     (folder / "captions.json").write_text(json.dumps(content))
@@ -135,11 +138,11 @@ def write_pages(folder: Path, count: int, rng: np.random.Generator) -> Files:
 
 
 WORKLOADS = {
-    "ocr": Workload("ocr", _lines, 70, 7000),
+    "ocr": Workload("ocr", _lines, 70, 5000),
     "classify": Workload("classify", _photos, 70, 5000),
     "caption": Workload("caption", _clips, 40, 1100),
     "clevr": Workload("clevr_engine", _scenes, 30, 1500, {"predict.program": "count filter_color[red] scene"}),
-    "layout": Workload("layout", _layouts, 70, 5000),
-    "csg": Workload("csg", _programs, 12, 300),
+    "layout": Workload("layout", _layouts, 70, 2000),
+    "csg": Workload("csg", _programs, 12, 200),
     "mlp": Workload("fizzbuzz", _table, 150, 150_000),
 }

@@ -16,6 +16,7 @@ import numpy as np
 from jtrain.config.loading import resolve_config
 from jtrain.config.resolved import ResolvedConfig
 from jtrain.contract import checks
+from jtrain.contract.annotations import checked_annotations
 from jtrain.contract.recipe import Recipe
 from jtrain.errors import InputError
 from jtrain.evaluation.evaluator import Evaluator
@@ -76,7 +77,7 @@ def open_model(
     recipe = config.create_recipe(record.assets, rules=record.rules)
     recipe.folder = SparingFolder(folder.name)
     is_pretrained = folder.name.startswith(os.path.join(pretrained.FOLDER, ""))
-    model = _stored_model(folder) if is_pretrained else checks.abstract_model(recipe)
+    model = _stored_model(folder, recipe) if is_pretrained else checks.abstract_model(recipe)
     devices = devices_for(recipe, model, record)
     templates = devices.templates(model.shapes)
     step = None
@@ -106,14 +107,15 @@ def devices_for(recipe: Recipe, model: checks.AbstractModel, record: RunRecord) 
     return Devices(settings, per_device=recipe.per_device, annotations=lambda: model.annotations)
 
 
-def _stored_model(folder: RunFolder) -> checks.AbstractModel:
+def _stored_model(folder: RunFolder, recipe: Recipe) -> checks.AbstractModel:
     """The weights that come with jtrain fit their model, so a tenth of a second need not go on tracing it."""
     tensors = weights.read_safetensors(folder.weights_file)
     shapes = {
         path: jax.ShapeDtypeStruct(x.shape, np.float32 if x.dtype == np.float16 else x.dtype)
         for path, x in tensors.items()
     }
-    return checks.AbstractModel(weights.as_variables(shapes), annotations={})
+    variables = weights.as_variables(shapes)
+    return checks.AbstractModel(variables, checked_annotations(variables, {}, recipe.settings.mesh))
 
 
 def _checked_choice(folder: RunFolder, choice: Any, average: Any) -> Choice:

@@ -90,6 +90,19 @@ def test_the_first_scan_uses_workers():
     assert len(set(readers)) == 1 and readers[0] != os.getpid()
 
 
+@pytest.mark.parametrize(
+    ("seconds_for_a_worker", "cores", "is_shared"), [(1e-9, 2, True), (1e-9, 1, False), (1e9, 2, False)]
+)
+def test_by_default_a_long_scan_is_shared_among_the_cores(seconds_for_a_worker, cores, is_shared, monkeypatch):
+    monkeypatch.setattr("jtrain.data.pipeline.prefetch._TRIAL_SECONDS", 0)
+    monkeypatch.setattr("jtrain.data.pipeline.prefetch._SECONDS_FOR_A_WORKER", seconds_for_a_worker)
+    monkeypatch.setattr(loky, "cpu_count", lambda: cores)
+    readers, squares = np.zeros((2, 300), int)
+    cache.scan("name", "origin", [readers, squares], lambda row: [os.getpid(), row**2], workers=None)
+    assert squares.tolist() == [row**2 for row in range(300)]
+    assert readers[0] == os.getpid() and (readers[-1] != os.getpid()) == is_shared
+
+
 def test_steps_evaluations_and_rounds_all_use_workers_and_give_the_same_bits(tmp_path, monkeypatch):
     keys = {"steps": 4, "batch_size": 2, "eval_every": 2, "toy__round_steps": 2, "toy__noise": 0.1}
     jtrain.train(toy(**keys), tmp_path / "thread")

@@ -26,7 +26,7 @@ def test_a_cpu_option_that_xla_refuses_is_left_out(monkeypatch):
     assert options._cpu_accepts("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")
     assert not options._cpu_accepts("xla_cpu_dropped_in_a_later_version", "1")
     monkeypatch.setattr(options, "_YNNPACK", "A_VALUE_THAT_WAS_DROPPED")
-    assert options.compiler_options(jax.devices("cpu")[:1], False) == {}
+    assert [*options.compiler_options(jax.devices("cpu")[:1], False)] == ["xla_cpu_copy_insertion_use_region_analysis"]
 
 
 @pytest.mark.parametrize(("precision", "expected"), [(None, "DEFAULT"), ("high", "HIGH"), ("highest", "HIGHEST")])

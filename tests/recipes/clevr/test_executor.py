@@ -8,6 +8,7 @@ from jax import lax
 
 from jtrain.recipes.clevr import programs
 from jtrain.recipes.clevr.models import executor
+from jtrain.recipes.clevr.models.row_conv import RowConv
 
 TOKENS = (*programs.RESERVED_TOKENS, "union", "count", "scene", "equal_size", "unique")
 ARITIES = tuple(map(programs.arity, TOKENS))
@@ -28,7 +29,7 @@ def test_the_calls_of_any_row_of_ids_build_its_tree():
         assert slots[-1] == programs.parse([TOKENS[index] for index in row])
 
 
-@pytest.mark.parametrize(("lanes", "kernel", "residual"), [(1, 3, True), (2, 1, True), (6, 3, False)])
+@pytest.mark.parametrize(("lanes", "kernel", "residual"), [(1, 3, True), (2, 1, True), (6, 3, False), (3, 5, True)])
 def test_outputs_and_gradients(lanes, kernel, residual):
     rng = np.random.default_rng(lanes)
     rows, stem, weights = random_programs(rng, 6, 6), *rng.normal(size=(2, 6, 3, 4, 5)).astype(np.float32)
@@ -60,7 +61,9 @@ def test_outputs_and_gradients(lanes, kernel, residual):
         return jnp.concatenate([run(tables, x[None], tree) for x, tree in zip(stem, trees, strict=True)])
 
     def together(tables, stem):
-        return executor.execute(tables, stem, rows, executor.Options(ARITIES, kernel, residual, lanes))
+        return executor.execute(
+            tables, stem, rows, executor.Options(ARITIES, RowConv(kernel, by_columns=lanes < 6), residual, lanes)
+        )
 
     def with_gradients(function):
         output, backward = jax.vjp(function, tables, stem)

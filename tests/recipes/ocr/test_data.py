@@ -16,6 +16,7 @@ from jtrain.data.formats.images import encode_png
 from jtrain.data.pipeline.batches import BatchReader, row_buckets
 from jtrain.recipes.ocr.config import OcrDataConfig
 from jtrain.recipes.ocr.data.preprocess import Preprocessor, prediction_width
+from jtrain.recipes.ocr.data.source import _ctc_frames
 from jtrain.recipes.ocr.data.synthetic.demo import DemoLines
 from jtrain.training.job import Job
 from tests.support import LABELS, TINY_OCR, recipe_for, write_lines
@@ -249,3 +250,11 @@ def test_real_handwriting_is_stretched_to_fit_ctc(real_data, tmp_path, messages)
     needed = np.array([len(text) + sum(a == b for a, b in itertools.pairwise(text)) for text in source.texts])
     assert (needed > source.preprocessor.widths(source.dataset.scan.sizes) // 4).mean() <= 0.011
     assert "of 5426 training lines have too few frames for CTC at their own width" in messages.text
+
+
+def test_ctc_needs_a_frame_for_each_character_and_between_repeated_ones():
+    rng = np.random.default_rng(0)
+    labels = ["".join(rng.choice([*"ab\U0001d400"], length)) for length in rng.integers(0, 5, 300)]
+    expected = [2 * len(label) - len([*itertools.groupby(label)]) for label in labels]
+    assert _ctc_frames(labels).tolist() == expected
+    assert _ctc_frames([]).tolist() == []

@@ -4,12 +4,14 @@ import shutil
 import string
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
 import jtrain
 from jtrain.config.loading import resolve_config
+from jtrain.contract import checks
 from jtrain.main import main
 from jtrain.recipes.ocr.config import OcrDataConfig
 from jtrain.recipes.ocr.data.synthetic import degraded
@@ -19,6 +21,7 @@ from jtrain.recipes.ocr.evaluate import score_lines
 from jtrain.recipes.ocr.models.screen import Kind
 from jtrain.recipes.ocr.pretraining import build, specimens
 from jtrain.storage import pretrained
+from jtrain.storage.weights import by_path
 from jtrain.training.job import Job
 from tests.support import draw_line, recipe_for, rows, write_lines
 
@@ -179,3 +182,12 @@ def test_fine_tuning_learns_a_new_character_and_prints_the_gain(tmp_path, messag
     assert [row["text"] for row in run.predict(map(draw_line, ["Door Ж 7", TEXTS[0]]))] == ["Door Ж 7", TEXTS[0]]
     before, after = re.search(r"cer was ([\d.]+) before training, and is now ([\d.]+)\.", messages.text).groups()
     assert float(before) == pytest.approx(rows(tmp_path / "run", "valid")[0]["cer"], rel=1e-3) and float(after) == 0
+
+
+def test_the_stored_weights_are_those_that_the_model_makes(reader):
+    """Opening the model trusts this."""
+    traced = checks.abstract_model(reader.recipe)
+    stored = jax.eval_shape(lambda: reader.variables)
+    shapes = [{path: (x.shape, x.dtype) for path, x in by_path(tree).items()} for tree in (traced.shapes, stored)]
+    assert shapes[0] == shapes[1]
+    assert not any(axes for annotation in traced.annotations.values() for axes in annotation.split)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -17,6 +18,7 @@ from jtrain.recipes.clevr.models import executor, layers
 from jtrain.recipes.clevr.models.attention import AttentionModules
 from jtrain.recipes.clevr.models.layers import FeatureMap, Ids, RowMask
 from jtrain.recipes.clevr.models.letter_encoder import EncodedLetters
+from jtrain.recipes.clevr.models.row_conv import Layer, RowConv
 from jtrain.recipes.clevr.programs import arity
 
 _CPU_LANES = 4
@@ -30,7 +32,7 @@ class _StackedLayer(nn.Module):
     width: int
 
     @nn.compact
-    def __call__(self) -> executor.Layer:
+    def __call__(self) -> Layer:
         shapes = {"kernel": (self.inputs, self.width), "bias": (self.width,)}
         return {name: self.param(name, self._initialize, (self.modules, *shape)) for name, shape in shapes.items()}
 
@@ -82,11 +84,12 @@ class Engine(nn.Module):
         conv = len(arities), engine.kernel**2 * width
         sizes = {"first": conv, "second": conv, "merge": (max(arities.count(2), 1), 2 * width)}
         tables = {name: _StackedLayer(*size, width, name=name)() for name, size in sizes.items()}
+
+        def executing(lanes: int, by_columns: bool) -> Callable[..., FeatureMap]:
+            options = executor.Options(arities, RowConv(engine.kernel, by_columns), engine.residual, lanes)
+            return functools.partial(executor.execute, options=options)
+
         # An idle lane costs a CPU real work. An accelerator runs all its rows side by side.
-        cpu, accelerator = (
-            functools.partial(
-                executor.execute, options=executor.Options(arities, engine.kernel, engine.residual, lanes)
-            )
-            for lanes in (math.gcd(len(stem), _CPU_LANES), len(stem))
-        )
+        cpu = executing(math.gcd(len(stem), _CPU_LANES), by_columns=True)
+        accelerator = executing(len(stem), by_columns=False)
         return lax.platform_dependent(tables, stem, programs, cpu=cpu, default=accelerator)

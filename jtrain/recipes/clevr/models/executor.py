@@ -19,15 +19,13 @@ from jaxtyping import Float, Int, Scalar
 
 from jtrain.data.vocabulary import PAD, START
 from jtrain.nn.cpu_kernels.gradients import call_with_gradient
-from jtrain.nn.layers.conv import window_slices
+from jtrain.recipes.clevr.models.row_conv import FeatureMap, Layer, RowConv
 
-FeatureMap = Float[Array, "rows h w c"]
-Layer = dict[str, Float[Array, "modules ..."]]
-"""`kernel` [taps, c] and `bias` [c], for each module."""
 Tables = dict[str, Layer]
 """`first` and `second` for every function, and `merge` for those with two inputs."""
 
 _STEM, _SCENE = 0, 1
+_MERGE = RowConv(1, by_columns=False)
 
 
 class Options(NamedTuple):
@@ -35,7 +33,7 @@ class Options(NamedTuple):
 
     arities: tuple[int, ...]
     """The number of inputs of each function, by id. Only `scene` has 0."""
-    kernel: int
+    conv: RowConv
     residual: bool
     lanes: int
     """How many rows run side by side."""
@@ -77,7 +75,7 @@ def schedule(program: Int[Array, " l"], arities: tuple[int, ...]) -> Calls:
 def execute(tables: Tables, stem: FeatureMap, programs: Int[Array, "rows l"], options: Options) -> FeatureMap:
     """Return the output of each program's outermost module. `options.lanes` must divide the rows."""
     calls = jax.vmap(schedule, (0, None))(programs, options.arities)
-    tables = tables | {name: _by_kernel_rows(tables[name], options.kernel) for name in ("first", "second")}
+    tables = tables | {name: options.conv.arrange(tables[name]) for name in ("first", "second")}
     if options.lanes == len(stem):
         return _run(options, tables, stem[None], jax.tree.map(lambda x: x[None], calls))[0]
     order = jnp.argsort(calls.total)
@@ -104,8 +102,8 @@ def _forward(options: Options, tables: Tables, stem: Array, calls: Calls) -> tup
         def run_call(index: Array, tape: _Tape) -> _Tape:
             call = _Call(options, calls, group, index)
             x = call.input(tables, tape.slots)
-            hidden = jax.nn.relu(_conv(_gather(tables["first"], call.module), x, options.kernel))
-            y = _conv(_gather(tables["second"], call.module), hidden, options.kernel)
+            hidden = jax.nn.relu(options.conv.apply(_gather(tables["first"], call.module), x))
+            y = options.conv.apply(_gather(tables["second"], call.module), hidden)
             y = jax.nn.relu(y + x if options.residual else y)
             return _Tape(_store(tape.slots, y, group, index + 1), _store(tape.hidden, hidden, group, index))
 
@@ -121,8 +119,8 @@ def _backward(options: Options, saved: tuple[Tables, Calls, _Tape], cotangent: A
     (tables, calls, tape), lanes = saved, jnp.arange(options.lanes)
 
     def layer_vjp(name: str, rows: Array, x: FeatureMap, grad: FeatureMap, grads: Tables) -> tuple[Tables, FeatureMap]:
-        kernel = 1 if name == "merge" else options.kernel
-        row_grads, grad = _conv_gradients(_gather(tables[name], rows), x, grad, kernel)
+        conv = _MERGE if name == "merge" else options.conv
+        row_grads, grad = conv.gradients(_gather(tables[name], rows), x, grad)
         return grads | {name: jax.tree.map(lambda a, b: a.at[rows].add(b), grads[name], row_grads)}, grad
 
     def backward_group(grads: Tables, group: Array) -> tuple[Tables, FeatureMap]:
@@ -172,56 +170,13 @@ class _Call:
 
     def input(self, tables: Tables, slots: Array) -> FeatureMap:
         def merged() -> FeatureMap:
-            x = jax.nn.relu(_conv(_gather(tables["merge"], self.merge), self.both(slots), 1))
+            x = jax.nn.relu(_MERGE.apply(_gather(tables["merge"], self.merge), self.both(slots)))
             return jnp.where(self.is_binary, x, plain())
 
         def plain() -> FeatureMap:
             return slots[self._group, self.first, self._lanes]
 
         return lax.cond(self.is_binary.any(), merged, plain)
-
-
-def _by_kernel_rows(layer: Layer, size: int) -> Layer:
-    """Put the rows of each kernel side by side, as `_conv` takes them."""
-    modules, _, outputs = layer["kernel"].shape
-    kernels = layer["kernel"].reshape(modules, size, -1, outputs).swapaxes(1, 2)
-    return layer | {"kernel": kernels.reshape(modules, -1, size * outputs)}
-
-
-def _conv(weights: Layer, x: FeatureMap, size: int) -> FeatureMap:
-    """Convolve each row with weights of its own, in one matrix product.
-
-    The input is copied for each column of the kernel, and the product has a part for each of its rows. That moves
-    fewer numbers than a copy for every tap would.
-    """
-    parts = _shifted_copies(x, (1, size)) @ weights["kernel"].astype(x.dtype)
-    y = _add_shifted(parts.reshape(*x.shape[:3], size, -1), axis=1)
-    return y + weights["bias"].astype(x.dtype)[:, None, None]
-
-
-def _conv_gradients(weights: Layer, x: FeatureMap, grad: FeatureMap, size: int) -> tuple[Layer, FeatureMap]:
-    """Return the gradients of `_conv`'s weights and input. XLA runs the automatic ones a third slower on a CPU."""
-    parts_grad = _shifted_copies(grad, (size, 1), reverse=True)
-    copies_grad = jnp.einsum("rpo,rio->rpi", parts_grad, weights["kernel"].astype(x.dtype))
-    x_grad = _add_shifted(copies_grad.reshape(*x.shape[:3], size, -1), axis=2, reverse=True)
-    grads = {"kernel": _shifted_copies(x, (1, size)).swapaxes(1, 2) @ parts_grad, "bias": grad.sum((1, 2))}
-    return {name: grads[name].astype(weights[name].dtype) for name in weights}, x_grad
-
-
-def _shifted_copies(x: FeatureMap, window: tuple[int, int], reverse: bool = False) -> Float[Array, "rows h*w taps*c"]:
-    copies = window_slices(x, window, 1)
-    return jnp.concatenate(copies[::-1] if reverse else copies, -1).reshape(len(x), x.shape[1] * x.shape[2], -1)
-
-
-def _add_shifted(parts: Float[Array, "rows h w taps c"], axis: int, reverse: bool = False) -> FeatureMap:
-    """Add up the parts, each moved along an axis by its tap's distance from the middle one."""
-    taps, length = parts.shape[3], parts.shape[axis]
-    padded = jnp.pad(parts, [(taps // 2,) * 2 if index == axis else (0, 0) for index in range(parts.ndim)])
-    starts = range(taps)[::-1] if reverse else range(taps)
-    moved = [
-        lax.slice_in_dim(padded[:, :, :, tap], start, start + length, axis=axis) for tap, start in enumerate(starts)
-    ]
-    return functools.reduce(jnp.add, moved)
 
 
 def _gather(layer: Layer, modules: Int[Array, " lanes"]) -> Layer:
