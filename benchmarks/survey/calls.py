@@ -139,7 +139,8 @@ def _recipe(timer: _Timer, name: str, size: str) -> Iterator[Timing]:
         yield timer.in_python("load", "load", [run], _time_reading(Path(run)))
 
     def as_command(call: str, function: str, arguments: Sequence[Any], like: str) -> Timing:
-        return timer.in_python(call, function, arguments, timer.steps[like]["step_seconds"], like)
+        steps = timer.steps[like]
+        return timer.in_python(call, function, arguments, steps["update_seconds"] or steps["step_seconds"], like)
 
     yield as_command("Own loop", "own_loop", [workload.config, keys], "jtrain train")
     yield as_command("Run.evaluate", "evaluate", [run], "jtrain eval")

@@ -39,6 +39,7 @@ def command_with_steps(arguments: list[str]) -> Result:
     from jtrain.runtime.compilation.program import Program
 
     spans = []
+    updates = []
     needs = {}
 
     def timed_call(program: Program, *inputs: Any) -> Any:
@@ -49,10 +50,14 @@ def command_with_steps(arguments: list[str]) -> Result:
         began = time.perf_counter()
         outputs = compiled(*inputs)
         spans.append((began, time.perf_counter()))
+        if isinstance(inputs[-1], tuple):  # Only training passes more than a batch.
+            updates.append(spans[-1])
         return outputs
 
     Program.__call__ = timed_call  # type: ignore[method-assign, assignment]
-    return command(arguments) | {"step_seconds": covered_seconds(spans), "step_bytes": max(needs.values())}
+    command(arguments)
+    seconds = {"step_seconds": covered_seconds(spans), "update_seconds": covered_seconds(updates)}
+    return seconds | {"step_bytes": max(needs.values())}
 
 
 def load(run: str) -> Result:

@@ -1,10 +1,12 @@
 """Pictures of solids, drawn as voxels and seen from two opposite corners."""
 
+import functools
+import itertools
 import os
 from collections.abc import Mapping
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Float, Int, UInt8
 from PIL import Image, ImageDraw
 
 from jtrain.contract.recipe import Outputs
@@ -21,6 +23,9 @@ _COLOURS = ((110, 150, 215), (235, 160, 80))
 _SHADES = (0.62, 0.8, 1.0)
 # Where a step along x, y and z moves in the image. The camera is at high x, y and z.
 _PROJECTION = np.array([[-0.72, 0.3], [0.56, 0.39], [0, -0.8]])
+_SIZE = np.array([_WIDTH, _HEIGHT]) * _OVERSAMPLING
+# The corners of a unit square that faces along each axis.
+_SQUARES = np.array([np.roll([[0, 0, 0], [0, 1, 0], [0, 1, 1], [0, 0, 1]], axis, 1) for axis in range(3)])
 
 
 def galleries(source: CsgSource, outputs: Outputs, grid: int) -> list[Gallery]:
@@ -57,18 +62,7 @@ def _solid_of(example: Example, grid: int) -> Solid:
 
 
 def _draw_view(voxels: Bool[np.ndarray, "x y z"], colour: tuple[int, int, int]) -> Image.Image:
-    side, size = len(voxels), np.array([_WIDTH, _HEIGHT]) * _OVERSAMPLING
-    image = Image.new("RGB", tuple(size), "white")
-    draw = ImageDraw.Draw(image)
-
-    def project(points: np.ndarray) -> list:
-        """Return the image coordinates of each square's four corners, as one flat list for each square."""
-        return ((points / side - 0.5) @ _PROJECTION * 0.72 * size[0] + size / 2).reshape(-1, 8).tolist()
-
-    # The corners of a unit square that faces along each axis. Scaled up, these are the volume's three far walls.
-    squares = np.array([np.roll([[0, 0, 0], [0, 1, 0], [0, 1, 1], [0, 0, 1]], axis, 1) for axis in range(3)])
-    for wall in project(squares * side):
-        draw.polygon(wall, "#f3f5f8", "#c4ccd6", _OVERSAMPLING)
+    side = len(voxels)
     # The visible faces, as a voxel and an axis each, are painted from back to front.
     is_face = np.stack([voxels & np.diff(voxels, 1, axis, append=False) for axis in range(3)], -1)
     faces = np.column_stack(np.unravel_index(np.flatnonzero(is_face), is_face.shape))
@@ -76,8 +70,38 @@ def _draw_view(voxels: Bool[np.ndarray, "x y z"], colour: tuple[int, int, int]) 
     positions, axes = faces[:, :3], faces[:, 3]
     # Nearer faces are lighter, which tells parallel ones apart.
     shades = np.array(_SHADES)[axes] * (0.7 + 0.45 * positions[np.arange(len(faces)), axes] / side)
-    fills = (shades[:, None] * colour).clip(0, 255).astype(int).tolist()
-    corners = positions[:, None] + np.eye(3)[axes][:, None] + squares[axes]
-    for outline, fill in zip(project(corners), fills, strict=True):
-        draw.polygon(outline, tuple(fill))
-    return image.reduce(_OVERSAMPLING)
+    fills = np.full((len(faces), 4), 255, np.uint8)
+    fills[:, :3] = (shades[:, None] * colour).clip(0, 255)
+    corners = _project((positions + np.eye(3)[axes]) / side).astype(int) @ (1, _SIZE[0])
+    image = _draw_walls().copy()
+    # All faces along an axis have one shape. Where several reach a pixel, NumPy keeps the last.
+    image.view(np.uint32).ravel()[corners[:, None] + _face_offsets(side)[axes]] = fills.view(np.uint32)
+    return Image.fromarray(image).convert("RGB").reduce(_OVERSAMPLING)
+
+
+def _project(points: Float[np.ndarray, "*n 3"]) -> Float[np.ndarray, "*n 2"]:
+    """Return where points of the unit cube lie in the image."""
+    return (points - 0.5) @ _PROJECTION * 0.72 * _SIZE[0] + _SIZE / 2
+
+
+@functools.cache
+def _draw_walls() -> UInt8[np.ndarray, "height width 4"]:
+    """Draw the volume's three far walls."""
+    image = Image.new("RGBA", tuple(_SIZE), "white")
+    for wall in _project(_SQUARES):
+        ImageDraw.Draw(image).polygon(wall.ravel().tolist(), "#f3f5f8", "#c4ccd6", _OVERSAMPLING)
+    return np.asarray(image)
+
+
+@functools.cache
+def _face_offsets(side: int) -> Int[np.ndarray, "3 pixels"]:
+    """Return the pixels of a face along each axis, as offsets from its first corner in the flattened image."""
+    centre = _SIZE // 2
+    offsets = []
+    for square in _project(_SQUARES / side):
+        mask = Image.new("1", tuple(_SIZE))
+        # A face may begin anywhere within its first pixel, and must leave no gap beside the next.
+        for shift in itertools.product((0, 0.99), repeat=2):
+            ImageDraw.Draw(mask).polygon((square - square[0] + centre + shift).ravel().tolist(), 1)
+        offsets.append(np.flatnonzero(mask) - centre @ (1, _SIZE[0]))
+    return np.stack([np.resize(x, max(map(len, offsets))) for x in offsets])

@@ -7,7 +7,7 @@ import pytest
 
 import jtrain
 from jtrain.errors import BadInputError
-from jtrain.recipes.csg import renderer
+from jtrain.recipes.csg import figures, renderer
 from jtrain.recipes.csg.config import CsgDataConfig
 from jtrain.recipes.csg.data.binvox import parse_binvox
 from jtrain.recipes.csg.data.preprocess import read_shapes
@@ -160,3 +160,11 @@ def test_bad_shapes_and_copies_are_left_out_of_a_data_set(tmp_path):
         CsgRecipe(jtrain.get_config("csg", keys)).training_data()
     with pytest.raises(jtrain.InputError, match="has no usable shapes"):
         CsgRecipe(jtrain.get_config("csg_self_train", keys | {"data.train": tmp_path / "b.binvox"})).training_data()
+
+
+@pytest.mark.parametrize("side", [16, 64])
+def test_a_drawn_cube_has_three_faces_and_no_gaps(side):
+    pixels = np.asarray(figures._draw_view(np.ones((side,) * 3, bool), (200, 0, 0)))
+    colours, counts = np.unique(pixels[60:160, 40:160].reshape(-1, 3), axis=0, return_counts=True)
+    assert not colours[:, 1:].any()
+    assert (counts > 1000).sum() == 3

@@ -65,8 +65,8 @@ class PrimitiveTable:
             volumes = np.asarray(jax.jit(lambda: Coverage.of(jnp.arange(spheres), grid).volume)())
         self._spheres = volumes.reshape(spheres, -1)
         footprints, intervals, sums = (x.reshape(PRIMITIVES, -1) for x in described)
-        self._footprints, footprint = np.unique(footprints[spheres:], axis=0, return_inverse=True)
-        self._intervals, interval = np.unique(intervals[spheres:], axis=0, return_inverse=True)
+        self._footprints, footprint = _unique_rows(footprints[spheres:])
+        self._intervals, interval = _unique_rows(intervals[spheres:])
         self._prism_index = (interval * len(self._footprints) + footprint).ravel().astype(np.int32)
         self._volume, self._self_overlap, self._area = sums.T
 
@@ -133,3 +133,9 @@ def _gradient_transpose(gradient: Gradient) -> Cells:
     """Apply the transpose of `_gradient`. The result's sum over a primitive is the dot product of the two gradients."""
     x, y, z = jnp.unstack(gradient, axis=-4)
     return (x + y + z)[..., :-1, :-1, :-1] - x[..., 1:, :-1, :-1] - y[..., :-1, 1:, :-1] - z[..., :-1, :-1, 1:]
+
+
+def _unique_rows(rows: Float[np.ndarray, "n d"]) -> tuple[Float[np.ndarray, "unique d"], Int[np.ndarray, " n"]]:
+    """Return the distinct rows, and each row's place among them. Comparing bytes is far quicker than `axis=0`."""
+    _, firsts, places = np.unique([row.tobytes() for row in rows], return_index=True, return_inverse=True)
+    return rows[firsts], places
