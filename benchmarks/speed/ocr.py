@@ -106,7 +106,7 @@ class _Turns(logging.Handler):
         words = record.getMessage().split()
         if words[0] == "Compiled":
             self.compile_seconds += float(words[-2])
-        if words[-3:-1] != ["data", "wait"]:
+        if words[0] != "step":
             return
         if self._began:
             self.seconds["ours"].append(time.perf_counter() - self._began)
