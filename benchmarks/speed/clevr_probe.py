@@ -29,7 +29,9 @@ def run(options: Options) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         # What a step costs does not depend on the weights.
         jtrain.train(jtrain.get_config("clevr_engine", {"steps": 1, "data.demo_examples": 50}), folder)
-        problem = Search(argparse.Namespace(run=folder, checkpoint="best", **OPTIONS, **UNSET), {}).problem
+        problem = Search(
+            argparse.Namespace(run=folder, checkpoint="best", average=None, **OPTIONS, **UNSET), {}
+        ).problem
     scan, step = (jax.jit(functools.partial(x, problem, "metropolis")) for x in (samplers.run, samplers.step))
     keys = jax.random.split(jax.random.key(0), STEPS)
     first = jax.jit(lambda key: samplers.initialize(problem, key, CHAINS))(keys[0])
