@@ -103,5 +103,5 @@ def _face_offsets(side: int) -> Int[np.ndarray, "3 pixels"]:
         # A face may begin anywhere within its first pixel, and must leave no gap beside the next.
         for shift in itertools.product((0, 0.99), repeat=2):
             ImageDraw.Draw(mask).polygon((square - square[0] + centre + shift).ravel().tolist(), 1)
-        offsets.append(np.flatnonzero(mask) - centre @ (1, _SIZE[0]))
+        offsets.append(np.flatnonzero(np.asarray(mask)) - centre @ (1, _SIZE[0]))
     return np.stack([np.resize(x, max(map(len, offsets))) for x in offsets])
