@@ -3,7 +3,6 @@
 import functools
 import io
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -95,8 +94,7 @@ def predict_in_order(
         >>> list(jtrain.predict_in_order([("a", "7"), ("b", "?")], prepare, lambda examples, lengths: examples))
         [{'input': 'a', 'y': 7}, {'input': 'b', 'error': 'is no number'}]
     """
-    threads = min(os.cpu_count() or 1, _MAX_THREADS)
-    starmap: Any = functools.partial(starmap_in_threads, threads=threads) if in_threads else itertools.starmap
+    starmap: Any = _starmap_on_all_cores if in_threads else itertools.starmap
     attempts = starmap(functools.partial(try_to_prepare, prepare), inputs)
     while chunk := list(itertools.islice(attempts, chunk_size)):
         requests = {position: request for position, (_, request) in enumerate(chunk) if request}
@@ -104,6 +102,12 @@ def predict_in_order(
         lengths = [request.length for request in requests.values()]
         outputs = dict(zip(requests, infer(examples, lengths), strict=True))
         yield from starmap(_finish, ((*attempt, outputs.get(position)) for position, attempt in enumerate(chunk)))
+
+
+def _starmap_on_all_cores(function: Callable[..., Any], calls: Iterable[tuple]) -> Iterator[Any]:
+    import loky  # Its count heeds a container's limit. Other predictions are spared importing it.
+
+    return starmap_in_threads(function, calls, min(loky.cpu_count(), _MAX_THREADS))
 
 
 def _finish(row: Row, request: Request | None, output: Example) -> Row:
