@@ -15,7 +15,7 @@ EXACT_RESUMES := tests/runtime/test_devices.py::test_two_hosts_resume_bit_for_bi
 GPU_EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F', ' '/^[0-9]/ { print (int($$1) >= 580 && $$2 >= 7.5 ? "cuda13" : "cuda12"); exit }')
 
-.PHONY: demo test test-quick test-short test-real-flags test-newest test-all lint docs
+.PHONY: demo test test-quick test-short test-real-flags test-newest test-all test-all-newest lint docs
 
 demo: .venv/installed $(addprefix .venv/gpu-,$(GPU_EXTRA))
 	$(BIN)/python -m jtrain.main --config=configs/ocr.py
@@ -42,14 +42,19 @@ test-newest: .venv-newest/installed
 test-all: lint .venv/gpu-compiler
 	$(PYTEST)
 
+test-all-newest: .venv-newest/installed-dev
+	JAX_PLATFORMS=cpu .venv-newest/bin/pytest $(PARALLEL)
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/installed
+# Writes the key tables, and builds the manual into site/. A broken link is an error.
+docs: .venv/installed-docs
 	$(BIN)/python -m docs.key_tables
+	$(BIN)/mkdocs build
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -64,11 +69,19 @@ $(BIN)/pip:
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]'
+	touch $@ .venv/installed .venv/installed-docs
+
+.venv/installed-docs: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[docs]'
 	touch $@ .venv/installed
 
 .venv-newest/installed: pyproject.toml constraints-newest.txt
 	$(NEWEST_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet --no-compile --constraint constraints-newest.txt --editable '.[test]'
+	touch $@
+
+.venv-newest/installed-dev: .venv-newest/installed
+	.venv-newest/bin/pip install --quiet --no-compile --constraint constraints-newest.txt --editable '.[dev]'
 	touch $@
 
 # The `check` extra, apart from the rest, since JAX would load it and warn in every test. It exists only for Linux.

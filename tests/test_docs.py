@@ -1,7 +1,11 @@
 """The manual and the docstrings, against the code."""
 
+import ast
 import inspect
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -36,9 +40,42 @@ def test_every_link_leads_to_a_file_and_a_heading():
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
-            if anchor:
+            if anchor and target.name != "api.md":  # Its headings are made when the site is built.
                 headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings], page.name
+
+
+def test_troubleshooting_quotes_real_messages():
+    quoted = re.findall(r"^\| `(.*?)` \|", (ROOT / "docs/troubleshooting.md").read_text("utf-8"), re.MULTILINE)
+    nodes = (node for file in (ROOT / "jtrain").rglob("*.py") for node in ast.walk(ast.parse(file.read_bytes())))
+    strings = "\n".join(node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str))
+    assert len(quoted) > 10 and [words for words in quoted if words not in strings] == []
+
+
+def test_the_manual_names_every_benchmark_command():
+    manual = "".join(page.read_text("utf-8") for page in PAGES)
+    commands = {file.stem for file in (ROOT / "benchmarks").glob("[!_]*.py")}
+    assert set(re.findall(r"python -m benchmarks\.(\w+)", manual)) == commands
+
+
+@pytest.mark.slow
+def test_the_site_has_every_public_name_and_a_broken_link_fails_its_build(tmp_path):
+    pytest.importorskip("mkdocs")
+    for name in ("configs", "deploy", "docs", "examples", "jtrain"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    for name in ("CHANGELOG.md", "CONTRIBUTING.md", "README.md", "mkdocs.yml"):
+        shutil.copy(ROOT / name, tmp_path)
+    build = [sys.executable, "-m", "mkdocs", "build"]
+    subprocess.run(build, cwd=tmp_path, check=True)
+    reference = (tmp_path / "site/docs/api/index.html").read_text("utf-8")
+    packages = jtrain, jtrain.data, jtrain.nn, jtrain.schema
+    names = [f"{package.__name__}.{name}" for package in packages for name in package.__all__]
+    assert [name for name in names if f'id="{name}"' not in reference] == []
+
+    with open(tmp_path / "docs/ocr.md", "a") as page:
+        page.write("\n[A link](runs.md#no-such-heading)\n")
+    failed = subprocess.run(build, cwd=tmp_path, capture_output=True, text=True)
+    assert failed.returncode and "no-such-heading" in failed.stderr
 
 
 @pytest.mark.parametrize("name", [name for name in jtrain.__all__ if inspect.isclass(getattr(jtrain, name))])

@@ -13,7 +13,7 @@ import jtrain
 from tests.support import assert_same_bits, compilations, latest_weights, rows, saved_steps
 
 
-@pytest.fixture(params=["format_1", "format_2"])
+@pytest.fixture(params=["format_1", "format_2", "format_3"])
 def stored(request):
     return Path(__file__).with_name(request.param)
 
@@ -31,7 +31,11 @@ def test_it_still_predicts_the_same(folder):
     assert [row["confidence"] for row in actual] == pytest.approx([row["confidence"] for row in expected], abs=1e-4)
 
 
-@pytest.mark.parametrize("stored", ["format_1", pytest.param("format_2", marks=pytest.mark.slow)], indirect=True)
+def slow(*cases):
+    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
+
+
+@pytest.mark.parametrize("stored", ["format_1", *slow("format_2", "format_3")], indirect=True)
 def test_the_run_still_resumes_on_its_pack_with_its_optimiser_state(stored):
     saved = jtrain.load("run")
     assert saved.evaluate()["exact"] == 1
@@ -42,10 +46,6 @@ def test_the_run_still_resumes_on_its_pack_with_its_optimiser_state(stored):
     # What the same five steps gave when the run was written. A fresh optimiser would move the weights elsewhere.
     resumed = jtrain.load("run", checkpoint="latest").weights()["params/output/bias"]
     np.testing.assert_allclose(resumed, json.loads(Path("resumed_bias.json").read_text()), atol=1e-4)
-
-
-def slow(*cases):
-    return [pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 def replace(file, old, new):
@@ -130,6 +130,14 @@ def resume(folder, steps):
     assert saved_steps(Path(folder))[-1] == step
 
 
+def assert_resumed_the_same(expected):
+    assert_holds(rows(Path("run"), "valid")[-1], expected["resumed_row"])
+    # A fresh optimiser, or other batches, would move these weights elsewhere.
+    weights = latest_weights("run")
+    for path, values in expected["resumed_weights"].items():
+        np.testing.assert_allclose(weights[path].ravel()[: len(values)], values, atol=5e-5, err_msg=path)
+
+
 def stored_names(folder):
     last = Path(folder, "checkpoints", str(saved_steps(Path(folder))[-1]))
     items = {item: json.loads((last / item / "_METADATA").read_text()) for item in ("weights", "training")}
@@ -144,6 +152,8 @@ def stored_names(folder):
         pytest.param("format_1", "export", marks=pytest.mark.slow),
         pytest.param("format_2", "run", marks=pytest.mark.slow),
         ("format_2", "export"),
+        ("format_3", "run"),
+        pytest.param("format_3", "export", marks=pytest.mark.slow),
     ],
     indirect=["stored"],
 )
@@ -159,12 +169,13 @@ def test_a_run_still_evaluates_the_same_on_the_rows_that_it_held_out(expected):
 
 
 @pytest.mark.parametrize("case", SOME_QUICK)
-def test_its_old_export_and_a_new_one_evaluate_on_those_rows_too(expected):
+def test_its_old_export_and_a_new_one_evaluate_on_those_rows_too(stored, expected):
     jtrain.load("run").export("new")
-    # A new export has no paths. Given the training data, it holds out the same rows.
-    old = jtrain.load("export")
-    images = {"data.images": old.config.data.images} if "images" in old.config.data else {}
-    new = jtrain.load("new", overrides={"data.train": old.config.data.train} | images)
+    # From format 3 on, an export has no paths. Given the training data, it holds out the same rows.
+    data = saved_config("run")["data"]
+    paths = {f"data.{key}": data[key] for key in ("train", "images") if key in data}
+    old = jtrain.load("export", overrides=paths if stored.name == "format_3" else None)
+    new = jtrain.load("new", overrides=paths)
     assert_same_bits(new.weights(), old.weights())
     assert_evaluates_the_same(old, expected)
     assert_evaluates_the_same(new, expected)
@@ -174,11 +185,7 @@ def test_its_old_export_and_a_new_one_evaluate_on_those_rows_too(expected):
 def test_a_run_resumes_as_it_did_and_keeps_its_held_out_rows_from_then_on(stored, case, expected):
     resume("run", 2)
     assert rows(Path("run"))[:-2] == rows(stored / case / "run")
-    assert_holds(rows(Path("run"), "valid")[-1], expected["resumed_row"])
-    # A fresh optimiser, or other batches, would move these weights elsewhere.
-    weights = latest_weights("run")
-    for path, values in expected["resumed_weights"].items():
-        np.testing.assert_allclose(weights[path].ravel()[: len(values)], values, atol=5e-5, err_msg=path)
+    assert_resumed_the_same(expected)
 
     # From here on the folder holds what this jtrain wrote.
     resume("run", 1)
@@ -191,6 +198,16 @@ def test_a_run_resumes_as_it_did_and_keeps_its_held_out_rows_from_then_on(stored
         shutil.rmtree("run/checkpoints")
         shutil.copytree(stored / case / "run/checkpoints", "run/checkpoints")
         assert_evaluates_the_same(jtrain.load("run"), expected)
+
+
+@pytest.mark.parametrize("stored", ["format_3"], indirect=True)
+@pytest.mark.parametrize("case", slow("networks/convnext", "networks/ppocr", "networks/screened", "networks/vit"))
+def test_a_run_whose_assets_describe_its_network_predicts_evaluates_and_resumes_the_same(expected):
+    run = jtrain.load("run")
+    assert_holds(run.predict(expected["inputs"]), expected["predictions"])
+    assert_evaluates_the_same(run, expected)
+    resume("run", 2)
+    assert_resumed_the_same(expected)
 
 
 @pytest.mark.parametrize("stored", ["format_1"], indirect=True)
@@ -250,11 +267,11 @@ def test_a_run_still_refuses_to_resume_on_changed_data(stored, case, expected):
 
 
 @pytest.mark.parametrize("case", slow(*CASES))
-def test_a_new_run_stores_its_weights_state_and_assets_under_the_same_names(case, expected):
+def test_a_new_run_stores_its_weights_state_and_assets_under_the_same_names(stored, case, expected):
     run = jtrain.train(jtrain.get_config(saved_config("run"), {"steps": 0}), "new")
     new, old = stored_names("new"), stored_names("run")
     assert new.pop("assets") >= old.pop("assets")  # OCR has gained `normalise` since format 1.
-    added = {"tuned/calibration", "tuned/doubt_limits"} if case == "ocr" else set()
+    added = {"tuned/calibration", "tuned/doubt_limits"} if case == "ocr" and stored.name != "format_3" else set()
     assert new["training"] == old["training"]
     assert new["weights"] >= old["weights"] and len(new["weights"] - old["weights"]) == len(added)
     assert run.weights().keys() - added == safetensors.numpy.load_file("export/weights.safetensors").keys()

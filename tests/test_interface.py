@@ -89,16 +89,27 @@ def assert_callable_as_before(function, recorded):
     assert not added, f"{function} now requires {added}"
 
 
+def public(name):
+    """Return what a name such as `load` or `nn.Conv` stands for."""
+    package, _, name = name.rpartition(".")
+    module = getattr(jtrain, package) if package else jtrain
+    assert name in module.__all__
+    return getattr(module, name)
+
+
+def test_every_public_name_is_still_there():
+    for name in RELEASES["format_3"]["names"]:
+        public(name)
+
+
 @each_released("functions")
 def test_a_function_is_called_as_it_was(release, name):
-    assert name in jtrain.__all__
-    assert_callable_as_before(getattr(jtrain, name), release["functions"][name])
+    assert_callable_as_before(public(name), release["functions"][name])
 
 
 @each_released("classes")
 def test_a_class_has_what_it_had(release, name):
-    assert name in jtrain.__all__
-    now, was = getattr(jtrain, name), release["classes"][name]
+    now, was = public(name), release["classes"][name]
     assert was.get("base", "object") in [base.__name__ for base in now.__mro__]
     if "constructor" in was:
         assert_callable_as_before(now, was["constructor"])
@@ -191,7 +202,8 @@ def test_an_own_recipe_has_its_keys_and_attributes(in_a_copy):
         jtrain.get_config(config, {"own.count": "many"})
 
     recipe = EveryHook(config, None, {"unit": "km"})
-    assert [attribute for attribute in was["attributes"] if not hasattr(recipe, attribute)] == []
+    attributes = {name for release in RELEASES.values() for name in release["classes"]["Recipe"]["attributes"]}
+    assert [attribute for attribute in attributes if not hasattr(recipe, attribute)] == []
     assert recipe.assets == {"unit": "km", "widths": [2]} and recipe.folder is None
     assert (list(recipe.model.widths), recipe.model.scale, recipe.dtype.name) == ([2], 2.0, "bfloat16")
 

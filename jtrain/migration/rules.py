@@ -1,4 +1,4 @@
-"""The rules of runs that began in formats 1 and 2. docs/runs.md lists how they differ."""
+"""The rules of runs that began in formats 1 and 2. CHANGELOG.md lists how they differ."""
 
 import copy
 import dataclasses
