@@ -32,6 +32,7 @@ plugins:
           paths: [.]
           options:
             docstring_section_style: list
+            extensions: [docs/doctest_fences.py]
             filters: ["!^_"]
             heading_level: 2
             members_order: source
