@@ -16,6 +16,8 @@ theme:
   icon:
     logo: material/train
 
+extra_css: [docs/site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -35,7 +37,7 @@ plugins:
             extensions: [docs/doctest_fences.py]
             filters: ["!^_"]
             heading_level: 2
-            members_order: source
+            members_order: [__all__, source]
             merge_init_into_class: true
             separate_signature: true
             show_root_heading: true

@@ -5,7 +5,7 @@ from pathlib import Path
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
-_PAGES = ("README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**/*.md", "docs/*.png")
+_PAGES = ("README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**/*.md", "docs/*.png", "docs/*.css")
 _LINKED_SOURCES = ("configs/*.py", "deploy/*", "examples/*.*", "examples/lines/*", "jtrain/recipes/mlp/recipe.py")
 
 
