@@ -45,6 +45,7 @@ class Term:
 
 
 Terms = dict[str, Term]
+"""The terms of a loss, by name."""
 
 
 class MetricAccumulator:

@@ -14,8 +14,10 @@ Rows = Int[np.ndarray, " rows"]
 """Indices into a data set, in ascending order."""
 
 Digests = UInt64[np.ndarray, " rows"]
+"""A checksum of each row's content."""
 
 GroupKeys = Integer[np.ndarray, " rows"]
+"""A number for each row. Rows with the same number are held out together."""
 
 DEMO = "built-in demo data"
 """The `origin` of a recipe's demo data."""

@@ -56,13 +56,21 @@ class Role(enum.Flag):
     """It may be the import path of a function, which a stored config may not choose freely."""
 
 
-ON_RESUME, IN_EVAL, FIXED = Role.ON_RESUME, Role.IN_EVAL, Role.FIXED
+ON_RESUME = Role.ON_RESUME
+"""The key may change when a run is resumed. A role goes in the key's `Annotated` type, or in its section's `role`."""
+IN_EVAL = Role.IN_EVAL
+"""The key may change in `eval`, `predict` and `export`."""
+FIXED = Role.FIXED
+"""The key may not change in `eval`, even though its section's `role` is `IN_EVAL`."""
 ANY_TIME = ON_RESUME | IN_EVAL
+"""The key may change both on resume and in `eval`."""
 DATA_PATH = Role.PATH | ON_RESUME
 TRAINING_PATH = DATA_PATH | Role.TRAINING_DATA
 
 DataPath = Annotated[str | None, DATA_PATH]
+"""A path of data. It is saved as absolute, and left out of exports. On resume it may change, but not its content."""
 TrainingPath = Annotated[str | None, TRAINING_PATH]
+"""A `DataPath` to train on. A recipe uses its demo data when no such key is set."""
 FileName = Annotated[str | None, Role.FILE]
 OutputPath = Annotated[str | None, IN_EVAL | Role.NOT_SAVED]
 """Where a command writes. It is not saved, since the maker of a run must not choose that for whoever opens it."""
