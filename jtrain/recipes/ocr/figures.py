@@ -48,7 +48,7 @@ def draw_results(source: LineSource, outputs: Outputs) -> list[Gallery]:
         "Sample lines": map(draw, evenly_spaced(list(rows), _GALLERY_SIZE)),
         "Worst lines": map(draw, sorted(wrong, key=lambda index: -rows[index]["edits"])),
         "Commonest confusions": itertools.starmap(draw_confusion, confusions.items()),
-        "Labels that are probably wrong": map(draw, suspects),
+        "Labels to check, since the model is sure of another text": map(draw, suspects),
     }
     return [Gallery(title, list(itertools.islice(lines, _GALLERY_SIZE))) for title, lines in galleries.items()]
 

@@ -257,7 +257,9 @@ def test_the_report_names_confusions_and_only_confident_disagreements_as_wrong_l
     assert [(row["Label has"], row["Read as"], row["Times"]) for row in galleries["Commonest confusions"]] == [
         ("a", "i", "2")
     ]
-    assert [row["Image"] for row in galleries["Labels that are probably wrong"]] == ["lines7.png"]
+    assert [row["Image"] for row in galleries["Labels to check, since the model is sure of another text"]] == [
+        "lines7.png"
+    ]
     page = render_galleries("", draw_results(source, {1: output("<>&a", [1.0] * 4), 2: outputs[2]})).decode()
     for marked in (
         "&lt;<mark>b</mark>&gt;&amp;<",
