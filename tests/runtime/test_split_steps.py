@@ -32,7 +32,8 @@ CASES = {
     "resnet": ("classify", ACCUMULATE),
     "densenet": ("chexpert", {"model.backbone": "densenet121"}),
     "vit": ("classify_finetune", {"model.backbone": "vit_tiny_patch16_224", "model.drop_path": 0.3, "remat": True}),
-    "convnext": ("classify_finetune", {"model.backbone": "convnext_atto", "augment.mixup": 1.0}),
+    # At 32 px the last maps are 1 x 1, and there XLA fails to merge the forward passes of `loss` and `infer`.
+    "convnext": ("classify_finetune", {"model.backbone": "convnext_atto", "augment.mixup": 1.0, "data.size": 64}),
     "caption gru": ("caption", {"model.decoder": "gru", "loss.scheduled_sampling": "linear"}),
     "caption attention": ("caption_clotho", BEAM),
     "caption transformer": ("caption", BEAM | {"model.decoder": "transformer"}),
