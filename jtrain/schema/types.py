@@ -62,11 +62,17 @@ def between(least: float, most: float) -> Rule:
 
 
 Count = Annotated[int, at_least(1)]
+"""An integer of 1 or more."""
 NonNegativeInt = Annotated[int, at_least(0)]
+"""An integer of 0 or more."""
 NonNegative = Annotated[float, at_least(0)]
+"""A number of 0 or more."""
 Positive = Annotated[float, Rule(lambda value: value > 0, "above 0")]
+"""A number above 0."""
 Probability = Annotated[float, between(0, 1)]
+"""A number from 0 to 1."""
 Fraction = Annotated[float, Rule(lambda value: 0 <= value < 1, "0 or more and under 1")]
+"""A number of 0 or more and under 1, such as a dropout rate."""
 Seed = Annotated[int, between(0, 2**32 - 1)]
 
 
