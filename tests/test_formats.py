@@ -203,6 +203,7 @@ def test_a_run_resumes_as_it_did_and_keeps_its_held_out_rows_from_then_on(stored
 @pytest.mark.parametrize("stored", ["format_3"], indirect=True)
 @pytest.mark.parametrize("case", slow("networks/convnext", "networks/ppocr", "networks/screened", "networks/vit"))
 def test_a_run_whose_assets_describe_its_network_predicts_evaluates_and_resumes_the_same(expected):
+    """The ConvNeXt's outputs for Blue tie up to rounding, so its case holds no decision or rank that rests on them."""
     run = jtrain.load("run")
     assert_holds(run.predict(expected["inputs"]), expected["predictions"])
     assert_evaluates_the_same(run, expected)
@@ -223,6 +224,7 @@ def test_a_warm_start_on_the_same_data_is_not_validated_on_rows_that_its_weights
     assert warm == [row["input"] for row in expected["results"]] != held_out("new")
 
 
+@pytest.mark.parametrize("stored", ["format_1", "format_2"], indirect=True)  # Format 3's layouts have one object.
 @pytest.mark.parametrize("case", ["layout"])
 def test_a_loaded_run_obeys_what_is_assigned_to_its_config(expected):
     run = jtrain.load("export")

@@ -41,7 +41,7 @@ def test_the_pages_commands_work_and_the_run_keeps_the_cores_promises(capsys):
         assert main(shlex.split(command)[1:]) == 0
     *table, prediction = capsys.readouterr().out.splitlines()
     assert json.loads(prediction) == {"input": "seven.png", "digit": 7}
-    best = [max(row["accuracy"] for row in rows(Path("runs", name), "valid")) for name in ("digits", "wide")]
+    best = [max(row["accuracy"] for row in rows(Path("runs", name), "valid")) for name in ("digits", "larger")]
     cells = {line.split("|")[1].strip(): line.replace("|", " ").split()[-2:] for line in table}
     assert min(best) > 0.88 and [*map(float, cells["accuracy"])] == pytest.approx(best, abs=1e-4)
     assert cells["model.hidden"] == ["64", "256"] and "seed" not in cells
