@@ -23,10 +23,8 @@ SHORTER = "--config.steps=2 --config.data.demo_examples=16 --config.data.rendere
 def test_the_make_commands_lead_to_the_main_job_and_the_tests():
     """They install packages and run this very test, so make only prints what they would do."""
     commands = [line for line in LINES if line.startswith("make ")]
-    demo, test = (
-        subprocess.check_output(f"MAKEFLAGS='--dry-run --no-print-directory' {command}", shell=True, cwd=ROOT, text=True)
-        for command in commands
-    )
+    environment = os.environ | {"MAKEFLAGS": "--dry-run --no-print-directory"}
+    demo, test = (subprocess.check_output(x, shell=True, cwd=ROOT, env=environment, text=True) for x in commands)
     assert demo.endswith(f".venv/bin/{MAIN_JOB}\n") and MAIN_JOB in PAGE
     assert ".venv/bin/pytest" in test and ".venv/bin/ruff check" in test
 
