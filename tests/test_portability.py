@@ -18,6 +18,7 @@ def test_a_run_needs_no_glibc_extended_attributes_affinity_or_dev_shm(tmp_path, 
 
     for name in ("getxattr", "setxattr", "sched_getaffinity", "posix_fadvise", "posix_fallocate", "memfd_create"):
         monkeypatch.delattr(os, name, raising=False)
+    monkeypatch.setattr(os, "process_cpu_count", os.cpu_count, raising=False)  # As in Python 3.13 on macOS.
     monkeypatch.setattr(platform, "libc_ver", lambda: ("", ""))
     monkeypatch.setattr(workers, "_SHARED_MEMORY", str(tmp_path / "absent"))
     process._glibc.cache_clear()
